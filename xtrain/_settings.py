@@ -1,0 +1,136 @@
+"""From what people type to checked values: the machinery behind `xtrain.config`."""
+
+import difflib
+import functools
+import numbers
+import os
+import re
+import reprlib
+import tomllib
+from collections.abc import Iterable
+from contextlib import suppress
+from datetime import date
+from pathlib import Path
+from typing import Annotated, Any, Literal, Union, get_args, get_origin, get_type_hints
+
+import msgspec
+
+from xtrain.errors import XtrainError
+
+MAX_CONFIG_BYTES = 1 << 20
+_TRUTH = {"true": True, "yes": True, "on": True, "1": True}
+_TRUTH |= {"false": False, "no": False, "off": False, "0": False}
+_BOUNDS = {"ge": "at least", "gt": "above", "le": "at most", "lt": "below"}
+
+_short = reprlib.Repr()
+_short.maxstring = 200
+show = _short.repr
+
+
+class Section(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
+    """One [section] of a config. However it is built, each value is brought to its key's type."""
+
+    def __post_init__(self) -> None:
+        for key, kind in types_of(type(self)).items():
+            try:
+                setattr(self, key, msgspec.convert(_respell(getattr(self, key), kind), kind))
+            except (ValueError, OverflowError, msgspec.ValidationError):
+                self._require(False, key, describe(kind))
+
+    def _require(self, condition: object, key: str, expected: str) -> None:
+        if not condition:
+            section = type(self).__name__.removesuffix("Config").lower()
+            raise XtrainError(f"{section}.{key} = {show(getattr(self, key))}: expected {expected}")
+
+
+@functools.cache
+def types_of(struct: type) -> dict[str, Any]:
+    hints = get_type_hints(struct, include_extras=True)
+    return {key: kind for key, kind in hints.items() if not key.startswith("_")}
+
+
+def _respell(value: Any, kind: Any) -> Any:
+    """`value` as the type `kind`, where it is an ordinary way to write one; otherwise unchanged."""
+    origin, parts = get_origin(kind), get_args(kind)
+    if origin is Annotated:
+        return _respell(value, parts[0])
+    if origin is Union:  # always `Literal["auto"] | something`
+        word = _respell(value, parts[0])
+        return word if word == "auto" else _respell(value, parts[1])
+    if origin is Literal:
+        return value.strip().lower() if isinstance(value, str) else value
+    if origin is tuple:
+        if isinstance(value, str):
+            value = value.strip("[]() ").replace(",", " ").split()
+        return [_respell(x, parts[0]) for x in value] if isinstance(value, list | tuple) else value
+    if kind is bool:
+        return _TRUTH.get(str(value).strip().lower(), value)
+    if isinstance(value, bool):
+        return value  # Python counts True as a number, but `steps = true` is a mistake
+    if kind is str and isinstance(value, str | os.PathLike | int | date):
+        return str(value).encode().decode()  # fails on what no file can hold: lone surrogates
+    if kind is int and isinstance(value, str | numbers.Integral):
+        with suppress(ValueError):
+            return int(value)
+    if kind in (int, float) and isinstance(value, str | numbers.Real):
+        number = float(value)
+        return int(number) if kind is int and number.is_integer() else number
+    return value
+
+
+def describe(kind: Any) -> str:
+    """What a key of this type accepts, in words."""
+    origin, parts = get_origin(kind), get_args(kind)
+    if origin is Annotated:
+        edges = [(word, getattr(parts[1], name)) for name, word in _BOUNDS.items()]
+        limits = " and ".join(f"{word} {edge:,}" for word, edge in edges if edge is not None)
+        return parts[1].description or f"{describe(parts[0])}, {limits}"
+    if origin is Union:
+        return " or ".join(map(describe, parts))
+    if origin is Literal:
+        return " or ".join(f'"{word}"' for word in parts)
+    if origin is tuple:
+        return f"two values, each {describe(parts[0])}"
+    return {int: "a whole number", float: "a number", bool: "true or false", str: "text"}[kind]
+
+
+def unknown(what: str, name: str, known: Iterable[str]) -> XtrainError:
+    """The error for a misspelt name, or for a key that is right but in the wrong section."""
+    known, key = list(known), name.rpartition(".")[2].lower()
+    close = [other for other in known if other.rpartition(".")[2] == key]
+    close = close or difflib.get_close_matches(name[:100].lower(), known, n=1, cutoff=0.7)
+    siblings = [other for other in known if other.partition(".")[0] == name.partition(".")[0]]
+    if close:
+        return XtrainError(f"unknown {what} {show(name)}: did you mean {' or '.join(close)}?")
+    return XtrainError(
+        f"unknown {what} {show(name)}: expected one of {', '.join(siblings or known)}"
+    )
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            text = file.read(MAX_CONFIG_BYTES + 1)
+    except OSError as error:
+        raise XtrainError(f"cannot read {path}: {error.strerror}") from None
+    except UnicodeError:
+        raise XtrainError(f"{path} is not UTF-8 text: save the config as UTF-8") from None
+    if len(text) > MAX_CONFIG_BYTES:
+        raise XtrainError(f"{path} is too large for a config (over 1 MiB). Text goes in data.path")
+    lines = text.split("\n")
+    for _ in range(100):  # more than there are keys
+        try:
+            # Floats stay as typed until the key's type is known: `dir = 1.10` is not "1.1".
+            return tomllib.loads("\n".join(lines), parse_float=str)
+        except (ValueError, RecursionError) as error:
+            problem = str(error)
+        place = re.search(r"at line (\d+)", problem)
+        number = int(place[1]) - 1 if place else len(lines) - 1
+        # TOML refuses `False`, `.5` and `cpu`. In quotes, they mean what they do in an override.
+        bare = re.fullmatch(r"""([\w. \t]+=)\s*([^\s'"“”‘’\[{#][^'#]*)(\s#.*)?""", lines[number])
+        if not bare:
+            break
+        lines[number] = f"{bare[1]} '{bare[2].strip()}'"
+    line = text.split("\n")[number]
+    hint = ". Put a path with backslashes in 'single quotes'" if "\\" in line else ""
+    raise XtrainError(f"{path} is not valid TOML: {problem}: {show(line)}{hint}")

@@ -1,0 +1,243 @@
+"""Every setting of a run, with its default and its range. docs/config.md says what each does.
+
+TOML has no null, so "" and 0 stand for "not set".
+"""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta, field
+
+from xtrain._settings import Section, read_toml, show, types_of, unknown
+from xtrain.errors import XtrainError
+
+__all__ = [
+    "ComputeConfig",
+    "Config",
+    "DataConfig",
+    "ModelConfig",
+    "OptimConfig",
+    "RunConfig",
+    "TrainConfig",
+    "apply_overrides",
+    "config_from_dict",
+    "config_to_dict",
+    "config_to_toml",
+    "load_config",
+]
+
+MAX_VOCABULARY = 1 << 20
+_PRESETS = Path(__file__).parent / "presets"
+
+_Auto = Literal["auto"]
+_Size = Annotated[int, Meta(ge=1, le=1 << 20)]
+_SizeOrZero = Annotated[int, Meta(ge=0, le=1 << 20)]
+_Steps = Annotated[int, Meta(ge=0, le=10**9)]  # the step number fits a kernel's int32
+_Share = Annotated[float, Meta(ge=0, lt=1)]
+_Amount = Annotated[float, Meta(ge=0, le=1e30)]  # finite in fp32
+_Epsilon = Annotated[float, Meta(ge=1e-30, le=1)]  # not zero in fp32
+# In double quotes TOML reads C:\new\text.txt as holding a newline and a tab.
+_PATH = "a path without control characters (in TOML, put backslashes in 'single quotes')"
+_Path = Annotated[str, Meta(pattern=r"\A[^\x00-\x1f]{0,4096}\Z", description=_PATH)]
+_Hash = Annotated[str, Meta(pattern=r"\A([0-9a-fA-F]{64})?\Z", description="64 hex digits")]
+
+
+class DataConfig(Section, kw_only=True):
+    path: _Path = "builtin:python"
+    val_path: _Path = ""
+    val_fraction: _Share = 0.1
+    encoding: str = "utf-8"
+    tokenizer: _Path = "bpe"
+    vocab_size: Annotated[int, Meta(ge=0, le=MAX_VOCABULARY)] = 2048
+    sha256: _Hash = ""
+    text_field: str = "text"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._require(self.path, "path", "a file, folder, glob or URL")
+        self._require(self.tokenizer, "tokenizer", '"byte", "char", "bpe" or a tokenizer.json')
+        if self.tokenizer.lower() in ("byte", "char", "bpe"):
+            self.tokenizer = self.tokenizer.lower()
+        enough = self.tokenizer != "bpe" or self.vocab_size > 256
+        self._require(enough, "vocab_size", "at least 257: every byte, and the end of text")
+        try:
+            "a".encode(self.encoding)
+        except (LookupError, ValueError):
+            self._require(False, "encoding", 'a text encoding, such as "cp1252" or "utf-16"')
+
+
+class ModelConfig(Section, kw_only=True):
+    family: Literal["gpt2", "llama"] = "gpt2"
+    layers: Annotated[int, Meta(ge=1, le=1024)] = 4
+    heads: _Size = 4
+    kv_heads: _SizeOrZero = 0
+    width: _Size = 128
+    hidden: _SizeOrZero = 0
+    context: _Size = 128
+    dropout: _Share = 0.0
+    bias: bool = False
+    experts: Annotated[int, Meta(ge=0, le=1024)] = 0
+    active_experts: Annotated[int, Meta(ge=1, le=1024)] = 2
+    balance: _Amount = 0.01
+    vocab_size: Annotated[int, Meta(ge=0, le=MAX_VOCABULARY)] = 0
+    tied: bool = True
+    rope_base: Annotated[float, Meta(ge=1, le=1e30)] = 10000.0
+    norm_eps: _Epsilon = 1e-5
+    init: _Path = ""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        heads, kv_heads = f"model.heads ({self.heads})", self.kv_heads or self.heads
+        self._require(self.width % self.heads == 0, "width", f"a multiple of {heads}")
+        self._require(self.heads % kv_heads == 0, "kv_heads", f"a divisor of {heads}")
+        if self.family == "llama":
+            even = self.width // self.heads % 2 == 0
+            self._require(even, "width", f"an even multiple of {heads}: llama rotates pairs")
+            self._require(not self.bias, "bias", 'false, unless model.family is "gpt2"')
+        else:
+            self._require(kv_heads == self.heads, "kv_heads", '0, unless model.family is "llama"')
+        enough = not self.experts or self.active_experts <= self.experts
+        self._require(enough, "active_experts", f"at most model.experts ({self.experts})")
+
+
+class OptimConfig(Section, kw_only=True):
+    name: Literal["adamw", "muon"] = "adamw"
+    lr: _Amount = 1e-3
+    min_lr: _Amount = 1e-4
+    warmup: _Steps = 100
+    decay_steps: _Steps = 0
+    schedule: Literal["cosine", "linear"] = "cosine"
+    hold: Annotated[float, Meta(ge=0, le=1)] = 0.0
+    betas: tuple[_Share, _Share] = (0.9, 0.99)
+    eps: _Epsilon = 1e-8
+    weight_decay: _Amount = 0.1
+    clip: _Amount = 1.0
+    muon_lr: _Amount = 0.02
+    momentum: _Share = 0.95
+
+    @property
+    def final_lr(self) -> float:
+        """Where the decay ends. Lowering `lr` alone must not turn the decay into a climb."""
+        return min(self.min_lr, self.lr)
+
+
+class TrainConfig(Section, kw_only=True):
+    steps: Annotated[int, Meta(ge=1, le=10**9)] = 1000
+    batch: _Size = 16
+    accumulate: _Auto | _Size = "auto"
+    seed: Annotated[int, Meta(ge=0, le=2**32 - 1)] = 0
+    log_every: _Steps = 10
+    eval_every: _Steps = 250
+    save_every: _Steps = 500
+    eval_tokens: Annotated[int, Meta(ge=0, le=10**12)] = 1 << 20
+    sample_every: _Steps = 0
+    sample_tokens: _SizeOrZero = 200
+    prompt: str = ""
+    tensorboard: bool = False
+    profile: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        fits = self.accumulate == "auto" or self.accumulate <= self.batch
+        self._require(fits, "accumulate", f"at most train.batch ({self.batch})")
+
+
+class ComputeConfig(Section, kw_only=True):
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    precision: Literal["auto", "fp32", "tf32", "bf16"] = "auto"
+    gemm: Literal["auto", "cublas", "tiled"] = "auto"
+    attention: Literal["auto", "loop", "batched", "flash", "cudnn"] = "auto"
+    fused: _Auto | bool = "auto"
+    graph: _Auto | bool = "auto"
+    tuning: _Path = ""
+
+
+class RunConfig(Section, kw_only=True):
+    dir: _Path = ""
+
+
+class Config(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
+    data: DataConfig = field(default_factory=DataConfig)
+    model: ModelConfig = field(default_factory=ModelConfig)
+    optim: OptimConfig = field(default_factory=OptimConfig)
+    train: TrainConfig = field(default_factory=TrainConfig)
+    compute: ComputeConfig = field(default_factory=ComputeConfig)
+    run: RunConfig = field(default_factory=RunConfig)
+
+    def __post_init__(self) -> None:
+        for name, kind in types_of(Config).items():
+            if not isinstance(value := getattr(self, name), kind):
+                raise XtrainError(f"{name} = {show(value)}: expected a {kind.__name__}")
+
+
+_KEYS = [f"{name}.{key}" for name, kind in types_of(Config).items() for key in types_of(kind)]
+
+
+def load_config(source: str | Path, overrides: Sequence[str] = ()) -> Config:
+    """Read a TOML file or a preset, with `section.key=value` overrides on top."""
+    path = Path(os.path.expanduser(source))
+    if os.path.isdir(path) or not os.path.exists(path):
+        presets = {preset.stem: preset for preset in sorted(_PRESETS.glob("*.toml"))}
+        if str(source) not in presets:
+            raise unknown("config file or preset", str(source), presets)
+        path = presets[str(source)]
+    return _build(_flatten(read_toml(path)) | _parse_overrides(overrides))
+
+
+def apply_overrides(config: Config, overrides: Sequence[str]) -> Config:
+    """A new config. Only the result is checked, so the overrides may come in any order."""
+    return _build(_flatten(config_to_dict(config)) | _parse_overrides(overrides))
+
+
+def config_from_dict(sections: Mapping[str, Any]) -> Config:
+    """From `{"train": {"steps": 5}, ...}`. Keys that are left out take their defaults."""
+    return _build(_flatten(sections))
+
+
+def config_to_dict(config: Config) -> dict[str, dict[str, Any]]:
+    return msgspec.to_builtins(config)
+
+
+def config_to_toml(config: Config) -> str:
+    import tomli_w
+
+    return tomli_w.dumps(config_to_dict(config))
+
+
+def _flatten(sections: Mapping[str, Any]) -> dict[str, Any]:
+    if not isinstance(sections, Mapping):
+        raise XtrainError(f"a config is a table of sections, not {show(sections)}")
+    values = {}
+    for name, section in sections.items():
+        if isinstance(section, Mapping):
+            values |= {f"{name}.{key}": value for key, value in section.items()}
+        else:
+            values[str(name)] = section
+    return values
+
+
+def _parse_overrides(overrides: Sequence[str]) -> dict[str, str]:
+    values = {}
+    for override in overrides:
+        key, equals, value = override.partition("=")
+        key = key.strip().removeprefix("--")
+        if not equals:
+            raise XtrainError(f"{show(override)}: expected section.key=value, with no spaces")
+        # Some shells pass quotes on. In a prompt they are part of the text.
+        if key != "train.prompt" and len(value) > 1 and value[0] == value[-1] in "'\"":
+            value = value[1:-1]
+        values[key] = value
+    return values
+
+
+def _build(values: dict[str, Any]) -> Config:
+    sections: dict[str, dict[str, Any]] = {name: {} for name in types_of(Config)}
+    for dotted, value in values.items():
+        if dotted not in _KEYS:
+            raise unknown("key", dotted, _KEYS)
+        name, key = dotted.split(".")
+        sections[name][key] = value
+    return Config(**{name: kind(**sections[name]) for name, kind in types_of(Config).items()})

@@ -1,0 +1,36 @@
+"""Where xtrain keeps what it can make again, and how it writes a file without ever tearing it."""
+
+import os
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+__all__ = ["cache_dir", "replace_atomically"]
+
+
+def cache_dir() -> Path:
+    """$XTRAIN_CACHE, or the system's usual cache folder. It may not exist yet."""
+    if chosen := os.environ.get("XTRAIN_CACHE"):
+        return Path(os.path.expanduser(chosen))
+    import platformdirs
+
+    return platformdirs.user_cache_path("xtrain")
+
+
+@contextmanager
+def replace_atomically(path: str | Path) -> Iterator[Path]:
+    """Yield a path to write to, which becomes `path` only once it is whole and on the disk.
+
+    A crash at any moment leaves the old file or the new one. The temporary name keeps the suffix,
+    for libraries that choose a format by it.
+    """
+    path = Path(path)
+    temporary = path.with_name(f".{path.stem}.{uuid.uuid4().hex[:8]}.partial{path.suffix}")
+    try:
+        yield temporary
+        with temporary.open("rb+") as file:
+            os.fsync(file.fileno())
+        temporary.replace(path)
+    finally:
+        temporary.unlink(missing_ok=True)
