@@ -1,0 +1,55 @@
+"""Folders of work that is done once, however many processes want it or are killed doing it."""
+
+import hashlib
+import json
+import os
+import shutil
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+from xtrain.errors import XtrainError
+from xtrain.files import cache_dir
+
+
+def digest(*facts: object) -> str:
+    return hashlib.sha256(json.dumps(facts).encode()).hexdigest()
+
+
+def identify(files: Iterable[Path]) -> list[tuple]:
+    """Facts that change whenever a file does, and cost no reading."""
+    stats = ((os.path.abspath(file), file.stat()) for file in files)
+    return [(name, s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for name, s in stats]
+
+
+def cached(kind: str, facts: object, fill: Callable[[Path], object]) -> Path:
+    """The folder that `fill` makes from these facts. It is under another name until it is whole."""
+    folder = cache_dir() / kind / digest(facts)[:24]
+    if os.path.isdir(folder):
+        return folder
+    from filelock import FileLock
+
+    partial = folder.with_suffix(".partial")
+    try:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(folder.with_suffix(".lock")):  # released by the system if its holder dies
+            if not folder.is_dir():
+                _fill_and_rename(partial, folder, fill)
+    except OSError as error:
+        raise XtrainError(
+            f"cannot write to the cache in {folder.parent}: {error.strerror or error}. "
+            "Set XTRAIN_CACHE to use another folder"
+        ) from None
+    return folder
+
+
+def _fill_and_rename(partial: Path, folder: Path, fill: Callable[[Path], object]) -> None:
+    shutil.rmtree(partial, ignore_errors=True)  # left by a process that was killed
+    partial.mkdir()
+    try:
+        fill(partial)
+        for path in partial.iterdir():
+            with path.open("rb+") as file:
+                os.fsync(file.fileno())
+        partial.rename(folder)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)

@@ -1,0 +1,192 @@
+"""Tokens on disk: our own shards, nanoGPT's and llm.c's. docs/data.md describes the formats."""
+
+import hashlib
+import pickletools
+from array import array
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Literal, NamedTuple, TypeVar
+
+import msgspec
+import numpy as np
+
+from xtrain.data.cache import cached, identify
+from xtrain.data.sources import inside
+from xtrain.data.splits import Examples, Split
+from xtrain.data.tokenizer import Tokenizer
+from xtrain.errors import XtrainError
+
+FORMAT = 1
+MANIFEST = "shards.json"
+_LLMC = {20240520: (1, "<u2"), 20240801: (7, "<u4")}  # magic number: version, token type
+_BLOCK = 1 << 22
+_T = TypeVar("_T")
+
+
+class _Entry(msgspec.Struct):
+    dtype: Literal["<u2", "<u4"]
+    tokens: int
+    examples: int  # 0 for running text
+
+
+class _Version(msgspec.Struct):
+    format: int
+
+
+class _Manifest(_Version):
+    files: dict[str, _Entry]
+
+
+class _Scan(msgspec.Struct):
+    sha256: str
+    largest: int
+
+
+class _Shard(NamedTuple):
+    path: Path
+    dtype: str
+    tokens: int
+    offset: int = 0
+    examples: int = 0
+
+
+def write_shard(
+    path: Path, tokenizer: Tokenizer, encoded: Iterable[tuple[np.ndarray, bool]], examples: bool
+) -> _Entry:
+    """Write documents with an end-of-text token between them, or after each completion."""
+    entry = _Entry("<u2" if tokenizer.vocab_size <= 1 << 16 else "<u4", tokens=0, examples=0)
+    end = np.array([] if tokenizer.end_of_text is None else [tokenizer.end_of_text], np.int32)
+    ends, between = array("q"), False
+    with path.open("wb") as file:
+        for ids, last in encoded:
+            if between:
+                ids = np.concatenate([end, ids])
+            elif examples and last and len(ends) % 2:
+                ids = np.concatenate([ids, end])
+            file.write(ids.astype(entry.dtype).tobytes())
+            entry.tokens += len(ids)
+            between = last and not examples
+            if last and examples:
+                ends.append(entry.tokens)
+    if ends:
+        entry.examples = len(ends) // 2
+        path.with_suffix(".index").write_bytes(np.array(ends, "<i8").tobytes())
+    return entry
+
+
+def write_manifest(folder: Path, tokenizer: Tokenizer, files: dict[str, _Entry]) -> None:
+    (folder / "tokenizer.json").write_bytes(tokenizer.to_json().encode())
+    (folder / MANIFEST).write_bytes(msgspec.json.encode(_Manifest(FORMAT, files)))
+
+
+def open_shards(files: list[Path], tokenizer: Tokenizer) -> tuple[Split, str]:
+    """The files as one split, and a hash of its content. Every id is checked, once."""
+    shards = [_describe(file) for file in files]
+
+    def scan(folder: Path) -> None:
+        (folder / "scan.json").write_bytes(msgspec.json.encode(_scan(shards)))
+
+    facts = (identify(files), [shard[1:] for shard in shards])
+    found = _read_json(cached("scans", facts, scan) / "scan.json", _Scan)
+    if found.largest >= tokenizer.vocab_size:
+        raise XtrainError(
+            f"{files[0]}{' or a later shard' * (len(files) > 1)} holds token {found.largest:,}, "
+            f"but the tokenizer has only {tokenizer.vocab_size:,}: it is damaged, or was made "
+            "with another data.tokenizer"
+        )
+    parts = [_map(shard.path, shard.dtype, shard.tokens, shard.offset) for shard in shards]
+    if not any(shard.examples for shard in shards):
+        return Split(*parts), found.sha256
+    if len(shards) > 1:
+        raise XtrainError(f"{files[0]}: shards of prompts and completions cannot be joined")
+    index = _read_index(shards[0])
+    return Examples(parts[0], index), found.sha256 + hashlib.sha256(index.data).hexdigest()
+
+
+def recorded_tokenizer(folder: Path) -> Tokenizer | None:
+    """The tokenizer that the shards in a folder were made with, if they say."""
+    if (folder / MANIFEST).exists():
+        _read_manifest(folder)  # a newer format is named as such, whatever else has changed
+    elif not (folder / "tokenizer.json").exists():
+        return _read_meta(inside(folder / "meta.pkl")) if (folder / "meta.pkl").is_file() else None
+    return Tokenizer.from_file(inside(folder / "tokenizer.json"))
+
+
+def _read_meta(path: Path) -> Tokenizer:
+    """nanoGPT's characters. Loading a pickle can run code, so its constants are only listed."""
+    try:
+        values = [value for _, value, _ in pickletools.genops(_read_small(path))]
+    except ValueError:
+        values = []
+    letters = list(dict.fromkeys(v for v in values if isinstance(v, str) and len(v) == 1))
+    numbered = "itos" in values and len(letters) in values and letters == sorted(letters)
+    if not (letters and numbered) or any("\ud800" <= letter <= "\udfff" for letter in letters):
+        raise XtrainError(f"{path} is not a list of characters: put a tokenizer.json beside it")
+    return Tokenizer.from_characters(letters)
+
+
+def _describe(path: Path) -> _Shard:
+    size = path.stat().st_size
+    header = np.fromfile(path, "<i4", count=3).tolist()
+    if (path.parent / MANIFEST).exists():
+        if not (entry := _read_manifest(path.parent).files.get(path.name)):
+            raise XtrainError(f"{path} is not listed in the {MANIFEST} beside it")
+        shard = _Shard(path, entry.dtype, entry.tokens, examples=entry.examples)
+    elif len(header) == 3 and header[0] in _LLMC:
+        version, dtype = _LLMC[header[0]]
+        if header[1] != version:
+            raise XtrainError(f"{path} is an llm.c shard of version {header[1]}, not {version}")
+        shard = _Shard(path, dtype, header[2], offset=1024)
+    else:
+        shard = _Shard(path, "<u2", size // 2)  # nanoGPT's have no header
+    if shard.tokens < 0 or size != shard.offset + shard.tokens * np.dtype(shard.dtype).itemsize:
+        raise XtrainError(f"{path} is damaged: {size:,} bytes are not {shard.tokens:,} tokens")
+    return shard
+
+
+def _read_manifest(folder: Path) -> _Manifest:
+    path = inside(folder / MANIFEST)
+    if (version := _read_json(path, _Version).format) != FORMAT:
+        raise XtrainError(
+            f"{path} has format {version}, and this xtrain reads {FORMAT}: upgrade it"
+        )
+    return _read_json(path, _Manifest)
+
+
+def _read_index(shard: _Shard) -> np.ndarray:
+    path = inside(shard.path.with_suffix(".index"))
+    if path.is_file() and path.stat().st_size == 16 * shard.examples:
+        ends = _map(path, "<i8", 2 * shard.examples)
+        if ends[0] >= 0 and (ends[1:] >= ends[:-1]).all() and ends[-1] == shard.tokens:
+            return ends.reshape(-1, 2)
+    raise XtrainError(f"{path} is damaged or missing")
+
+
+def _scan(shards: list[_Shard]) -> _Scan:
+    """Read rather than mapped, so that a pass over a large corpus leaves no pages behind."""
+    content, largest = hashlib.sha256(), 0
+    for shard in shards:
+        with shard.path.open("rb") as file:
+            file.seek(shard.offset)
+            while len(block := np.frombuffer(file.read(_BLOCK), shard.dtype)):
+                content.update(block.astype("<u4").data)
+                largest = max(largest, int(block.max()))
+    return _Scan(content.hexdigest(), largest)
+
+
+def _map(path: Path, dtype: str, count: int, offset: int = 0) -> np.ndarray:
+    # An empty file cannot be mapped, and a plain array slices faster than an np.memmap.
+    return np.asarray(np.memmap(path, dtype, "r", offset, count)) if count else np.zeros(0, dtype)
+
+
+def _read_json(path: Path, kind: type[_T]) -> _T:
+    try:
+        return msgspec.json.decode(_read_small(path), type=kind)
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        raise XtrainError(f"{path} is damaged: {error}") from None
+
+
+def _read_small(path: Path) -> bytes:
+    if not path.is_file() or path.stat().st_size > 1 << 20:
+        raise XtrainError(f"{path} is damaged: expected a file of at most 1 MiB")
+    return path.read_bytes()
