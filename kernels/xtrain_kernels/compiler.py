@@ -1,0 +1,116 @@
+"""From a Python function and its argument types to machine code, for any card, without one."""
+
+import dataclasses
+import functools
+import hashlib
+import types as python_types
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import numba_cuda
+from numba import cuda
+from numba.cuda import dispatcher, types
+
+Capability = tuple[int, int]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Kernel:
+    """A function that takes arrays as flat pointers, with what its launch needs to know."""
+
+    function: Callable[..., None]
+    threads: int
+    shared_bytes: int = 0
+    resident: int = 1  # blocks that must fit on a multiprocessor at once; this caps the registers
+
+
+def kernel(threads: int, shared_bytes: int = 0, resident: int = 1) -> Callable[..., Kernel]:
+    return lambda function: Kernel(function, threads, shared_bytes, resident)
+
+
+def _numba_type(kind: Any) -> Any:
+    """Kinds: None, "int64", "*float32" (a pointer), "float32[2]" (a 2-D array), or a tuple."""
+    if kind is None:
+        return types.none
+    if isinstance(kind, tuple):
+        return types.Tuple([_numba_type(item) for item in kind])
+    if kind.startswith("*"):
+        return types.CPointer(_numba_type(kind[1:]))
+    if kind.endswith("]"):
+        element, dimensions = kind[:-1].split("[")
+        return types.Array(_numba_type(element), int(dimensions), "A")
+    return types.uint16 if kind == "bfloat16" else getattr(types, kind)
+
+
+def _architecture(capability: Capability) -> tuple[Any, ...]:
+    return (9, 0, "a") if capability == (9, 0) else capability  # "a" admits Hopper's own wgmma
+
+
+def to_ptx(target: Any, kinds: tuple[Any, ...], capability: Capability) -> str:
+    """Compile a `Kernel`, or a plain numba function, to PTX."""
+    ours = isinstance(target, Kernel)
+    card = python_types.SimpleNamespace(compute_capability=capability)
+    # A call to a device function asks for the current card, and there may be none.
+    with mock.patch.object(dispatcher, "get_current_device", lambda: card):
+        code, _ = cuda.compile_ptx(
+            target.function if ours else target,
+            types.void(*map(_numba_type, kinds)),
+            cc=_architecture(capability),
+            launch_bounds=(target.threads, target.resident) if ours else None,
+        )
+    return str(code)
+
+
+def to_cubin(ptx: str, capability: Capability) -> bytes:
+    """Assemble here, since a driver refuses PTX from a toolkit newer than itself."""
+    from cuda.bindings import nvjitlink
+
+    source = ptx.encode() + b"\0"
+    linker = nvjitlink.create(1, ["-arch=sm_" + "".join(map(str, _architecture(capability)))])
+    try:
+        nvjitlink.add_data(linker, nvjitlink.InputType.PTX, source, len(source), "kernel")
+        nvjitlink.complete(linker)
+        cubin = bytearray(nvjitlink.get_linked_cubin_size(linker))
+        nvjitlink.get_linked_cubin(linker, cubin)
+        return bytes(cubin)
+    finally:
+        nvjitlink.destroy(linker)
+
+
+@functools.cache
+def _source_digest(module: str) -> str:
+    """Covers the kernel's file and the helper modules that any kernel may inline."""
+    folder = Path(__file__).parent
+    names = [
+        "compiler",
+        "registers",
+        "ptx",
+        "vectors",
+        "tiles",
+        "dropout",
+        module.partition(".")[2],
+    ]
+    sources = [(folder / f"{name.replace('.', '/')}.py").read_bytes() for name in names]
+    return hashlib.sha256(b"".join(sources) + numba_cuda.__version__.encode()).hexdigest()
+
+
+def _constants(function: Any) -> list[Any]:
+    """What a kernel's factory fixed at compile time: the variables that the kernel closes over."""
+    values = [cell.cell_contents for cell in function.__closure__ or ()]
+    return [
+        (value.__qualname__, _constants(value)) if callable(value) else value for value in values
+    ]
+
+
+def fingerprint(target: Any, kinds: tuple[Any, ...], capability: Capability) -> str | None:
+    """A name that changes whenever the machine code would. None for functions that are not ours."""
+    function, launch = target, ()
+    if isinstance(target, Kernel):
+        function, launch = target.function, (target.threads, target.resident)
+    if not function.__module__.startswith(f"{__package__}."):
+        return None
+    facts = _source_digest(function.__module__), function.__qualname__, _constants(function)
+    digest = hashlib.sha256(repr((facts, launch, kinds, capability)).encode()).hexdigest()
+    return f"{function.__qualname__.partition('.')[0]}-{digest[:24]}"

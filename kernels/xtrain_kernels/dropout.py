@@ -1,0 +1,53 @@
+"""Dropout without a stored mask: whether an element is kept is a hash, made again in backward.
+
+A `mask` argument is None, for no dropout, or (key, site, first_row, threshold, scale). `key` points
+to a word that the host changes every step, so a replayed graph draws new masks.
+"""
+
+import functools
+from typing import Any
+
+from numba import cuda
+
+from xtrain_kernels.compiler import Kernel, kernel
+from xtrain_kernels.registers import U32, convert, inline
+from xtrain_kernels.vectors import count_from, load, load_words, quotient, store, where
+
+
+def _mix(x: Any) -> Any:
+    """Flipping any bit of x flips each bit of the result half of the time."""
+    x = (x ^ (x >> 16)) * 0x7FEB352D
+    x = (x ^ (x >> 15)) * 0x846CA68B
+    return x ^ (x >> 16)
+
+
+@inline
+def row_keys(mask: Any, rows: Any) -> Any:
+    """The costly part of the hash, once per row."""
+    if mask is None:
+        return convert(rows, U32)
+    key, site, first_row, _, _ = mask
+    return _mix(_mix(load_words(key, 0, 1) + site) + first_row + rows)
+
+
+@inline
+def drop(x: Any, mask: Any, keys: Any, columns: Any) -> Any:
+    """The cheap part, once per element: few enough instructions to sit inside attention."""
+    if mask is None:
+        return x
+    _, _, _, threshold, scale = mask
+    return where((keys ^ (columns * 0x9E3779B1)) * 0x85EBCA6B >= threshold, x * scale, 0.0)
+
+
+@functools.cache
+def dropout(vector: int) -> Kernel:
+    @kernel(threads=256)
+    def run(x: Any, y: Any, mask: Any, count: int, per_row: int) -> None:
+        i = cuda.blockIdx.x * 256 + cuda.threadIdx.x  # counts groups of `vector` elements
+        if i < count:
+            row = quotient(i, per_row)
+            columns = count_from((i - row * per_row) * vector, vector)
+            kept = drop(load(x, i * vector, vector), mask, row_keys(mask, row), columns)
+            store(y, i * vector, kept)
+
+    return run

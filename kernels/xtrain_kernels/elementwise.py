@@ -1,0 +1,98 @@
+"""One kernel for any elementwise formula, over operands with any strides.
+
+The formula arrives as steps, each a NumPy function's name and the numbers of its arguments. Values
+are numbered in order: the inputs, the constants, then the result of each step. However long the
+formula, every input is read once and every output written once.
+"""
+
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from numba import cuda
+
+from xtrain_kernels import ptx
+from xtrain_kernels.compiler import Kernel, kernel
+from xtrain_kernels.registers import BOOL, F32, convert, inline, join
+from xtrain_kernels.vectors import exp, library, load, log, quotient, sqrt, store, tanh, where
+
+Steps = tuple[tuple[str, tuple[int, ...]], ...]
+
+
+def _logical(combine: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda a, b: combine(convert(a, BOOL), convert(b, BOOL))
+
+
+FUNCTIONS: dict[str, Callable[..., Any]] = {
+    "add": operator.add,
+    "subtract": operator.sub,
+    "multiply": operator.mul,
+    "divide": operator.truediv,
+    "negative": lambda x: x * -1.0,
+    "square": lambda x: x * x,
+    "reciprocal": lambda x: 1.0 / x,
+    "sign": lambda x: where(x > 0, 1.0, where(x < 0, -1.0, x)),
+    "maximum": lambda a, b: where((a > b) | (a != a), a, b),  # NaN wins, as in NumPy
+    "minimum": lambda a, b: where((a < b) | (a != a), a, b),
+    "less": operator.lt,
+    "less_equal": operator.le,
+    "greater": operator.gt,
+    "greater_equal": operator.ge,
+    "equal": operator.eq,
+    "not_equal": operator.ne,
+    "isfinite": lambda x: x - x == 0,
+    "bitwise_and": _logical(operator.and_),
+    "bitwise_or": _logical(operator.or_),
+    "invert": lambda x: x == 0,
+    "where": where,
+    "sqrt": sqrt,
+    "log": log,
+    "tanh": tanh,
+    "power": library("powf"),
+    "absolute": library("fabsf"),
+    **{name: library(name + "f") for name in ["exp", "expm1", "log1p", "sin", "cos", "floor"]},
+}
+# Where every result is rounded to bfloat16, the hardware's approximations cost no accuracy.
+ROUGH = FUNCTIONS | {"tanh": ptx.fast_tanh, "exp": exp, "divide": ptx.fast_divide}
+
+
+@functools.cache
+def elementwise(
+    steps: Steps, results: tuple[int, ...], widths: tuple[int, ...], vector: int, rough: bool
+) -> Kernel:
+    """A thread makes `vector` neighbours. An input's width is that, or 1 if it is broadcast."""
+
+    @inline
+    def apply(i: Any, shape: Any, inputs: Any, outputs: Any, constants: Any) -> None:
+        position = []
+        for size in shape[:0:-1]:
+            above = quotient(i, size)
+            position.append(i - above * size)
+            i = above
+        position = [i, *position[::-1]]
+
+        def offset(strides: Any) -> Any:
+            return sum(index * stride for index, stride in zip(position, strides, strict=True))
+
+        sources = zip(inputs, widths, strict=True)
+        values = [load(x, offset(strides), width) for (x, strides), width in sources]
+        values += constants
+        for name, arguments in steps:
+            function = (ROUGH if rough else FUNCTIONS)[name]
+            values.append(convert(function(*[values[n] for n in arguments]), F32))
+        for (y, strides), n in zip(outputs, results, strict=True):
+            store(y, offset(strides), join([values[n]] * (vector // len(values[n]))))
+
+    @kernel(threads=256)
+    def run(count: int, shape: Any, inputs: Any, outputs: Any, constants: Any, unless: Any) -> None:
+        i = cuda.blockIdx.x * 256 + cuda.threadIdx.x
+        if i < count and _is_clear(unless):
+            apply(i, shape, inputs, outputs, constants)
+
+    return run
+
+
+@inline
+def _is_clear(flag: Any) -> Any:
+    return convert(True, BOOL) if flag is None else load(flag, 0, 1) == 0

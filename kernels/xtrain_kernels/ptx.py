@@ -1,0 +1,223 @@
+"""Every line of inline PTX, each under a name, so that kernels read as their algorithms.
+
+Shared memory is addressed in bytes, from `shared_base()`. A kernel says how much it needs with
+`@kernel(shared_bytes=...)`.
+"""
+
+from typing import Any
+
+from llvmlite import ir
+
+from xtrain_kernels.registers import F32, I64, U32, Pointer, Vec, builder, convert, inline, join
+
+_TYPES = {"f": F32, "r": U32, "l": I64}
+_LETTERS = {kind: letter for letter, kind in _TYPES.items()}
+
+
+def _asm(text: str, outputs: str, *inputs: Any, ordered: bool = False, tied: Any = None) -> Any:
+    """Emit PTX whose operands $0, $1, ... are the outputs and then the inputs.
+
+    `ordered` pins it in place among memory accesses. `tied` gives the outputs' starting values.
+    """
+    b, values = builder(), []
+    for x in inputs:
+        values += [b.ptrtoint(x.value, I64)] if isinstance(x, Pointer) else x.values
+    constraints = [f"={letter}" for letter in outputs] + [_LETTERS[v.type] for v in values]
+    if tied is not None:
+        values += tied.values
+        constraints += map(str, range(len(outputs)))
+    kinds = [_TYPES[letter] for letter in outputs]
+    result = ir.LiteralStructType(kinds) if len(kinds) > 1 else (kinds or [ir.VoidType()])[0]
+    signature = ir.FunctionType(result, [value.type for value in values])
+    code = ir.InlineAsm(signature, text, ",".join(constraints + ["~{memory}"] * ordered), ordered)
+    call = b.call(code, values, attrs=("convergent",) if ordered else ())
+    if len(kinds) > 1:
+        return Vec([b.extract_value(call, i) for i in range(len(kinds))])
+    return Vec([call]) if kinds else None
+
+
+def _list(first: int, count: int) -> str:
+    return "{" + ", ".join(f"${i}" for i in range(first, first + count)) + "}"
+
+
+def _call(name: str, result: ir.Type) -> ir.Value:
+    module = builder().module
+    function = module.globals.get(name) or ir.Function(module, ir.FunctionType(result, []), name)
+    return builder().call(function, [])
+
+
+@inline
+def thread() -> Any:
+    """threadIdx.x as a uint32 Vec, which keeps the arithmetic on it in 32 bits."""
+    return Vec([_call("llvm.nvvm.read.ptx.sreg.tid.x", U32)])
+
+
+@inline
+def barrier() -> None:
+    _call("llvm.nvvm.barrier0", ir.VoidType())
+
+
+# ---- Numbers ----
+
+
+@inline
+def reinterpret(x: Any) -> Any:
+    """float32 bits as uint32, or the other way."""
+    return Vec([builder().bitcast(value, U32 if x.kind == F32 else F32) for value in x.values])
+
+
+@inline
+def pack_bf16(x: Any) -> Any:
+    """Round to bfloat16, two to a word, the first in the low half. Compute capability 8.0."""
+    pairs = [x[i : i + 2] for i in range(0, len(x), 2)]
+    return join(_asm("cvt.rn.bf16x2.f32 $0, $2, $1;", "r", pair) for pair in pairs)
+
+
+@inline
+def unpack_bf16(words: Any) -> Any:
+    """A bfloat16 is the top half of a float32, so widening is a shift or a mask."""
+    return reinterpret(join(half for word in words for half in (word << 16, word & 0xFFFF0000)))
+
+
+@inline
+def exp2(x: Any) -> Any:
+    """One instruction, good to two units in the last place."""
+    return join(_asm("ex2.approx.ftz.f32 $0, $1;", "f", value) for value in x)
+
+
+@inline
+def fast_tanh(x: Any) -> Any:
+    """One instruction, good to 11 bits: enough where the result is rounded to bfloat16's 8."""
+    return join(_asm("tanh.approx.f32 $0, $1;", "f", value) for value in x)
+
+
+@inline
+def fast_divide(a: Any, b: Any) -> Any:
+    return a * join(_asm("rcp.approx.ftz.f32 $0, $1;", "f", value) for value in convert(b, F32))
+
+
+# ---- Between the threads of a warp ----
+
+
+@inline
+def shuffle_xor(x: Any, distance: int) -> Any:
+    """Each lane receives the float32 values of lane `own ^ distance`."""
+    text = f"shfl.sync.bfly.b32 $0, $1, {distance}, 31, -1;"
+    return join(_asm(text, "f", value, ordered=True) for value in x)
+
+
+@inline
+def ballot(condition: Any) -> Any:
+    """An integer whose bit i is lane i's condition."""
+    text = "{ .reg .pred p; setp.ne.u32 p, $1, 0; vote.sync.ballot.b32 $0, p, -1; }"
+    return convert(_asm(text, "r", convert(condition, U32), ordered=True), I64)
+
+
+@inline
+def lowest_bit(bits: Any) -> Any:
+    text = "{ .reg .b32 t; brev.b32 t, $1; clz.b32 $0, t; }"
+    return convert(_asm(text, "r", convert(bits, U32)), I64)
+
+
+# ---- Shared memory ----
+
+
+@inline
+def shared_base() -> Any:
+    module = builder().module
+    if (memory := module.globals.get("shared_memory")) is None:
+        memory = ir.GlobalVariable(module, ir.ArrayType(ir.IntType(8), 0), "shared_memory", 3)
+        memory.linkage, memory.align = "external", 1024
+    return Vec([builder().ptrtoint(memory, U32)])
+
+
+@inline
+def load_shared(address: Any, letter: str, count: int) -> Any:
+    """`count` words, as float32 ("f") or uint32 ("r"), up to 16 aligned bytes at a time."""
+    size = min(count, 4)
+    shape, targets = (f".v{size}", _list(0, size)) if size > 1 else ("", "$0")
+    text = f"ld.shared{shape}.b32 {targets}, [${size}];"
+    steps = range(0, count, size)
+    return join(_asm(text, letter * size, address + 4 * i, ordered=True) for i in steps)
+
+
+@inline
+def store_shared(address: Any, x: Any) -> None:
+    size = min(len(x), 4)
+    shape, sources = (f".v{size}", _list(1, size)) if size > 1 else ("", "$1")
+    text = f"st.shared{shape}.b32 [$0], {sources};"
+    for i in range(0, len(x), size):
+        _asm(text, "", address + 4 * i, x[i : i + size], ordered=True)
+
+
+@inline
+def copy_async(address: Any, pointer: Any, offset: Any, valid: Any) -> None:
+    """Start copying 16 bytes to shared memory, past the registers; zeros where not `valid`."""
+    text = "cp.async.cg.shared.global [$0], [$1], 16, $2;"
+    _asm(text, "", address, pointer + offset, convert(valid, U32) * 16, ordered=True)
+
+
+@inline
+def commit_copies() -> None:
+    _asm("cp.async.commit_group;", "", ordered=True)
+
+
+@inline
+def await_copies(pending: int) -> None:
+    """Wait until at most `pending` of this thread's committed groups are still under way."""
+    _asm(f"cp.async.wait_group {pending};", "", ordered=True)
+
+
+# ---- Tensor cores, one warp at a time (compute capability 8.0) ----
+
+
+@inline
+def load_matrices(address: Any, transpose: bool) -> Any:
+    """Four 8 x 8 bfloat16 matrices, laid out for `mma`. Lane i gives the address of row i of 32."""
+    text = f"ldmatrix.sync.aligned.m8n8.x4{'.trans' * transpose}.shared.b16 {_list(0, 4)}, [$4];"
+    return _asm(text, "rrrr", address, ordered=True)
+
+
+@inline
+def mma(c: Any, a: Any, b: Any) -> Any:
+    """c (16 x 8, float32) + a (16 x 16) @ b (16 x 8), each spread over the warp's registers."""
+    operands = f"{_list(0, 4)}, {_list(4, 4)}, {_list(8, 2)}, {_list(10, 4)}"
+    text = f"mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {operands};"
+    return _asm(text, "ffff", a, b, c, ordered=True)
+
+
+# ---- Tensor cores, four warps at a time, reading shared memory themselves (Hopper only) ----
+
+_WGMMA = f"wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 {_list(0, 32)}"
+
+
+def _describe(addresses: list[Any]) -> Any:
+    """Matrix descriptors: 128-byte swizzle, and 1,024 bytes from one group of 8 rows to the next."""
+    fields = 1 << 62 | 64 << 32 | 64 << 16
+    return join(convert(address >> 4, I64) | fields for address in addresses)
+
+
+def _as_one_group(steps: list[str]) -> str:
+    flags = ".reg .pred yes, no; setp.eq.u32 yes, 0, 0; setp.ne.u32 no, 0, 0;"
+    finish = "wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;"
+    return " ".join(["{", flags, "wgmma.fence.sync.aligned;", *steps, finish, "}"])
+
+
+def group_mma_shared(a: list[Any], b: list[Any]) -> Any:
+    """The sum of a[i] @ b[i].T (64 x 64), for 64 x 16 matrices at these shared addresses."""
+    steps = [
+        f"{_WGMMA}, ${32 + i}, ${32 + len(a) + i}, {'yes' if i else 'no'}, 1, 1, 0, 0;"
+        for i in range(len(a))
+    ]
+    return _asm(_as_one_group(steps), "f" * 32, _describe(a), _describe(b), ordered=True)
+
+
+def group_mma_registers(c: Any, a: Any, b: list[Any]) -> Any:
+    """c + a @ b (all 64 x 64): `a` packed in registers, `b` as four shared slabs of 16 rows."""
+    steps = [f"{_WGMMA}, {_list(32 + 4 * i, 4)}, ${48 + i}, yes, 1, 1, 1;" for i in range(4)]
+    return _asm(_as_one_group(steps), "f" * 32, a, _describe(b), ordered=True, tied=c)
+
+
+def publish_to_tensor_cores() -> None:
+    """They read shared memory by another path, which a barrier alone does not order."""
+    _asm("fence.proxy.async.shared::cta;", "", ordered=True)

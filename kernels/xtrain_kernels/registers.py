@@ -1,0 +1,228 @@
+"""`Vec`, a few numbers held in one thread's registers, and `@inline`, which builds helpers on it.
+
+A fast kernel works on several numbers per thread, and they stay in registers only if every index
+into them is known at compile time. So a `Vec` is a compile-time list: `a * b + 1.0` on two Vecs of
+eight emits eight multiply-adds. Plain numbers adopt the Vec's type, so a Python float cannot turn
+the arithmetic into float64, which would be several times slower.
+
+An `@inline` function is ordinary Python that runs *while a kernel compiles*. Its loops unroll, its
+`if`s choose what code to emit, and its Vec arithmetic becomes instructions of the calling kernel.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from llvmlite import ir
+from numba.cuda import cgutils, types
+from numba.cuda.descriptor import cuda_target
+from numba.cuda.extending import lower_builtin, models, register_model
+from numba.cuda.typing.templates import AbstractTemplate, infer_global
+
+BOOL, U32, I64, F32 = ir.IntType(1), ir.IntType(32), ir.IntType(64), ir.FloatType()
+_RANK = [BOOL, I64, U32, F32]  # mixed operands take the later type
+_builders: list[ir.IRBuilder] = []
+
+
+def builder() -> ir.IRBuilder:
+    """Where the kernel being compiled receives its next instruction."""
+    return _builders[-1]
+
+
+class Vec:
+    """Registers of one type: float32, uint32 (wrapping), bool, or int64 for array offsets."""
+
+    def __init__(self, values: Sequence[ir.Value]) -> None:
+        self.values = list(values)
+        self.kind = self.values[0].type
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    def __getitem__(self, index: int | slice) -> Vec:
+        return Vec(self.values[index] if isinstance(index, slice) else [self.values[index]])
+
+    def __iter__(self) -> Iterator[Vec]:
+        return (Vec([value]) for value in self.values)
+
+
+class Pointer:
+    """An address in global memory. Adding to it moves by elements, as in C."""
+
+    def __init__(self, value: ir.Value) -> None:
+        self.value = value
+
+    def __add__(self, offset: Any) -> Pointer:
+        return Pointer(builder().gep(self.value, convert(offset, I64).values))
+
+
+def join(pieces: Any) -> Any:
+    return Vec([value for piece in pieces for value in piece.values])
+
+
+def convert(x: Any, kind: ir.Type) -> Any:
+    """A Vec or a Python number, as a Vec of the given type."""
+    if not isinstance(x, Vec):
+        return Vec([ir.Constant(kind, float(x) if kind == F32 else int(x))])
+    b = builder()
+    if x.kind == kind:
+        return x
+    if kind == BOOL:
+        return x != 0
+    if kind == F32:
+        change = b.sitofp if x.kind == I64 else b.uitofp
+    else:
+        change = b.trunc if x.kind == I64 else b.zext
+    return Vec([change(value, kind) for value in x.values])
+
+
+def each(emit: Callable[..., ir.Value], *operands: Vec) -> Any:
+    """Emit one instruction per element. A Vec of one stands for every element."""
+    count = max(map(len, operands))
+    columns = [x.values * count if len(x) == 1 else x.values for x in operands]
+    return Vec([emit(*row) for row in zip(*columns, strict=True)])
+
+
+def unify(*operands: Any) -> list[Vec]:
+    kinds = [x.kind if isinstance(x, Vec) else F32 if type(x) is float else I64 for x in operands]
+    return [convert(x, max(kinds, key=_RANK.index)) for x in operands]
+
+
+@contextlib.contextmanager
+def when(condition: Any) -> Iterator[None]:
+    """Inside `@inline`, a branch taken at run time. Vecs made in it do not outlive it."""
+    with contextlib.nullcontext() if condition is True else builder().if_then(condition.values[0]):
+        yield
+
+
+# ---- Crossing between numba's typed values and the wrappers above ----
+
+
+class _VecType(types.Type):
+    def __init__(self, kind: ir.Type, count: int) -> None:
+        self.layout = ir.ArrayType(kind, count)
+        super().__init__(name=f"Vec({kind}, {count})")
+
+
+@register_model(_VecType)
+class _VecModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, vec_type: _VecType) -> None:
+        super().__init__(manager, vec_type, vec_type.layout)
+
+
+def _wrap(context: Any, numba_type: Any, value: ir.Value) -> Any:
+    b = builder()
+    if isinstance(numba_type, types.Literal):
+        return numba_type.literal_value
+    if isinstance(numba_type, types.NoneType):
+        return None
+    if isinstance(numba_type, types.CPointer):
+        return Pointer(value)
+    if isinstance(numba_type, _VecType):
+        return Vec(cgutils.unpack_tuple(b, value))
+    if isinstance(numba_type, types.BaseTuple):
+        parts = cgutils.unpack_tuple(b, value, len(numba_type))
+        return tuple(_wrap(context, *pair) for pair in zip(numba_type, parts, strict=True))
+    if isinstance(numba_type, types.Boolean):
+        return Vec([value])
+    wanted = types.float32 if isinstance(numba_type, types.Float) else types.int64
+    return Vec([context.cast(b, value, numba_type, wanted)])
+
+
+def _type_of(result: Any) -> Any:
+    if result is None:
+        return types.none
+    if len(result) == 1 and result.kind in (BOOL, I64):  # plain, so `if` and `range` accept them
+        return types.boolean if result.kind == BOOL else types.int64
+    return _VecType(result.kind, len(result))
+
+
+def _emit(function: Any, context: Any, into: ir.IRBuilder, arg_types: Any, args: Any) -> Any:
+    _builders.append(into)
+    try:
+        return function(*[_wrap(context, *pair) for pair in zip(arg_types, args, strict=True)])
+    finally:
+        _builders.pop()
+
+
+def _teach_numba(name: Any, function: Any, accepts: Callable[..., bool], *patterns: Any) -> None:
+    """Make calls of `name` in a kernel emit `function`."""
+
+    @functools.cache
+    def result_type(arg_types: tuple[Any, ...]) -> Any:
+        # numba wants the type before the code, so emit once into a function that is thrown away.
+        context = cuda_target.target_context
+        layouts = [context.get_value_type(t) for t in arg_types]
+        draft = ir.Function(ir.Module(), ir.FunctionType(ir.VoidType(), layouts), "draft")
+        into = ir.IRBuilder(draft.append_basic_block())
+        return _type_of(_emit(function, context, into, arg_types, draft.args))
+
+    class Template(AbstractTemplate):
+        key = name
+        prefer_literal = True
+
+        def generic(self, args: Any, keywords: Any) -> Any:
+            return result_type(tuple(args))(*args) if accepts(*args) and not keywords else None
+
+    def lower(context: Any, into: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
+        result = _emit(function, context, into, signature.args, args)
+        if isinstance(signature.return_type, _VecType):
+            return cgutils.pack_array(into, result.values)
+        return context.get_dummy_value() if result is None else result.values[0]
+
+    infer_global(name, types.Function(Template))
+    for pattern in patterns:
+        lower_builtin(name, *pattern)(lower)
+
+
+def inline(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Let kernels call `function`, with positional arguments. Constants arrive as Python values."""
+    _teach_numba(function, function, lambda *args: True, [types.VarArg(types.Any)])
+    return function
+
+
+def _operator(name: str, floats: str | None, integers: str | None) -> None:
+    def apply(left: Any, right: Any) -> Vec:
+        b, (x, y) = builder(), unify(left, right)
+        how = floats if x.kind == F32 else integers
+        if how is None:
+            raise TypeError(f"a Vec of {x.kind} has no operator {name}")
+        if how.isidentifier():
+            return each(getattr(b, how), x, y)
+        if x.kind == F32:  # NaN is unequal to everything, and neither smaller nor larger
+            compare = b.fcmp_unordered if how == "!=" else b.fcmp_ordered
+        else:
+            compare = b.icmp_signed if x.kind == I64 else b.icmp_unsigned
+        return each(functools.partial(compare, how), x, y)
+
+    def accepts(*args: Any) -> bool:
+        return any(isinstance(arg, _VecType) for arg in args)
+
+    setattr(Vec, f"__{name}__", apply)
+    setattr(Vec, f"__r{name}__", lambda right, left: apply(left, right))
+    for spelling in (f"__{name}__", f"__i{name}__"):
+        if hasattr(operator, spelling):
+            patterns = [_VecType, _VecType], [_VecType, types.Any], [types.Any, _VecType]
+            _teach_numba(getattr(operator, spelling), apply, accepts, *patterns)
+
+
+for _row in [
+    ("add", "fadd", "add"),
+    ("sub", "fsub", "sub"),
+    ("mul", "fmul", "mul"),
+    ("truediv", "fdiv", None),
+    ("floordiv", None, "udiv"),
+    ("mod", None, "urem"),
+    ("and", None, "and_"),
+    ("or", None, "or_"),
+    ("xor", None, "xor"),
+    ("lshift", None, "shl"),
+    ("rshift", None, "lshr"),
+]:
+    _operator(*_row)
+for _name, _sign in dict(lt="<", le="<=", gt=">", ge=">=", eq="==", ne="!=").items():
+    _operator(_name, _sign, _sign)

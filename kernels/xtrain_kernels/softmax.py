@@ -1,0 +1,120 @@
+"""Softmax along rows, and the cross-entropy that never stores its probabilities."""
+
+import functools
+from typing import Any
+
+from numba import cuda
+
+from xtrain_kernels.compiler import Kernel, kernel
+from xtrain_kernels.vectors import (
+    INFINITY,
+    NAN,
+    across_block,
+    across_warp,
+    block_reduction_bytes,
+    count_from,
+    exp,
+    full,
+    load,
+    log,
+    maximum,
+    own,
+    quotient,
+    store,
+    where,
+)
+
+LOWEST = -3e38  # a finite start for a running maximum: -inf minus -inf would be NaN
+ROWS_PER_BLOCK = 4  # one warp each
+
+
+@functools.cache
+def softmax(vector: int) -> Kernel:
+    @kernel(threads=32 * ROWS_PER_BLOCK)
+    def run(x: Any, y: Any, rows: int, length: int, scale: float, causal: bool) -> None:
+        row = cuda.blockIdx.x * ROWS_PER_BLOCK + cuda.threadIdx.x // 32
+        if row >= rows:
+            return
+        first, start = cuda.threadIdx.x % 32 * vector, row * length
+        visible = row - quotient(row, length) * length + 1 if causal else length
+
+        top, total = full(1, LOWEST), full(1, 0.0)
+        for column in range(first, visible, 32 * vector):
+            value = load(x, start + column, vector) * scale
+            value = where(count_from(column, vector) < visible, value, -INFINITY)
+            new_top = maximum(top, own("max", value))
+            total = total * exp(top - new_top) + own("sum", exp(value - new_top))
+            top = new_top
+        row_top = across_warp("max", top)
+        share = 1.0 / across_warp("sum", total * exp(top - row_top))
+
+        for column in range(first, length, 32 * vector):  # the row is still in the cache
+            result = full(vector, 0.0)
+            if column < visible:
+                result = exp(load(x, start + column, vector) * scale - row_top) * share
+            store(y, start + column, where(count_from(column, vector) < visible, result, 0.0))
+
+    return run
+
+
+@functools.cache
+def softmax_backward(vector: int) -> Kernel:
+    @kernel(threads=32 * ROWS_PER_BLOCK)
+    def run(dy: Any, y: Any, dx: Any, rows: int, length: int, scale: float) -> None:
+        row = cuda.blockIdx.x * ROWS_PER_BLOCK + cuda.threadIdx.x // 32
+        if row >= rows:
+            return
+        first, end = row * length + cuda.threadIdx.x % 32 * vector, (row + 1) * length
+
+        total = full(1, 0.0)
+        for at in range(first, end, 32 * vector):
+            total += own("sum", load(dy, at, vector) * load(y, at, vector))
+        total = across_warp("sum", total)
+        for at in range(first, end, 32 * vector):
+            store(dx, at, load(y, at, vector) * (load(dy, at, vector) - total) * scale)
+
+    return run
+
+
+@functools.cache
+def cross_entropy(vector: int, threads: int) -> Kernel:
+    """A block per row. `grad` may be `logits` itself, or None when only the losses are wanted."""
+
+    @kernel(threads, block_reduction_bytes(threads, 1))
+    def run(
+        logits: Any, targets: Any, count: Any, losses: Any, grad: Any, width: int, vocab: int
+    ) -> None:
+        row, first, stride = cuda.blockIdx.x, cuda.threadIdx.x * vector, threads * vector
+        start, target = row * width, targets[row]
+        chosen = full(1, NAN)  # a target outside the vocabulary gives NaN
+        if 0 <= target < vocab:
+            chosen = load(logits, start + target, 1)
+
+        # One pass finds both the maximum and the sum: when the maximum rises, the sum shrinks.
+        top, total = full(1, LOWEST), full(1, 0.0)
+        for column in range(first, vocab, stride):
+            value = load(logits, start + column, vector)
+            if column + vector > vocab:
+                value = where(count_from(column, vector) < vocab, value, -INFINITY)
+            new_top = maximum(top, own("max", value))
+            total = total * exp(top - new_top) + own("sum", exp(value - new_top))
+            top = new_top
+        row_top = across_block("max", top, threads)
+        total = across_block("sum", total * exp(top - row_top), threads)
+        weight = where(target == -1, 0.0, 1.0 / load(count, 0, 1))
+        if cuda.threadIdx.x == 0:
+            store(losses, row, where(target == -1, 0.0, (row_top - chosen + log(total)) * weight))
+
+        if grad is not None:
+            share = weight / total
+            # Backwards, because the end of the row is the likeliest to be in the cache still.
+            for column in range(first + quotient(width - 1, stride) * stride, -1, -stride):
+                if column < width:
+                    result = exp(load(logits, start + column, vector) - row_top) * share
+                    if column + vector > vocab or column <= target < column + vector:
+                        columns = count_from(column, vector)
+                        result = where(columns == target, result - weight, result)
+                        result = where(columns < vocab, result, 0.0)
+                    store(grad, start + column, result)
+
+    return run

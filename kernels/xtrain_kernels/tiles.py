@@ -1,0 +1,169 @@
+"""Matrices of 64 rows for the tensor cores, handled by a block of four warps.
+
+In shared memory a tile is bfloat16, in panels of 64 columns. A panel's rows are 128 bytes, the width
+of all the banks, so a column would sit in one bank. The 16-byte chunks of each row are therefore
+shuffled by the row's number (a swizzle), and any 8 rows can be read at once.
+
+In registers a tile is float32, in the layout that the tensor cores give. Warp w has 16 rows. Its
+lane 4g + q holds rows g and g + 8, and of every 8 columns, 2q and 2q + 1. So a Vec lists, for each
+8 columns: (g, 2q), (g, 2q + 1), (g + 8, 2q), (g + 8, 2q + 1).
+"""
+
+from typing import Any
+
+from xtrain_kernels import ptx
+from xtrain_kernels.registers import U32, convert, inline, join, when
+from xtrain_kernels.vectors import across_warp, full, own, store_words
+
+SIZE = 64
+THREADS = 128
+PANEL_BYTES = SIZE * 128
+
+
+def _address(tile: Any, row: Any, chunk: Any, down: int = 0, right: int = 0) -> Any:
+    """Where a chunk of 8 columns lies. `down` (rows, by 8s) and `right` (chunks) are constants."""
+    swizzled = ((chunk + right % 8) ^ (row & 7)) << 4
+    return tile + (row * 128 + swizzled) + (down * 128 + right // 8 * PANEL_BYTES)
+
+
+def _chunks(tile: Any, stride: Any, columns: int) -> list[tuple[Any, Any, Any]]:
+    """This thread's share of a copy: each chunk's shared address, global offset and row."""
+    row, chunk = ptx.thread() >> 3, ptx.thread() & 7
+    return [
+        (
+            _address(tile, row, chunk, down, right),
+            (row + down) * stride + (chunk + right) * 8,
+            row + down,
+        )
+        for down in range(0, SIZE, 16)
+        for right in range(0, columns // 8, 8)
+    ]
+
+
+@inline
+def fetch(tile: Any, source: Any, offset: Any, stride: Any, rows: Any, columns: int) -> None:
+    """Start copying a tile from global memory. Rows from number `rows` on become zeros."""
+    for address, within, row in _chunks(tile, stride, columns):
+        ptx.copy_async(address, source + offset, within, row < rows)
+
+
+@inline
+def arrive(hopper: bool) -> None:
+    """Wait until every fetch has landed, and every warp has finished what came before."""
+    ptx.commit_copies()
+    ptx.await_copies(0)
+    if hopper:
+        ptx.publish_to_tensor_cores()
+    ptx.barrier()
+
+
+def _pairs(tile: Any, columns: int) -> list[Any]:
+    """The shared address of each pair of neighbours that this thread holds in registers."""
+    row, within = own_rows()[0], (ptx.thread() & 3) * 4
+    return [
+        _address(tile, row, 0, down, j) + within for j in range(columns // 8) for down in (0, 8)
+    ]
+
+
+@inline
+def read(tile: Any, columns: int) -> Any:
+    return ptx.unpack_bf16(join(ptx.load_shared(at, "r", 1) for at in _pairs(tile, columns)))
+
+
+@inline
+def write(x: Any, tile: Any, target: Any, offset: Any, stride: Any, rows: Any) -> None:
+    """Store to global memory by way of a spare tile, which turns 4-byte pieces into whole rows."""
+    columns = 2 * len(x)
+    ptx.barrier()
+    for address, word in zip(_pairs(tile, columns), ptx.pack_bf16(x), strict=True):
+        ptx.store_shared(address, word)
+    ptx.barrier()
+    for address, within, row in _chunks(tile, stride, columns):
+        words = ptx.load_shared(address, "r", 4)
+        with when(row < rows):
+            store_words(target + offset, within, words)
+
+
+# ---- Rows and columns of a tile in registers ----
+
+
+@inline
+def own_rows() -> Any:
+    first = (ptx.thread() >> 5) * 16 + ((ptx.thread() & 31) >> 2)
+    return join([first, first + 8])
+
+
+@inline
+def by_row(values: Any, columns: int) -> Any:
+    """Spread one value for each of this thread's two rows over its elements."""
+    return join([values[0], values[0], values[1], values[1]] * (columns // 8))
+
+
+@inline
+def own_columns(start: Any) -> Any:
+    """The column of each element, counted from `start`."""
+    first = convert(start, U32) + (ptx.thread() & 3) * 2
+    return join(first + (j + i % 2) for j in range(0, SIZE, 8) for i in range(4))
+
+
+@inline
+def by_column(address: Any, letter: str) -> Any:
+    """Spread 64 words of shared memory, one per column, over this thread's elements."""
+    first = address + (ptx.thread() & 3) * 8
+    pairs = [ptx.load_shared(first + 4 * j, letter, 2) for j in range(0, SIZE, 8)]
+    return join(pair for pair in pairs for _ in range(2))
+
+
+@inline
+def own_share(kind: str, x: Any) -> Any:
+    """The "sum" or "max" of this thread's part of each of its two rows."""
+    return join(own(kind, join([x[i::4], x[i + 1 :: 4]])) for i in (0, 2))
+
+
+@inline
+def across_row(kind: str, shares: Any) -> Any:
+    """Combine those shares: four neighbouring lanes hold a row."""
+    return across_warp(kind, shares, 1, 4)
+
+
+# ---- Products ----
+
+
+@inline
+def times_transposed(a: Any, b: Any, depth: int, hopper: bool) -> Any:
+    """a @ b.T, for two shared tiles of `depth` columns."""
+    steps = range(0, depth // 8, 2)  # the tensor cores take 16 columns, two chunks, at a time
+    if hopper:
+        shifts = [k // 8 * PANEL_BYTES + k % 8 * 16 for k in steps]
+        return ptx.group_mma_shared([a + at for at in shifts], [b + at for at in shifts])
+
+    lane, result = ptx.thread() & 31, [full(4, 0.0)] * 8
+    a_row, b_row = (ptx.thread() >> 5) * 16 + (lane & 15), (lane & 7) + (lane >> 4) * 8
+    for k in steps:
+        left = ptx.load_matrices(_address(a, a_row, lane >> 4, 0, k), False)
+        for j in range(0, 8, 2):
+            right = ptx.load_matrices(_address(b, b_row, (lane >> 3) & 1, 8 * j, k), False)
+            result[j] = ptx.mma(result[j], left, right[:2])
+            result[j + 1] = ptx.mma(result[j + 1], left, right[2:])
+    return join(result)
+
+
+@inline
+def add_product(total: Any, a: Any, b: Any, hopper: bool) -> Any:
+    """total + a @ b, for `a` in registers and a shared tile `b`.
+
+    The layout of a product is also the layout of a left operand, so `a` never leaves the thread.
+    """
+    left = ptx.pack_bf16(a)
+    if hopper:
+        panels = range(len(total) // 32)
+        slabs = [[b + (p * PANEL_BYTES + k * 128) for k in range(0, SIZE, 16)] for p in panels]
+        return join(ptx.group_mma_registers(total[32 * p :][:32], left, slabs[p]) for p in panels)
+
+    lane, result = ptx.thread() & 31, [total[i : i + 4] for i in range(0, len(total), 4)]
+    for k in range(4):
+        for j in range(0, len(result), 2):
+            right = ptx.load_matrices(_address(b, lane & 15, lane >> 4, 16 * k, j), True)
+            result[j] = ptx.mma(result[j], left[4 * k : 4 * k + 4], right[:2])
+            result[j + 1] = ptx.mma(result[j + 1], left[4 * k : 4 * k + 4], right[2:])
+    return join(result)

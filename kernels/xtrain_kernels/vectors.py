@@ -1,0 +1,203 @@
+"""What kernels do with Vecs besides arithmetic: make them, load and store them, reduce them.
+
+Arrays reach our kernels as flat pointers to float32, int32 or bfloat16 (which travels as uint16).
+`load` widens any of them to float32 and `store` rounds back, so one kernel serves every precision.
+"""
+
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+
+from xtrain_kernels import ptx
+from xtrain_kernels.registers import (
+    BOOL,
+    F32,
+    I64,
+    U32,
+    Vec,
+    builder,
+    convert,
+    each,
+    inline,
+    join,
+    unify,
+    when,
+)
+
+BF16 = ir.IntType(16)
+INFINITY, NAN = float("inf"), float("nan")
+LOG2_E = 1.4426950408889634
+
+
+@inline
+def full(count: int, value: Any) -> Any:
+    return join([convert(value, F32)] * count)
+
+
+@inline
+def count_from(start: Any, count: int) -> Any:
+    """start, start + 1, ... as uint32."""
+    return join(convert(start, U32) + i for i in range(count))
+
+
+@inline
+def where(condition: Any, yes: Any, no: Any) -> Any:
+    return each(builder().select, convert(condition, BOOL), *unify(yes, no))
+
+
+@inline
+def part(x: Any, index: int) -> Any:
+    return x[index]
+
+
+@inline
+def pair(first: Any, second: Any) -> Any:
+    return join([first, second])
+
+
+@inline
+def quotient(a: Any, b: Any) -> Any:
+    """a // b below 2**32. A GPU has no divider, and 64 bits take five times the instructions."""
+    return convert(convert(a, U32) // b, I64)
+
+
+# ---- Memory. One thread moves up to 16 bytes per instruction, and needs to, to fill the bus. ----
+
+
+def _in_pieces(pointer: Any, element: ir.Type, count: int) -> list[tuple[ir.Value, int]]:
+    """The aligned accesses that cover `count` 4-byte elements: (address, elements) of each."""
+    size = min(count, 4)
+    start = builder().bitcast(pointer.value, ir.VectorType(element, size).as_pointer())
+    return [(builder().gep(start, [U32(i)]), size) for i in range(count // size)]
+
+
+def _read(pointer: Any, element: ir.Type, count: int) -> Any:
+    b, values = builder(), []
+    for address, size in _in_pieces(pointer, element, count):
+        piece = b.load(address, align=4 * size)
+        values += [b.extract_element(piece, U32(i)) for i in range(size)]
+    return Vec(values)
+
+
+def _write(pointer: Any, x: Any) -> None:
+    b, values = builder(), iter(x.values)
+    for address, size in _in_pieces(pointer, x.kind, len(x)):
+        piece = ir.Constant(ir.VectorType(x.kind, size), ir.Undefined)
+        for i in range(size):
+            piece = b.insert_element(piece, next(values), U32(i))
+        b.store(piece, address, align=4 * size)
+
+
+@inline
+def load_words(pointer: Any, offset: Any, count: int) -> Any:
+    """`count` 4-byte words as they are, without conversion."""
+    return _read(pointer + offset, U32, count)
+
+
+@inline
+def store_words(pointer: Any, offset: Any, words: Any) -> None:
+    _write(pointer + offset, words)
+
+
+@inline
+def load(pointer: Any, offset: Any, count: int) -> Any:
+    """`count` neighbours as float32. The address must be a multiple of their size (up to 16)."""
+    b, at, element = builder(), pointer + offset, pointer.value.type.pointee
+    if element == F32:
+        return _read(at, F32, count)
+    if element == U32:
+        return each(lambda value: b.sitofp(value, F32), _read(at, U32, count))
+    if count == 1:
+        return ptx.unpack_bf16(Vec([b.zext(b.load(at.value), U32)]))[0]
+    return ptx.unpack_bf16(_read(at, U32, count // 2))
+
+
+@inline
+def store(pointer: Any, offset: Any, x: Any) -> None:
+    b, at, element, x = builder(), pointer + offset, pointer.value.type.pointee, convert(x, F32)
+    if element == F32:
+        _write(at, x)
+    elif element == U32:
+        _write(at, each(lambda value: b.fptosi(value, U32), x))
+    elif len(x) == 1:
+        b.store(b.trunc(ptx.pack_bf16(join([x, x])).values[0], BF16), at.value)
+    else:
+        _write(at, ptx.pack_bf16(x))
+
+
+# ---- Mathematics ----
+
+
+def library(name: str) -> Callable[..., Any]:
+    """A correctly ranged float32 function from CUDA's libdevice, such as `tanhf`."""
+
+    def call(*operands: Any) -> Any:
+        b, signature = builder(), ir.FunctionType(F32, [F32] * len(operands))
+        symbol = f"__nv_{name}"
+        function = b.module.globals.get(symbol) or ir.Function(b.module, signature, symbol)
+        return each(lambda *row: b.call(function, row), *[convert(x, F32) for x in operands])
+
+    return inline(call)
+
+
+log, sqrt, tanh, maximum = map(library, ["logf", "sqrtf", "tanhf", "fmaxf"])
+
+
+@inline
+def exp(x: Any) -> Any:
+    return ptx.exp2(x * LOG2_E)
+
+
+# ---- Reductions. The order of the additions is fixed, so a run repeats bit for bit. ----
+
+
+def _combiner(kind: str) -> Callable[[Any, Any], Any]:
+    return maximum if kind == "max" else operator.add
+
+
+@inline
+def combine(kind: str, a: Any, b: Any) -> Any:
+    return _combiner(kind)(a, b)
+
+
+@inline
+def own(kind: str, x: Any) -> Any:
+    """The "sum" or "max" of one thread's elements, as a tree, whose branches run side by side."""
+    half = len(x) // 2
+    return combine(kind, own(kind, x[:half]), own(kind, x[half:])) if half else x
+
+
+@inline
+def across_warp(kind: str, x: Any, nearest: int = 1, span: int = 32) -> Any:
+    """Reduce over lanes that are a multiple of `nearest` apart, in each group of `span` lanes."""
+    while nearest < span:
+        x = combine(kind, x, ptx.shuffle_xor(x, nearest))
+        nearest *= 2
+    return x
+
+
+@inline
+def across_block(kind: str, x: Any, threads: int, nearest: int = 1) -> Any:
+    """The same over a whole block. Needs `block_reduction_bytes` of shared memory."""
+    x, warps, lane = across_warp(kind, x, nearest), threads // 32, ptx.thread() & 31
+    if warps == 1:
+        return x
+
+    def slot(warp: Any) -> Any:
+        return ptx.shared_base() + (warp * nearest + lane % nearest) * (4 * len(x))
+
+    ptx.barrier()  # the last reduction's readers are done with the slots
+    with when(lane < nearest):
+        ptx.store_shared(slot(ptx.thread() >> 5), x)
+    ptx.barrier()
+    if nearest == 1 and warps > 4:
+        return across_warp(kind, ptx.load_shared(slot(lane % warps), "f", len(x)), 1, warps)
+    shares = [ptx.load_shared(slot(warp), "f", len(x)) for warp in range(warps)]
+    return functools.reduce(_combiner(kind), shares)
+
+
+def block_reduction_bytes(threads: int, values: int, nearest: int = 1) -> int:
+    return threads // 32 * nearest * values * 4
