@@ -119,6 +119,18 @@ def lowest_bit(bits: Any) -> Any:
     return convert(_asm(text, "r", convert(bits, U32)), I64)
 
 
+# ---- Global memory ----
+
+
+@inline
+def load_or_zeros(pointer: Any, offset: Any, valid: Any) -> Any:
+    """Four aligned float32, or zeros where not `valid`. The L2 cache fetches their whole line."""
+    zeros = " ".join(f"mov.b32 ${i}, 0;" for i in range(4))
+    load = f"@p ld.global.L2::128B.v4.f32 {_list(0, 4)}, [$4];"
+    text = f"{{ .reg .pred p; setp.ne.u32 p, $5, 0; {zeros} {load} }}"
+    return _asm(text, "ffff", pointer + offset, convert(valid, U32), ordered=True)
+
+
 # ---- Shared memory ----
 
 

@@ -1,0 +1,120 @@
+"""The top rung fixes the last limit, the float32 units themselves, by leaving them.
+
+One `mma` instruction has a warp multiply 16 x 16 by 16 x 8 bfloat16 numbers, summing in float32.
+The work is now so quick that feeding it is everything. Each of four warps keeps 64 x 64 results,
+so that it reuses what it loads. Tiles are copied to shared memory in the background, two ahead of
+the one in use, and `load_matrices` lays them out over the lanes as `mma` wants them.
+Needs compute capability 8.0.
+"""
+
+from typing import Any
+
+from numba import cuda
+
+from xtrain_kernels import ptx
+from xtrain_kernels.compiler import kernel
+from xtrain_kernels.registers import inline, join, when
+from xtrain_kernels.vectors import count_from, full, store
+
+TILE, DEPTH, THREADS = 128, 64, 128
+ALIGNMENT = 8  # rows must be whole chunks: 16 bytes, 8 numbers
+TILE_BYTES = 2 * TILE * DEPTH
+STAGE_BYTES = 2 * TILE_BYTES  # a's tile (TILE, DEPTH), then b's (DEPTH, TILE)
+
+
+def _place(row: Any, chunk: Any, width: int) -> Any:
+    """A chunk's offset in a shared tile of `width` columns.
+
+    `load_matrices` reads one chunk from each of 8 rows, which would all be in the same banks.
+    Shuffling each row's chunks by the row's number (a swizzle) spreads them over all the banks.
+    """
+    return row * (2 * width) + (chunk ^ (row & 7)) * 16
+
+
+def _copy(tile: Any, matrix: Any, top: Any, left: Any, rows: Any, columns: Any, width: int) -> None:
+    """Start copying the tile whose corner is (top, left), with zeros past the matrix's edges."""
+    row, chunk = ptx.thread() // (width // 8), ptx.thread() % (width // 8)
+    address, row, column = tile + _place(row, chunk, width), top + row, left + chunk * 8
+    for down in range(0, TILE * DEPTH // width, THREADS * 8 // width):
+        inside = (row + down < rows) & (column < columns)
+        ptx.copy_async(address + down * 2 * width, matrix, (row + down) * columns + column, inside)
+
+
+@inline
+def _fetch_a(stage: Any, a: Any, top: Any, start: Any, m: Any, k: Any) -> None:
+    _copy(stage, a, top, start, m, k, DEPTH)
+
+
+@inline
+def _fetch_b(stage: Any, b: Any, start: Any, left: Any, k: Any, n: Any) -> None:
+    """This follows `_fetch_a`, and closes the group of copies that fills a stage."""
+    _copy(stage + TILE_BYTES, b, start, left, k, n, TILE)
+    ptx.commit_copies()
+
+
+@inline
+def _operands(stage: Any, step: int) -> Any:
+    """The warp's 64 x 16 of `a` and 16 x 64 of `b`, as 16 x 16 squares of four registers each."""
+    warp, row, chunk = ptx.thread() >> 5, ptx.thread() & 15, ptx.thread() >> 4 & 1
+    a_at = stage + _place((warp >> 1) * 64 + row, 2 * step + chunk, DEPTH)
+    squares = [ptx.load_matrices(a_at + i * 16 * 2 * DEPTH, False) for i in range(4)]
+    for j in range(4):
+        b_at = stage + _place(row, (warp & 1) * 8 + 2 * j + chunk, TILE)
+        squares.append(ptx.load_matrices(b_at + (TILE_BYTES + step * 16 * 2 * TILE), True))
+    return join(squares)
+
+
+@inline
+def _add_product(total: Any, operands: Any) -> Any:
+    """`total` is 4 x 8 pieces of 16 x 8 results, four registers each."""
+    return join(
+        ptx.mma(total[32 * i + 4 * j :][:4], operands[4 * i :][:4], operands[16 + 2 * j :][:2])
+        for i in range(4)
+        for j in range(8)
+    )
+
+
+@inline
+def _write(c: Any, total: Any, top: Any, left: Any, m: Any, n: Any) -> None:
+    """Of each piece, lane 4g + q holds columns 2q and 2q + 1 of rows g and g + 8."""
+    warp, lane = ptx.thread() >> 5, ptx.thread() & 31
+    top, left = top + (warp >> 1) * 64 + (lane >> 2), left + (warp & 1) * 64 + (lane & 3) * 2
+    for i in range(8):
+        start_of_row = c + (top + 8 * i) * n + left
+        for j in range(8):
+            with when((top + 8 * i < m) & (left + 8 * j < n)):
+                store(start_of_row, 8 * j, total[i // 2 * 32 + 4 * j + i % 2 * 2 :][:2])
+
+
+@kernel(THREADS, shared_bytes=3 * STAGE_BYTES, resident=2)
+def gemm_tensor_core(a: Any, b: Any, c: Any, m: int, n: int, k: int) -> None:
+    """c (m, n) = a (m, k) @ b (k, n), in row-major bfloat16. n and k are multiples of 8."""
+    top, left = cuda.blockIdx.y * TILE, cuda.blockIdx.x * TILE
+    stage = ptx.shared_base()
+    coming, spare = stage + STAGE_BYTES, stage + 2 * STAGE_BYTES
+    start = count_from(0, 1)  # a uint32, as 64-bit arithmetic takes twice the instructions
+    _fetch_a(stage, a, top, start, m, k)
+    _fetch_b(stage, b, start, left, k, n)
+    _fetch_a(coming, a, top, start + DEPTH, m, k)
+    _fetch_b(coming, b, start + DEPTH, left, k, n)
+    ptx.await_copies(1)
+    ptx.barrier()
+
+    # A stage is four steps of 16 along k. Each step's operands are loaded one step early.
+    total, first = full(128, 0.0), _operands(stage, 0)
+    while start < k:
+        second = _operands(stage, 1)
+        _fetch_a(spare, a, top, start + 2 * DEPTH, m, k)
+        total = _add_product(total, first)
+        third = _operands(stage, 2)
+        _fetch_b(spare, b, start + 2 * DEPTH, left, k, n)
+        total = _add_product(total, second)
+        fourth = _operands(stage, 3)
+        total = _add_product(total, third)
+        ptx.await_copies(1)
+        ptx.barrier()  # the coming stage is whole, and nobody still reads this one
+        stage, coming, spare, start = coming, spare, stage, start + DEPTH
+        first = _operands(stage, 0)
+        total = _add_product(total, fourth)
+    ptx.await_copies(0)
+    _write(c, total, top, left, m, n)
