@@ -210,7 +210,7 @@ def config_to_toml(config: Config) -> str:
 def _flatten(sections: Mapping[str, Any]) -> dict[str, Any]:
     if not isinstance(sections, Mapping):
         raise XtrainError(f"a config is a table of sections, not {show(sections)}")
-    values = {}
+    values: dict[str, Any] = {}
     for name, section in sections.items():
         if isinstance(section, Mapping):
             values |= {f"{name}.{key}": value for key, value in section.items()}

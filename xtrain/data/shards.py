@@ -26,7 +26,7 @@ _T = TypeVar("_T")
 class _Entry(msgspec.Struct):
     dtype: Literal["<u2", "<u4"]
     tokens: int
-    examples: int  # 0 for running text
+    examples: int | None  # None for running text
 
 
 class _Version(msgspec.Struct):
@@ -47,14 +47,14 @@ class _Shard(NamedTuple):
     dtype: str
     tokens: int
     offset: int = 0
-    examples: int = 0
+    examples: int | None = None
 
 
 def write_shard(
     path: Path, tokenizer: Tokenizer, encoded: Iterable[tuple[np.ndarray, bool]], examples: bool
 ) -> _Entry:
     """Write documents with an end-of-text token between them, or after each completion."""
-    entry = _Entry("<u2" if tokenizer.vocab_size <= 1 << 16 else "<u4", tokens=0, examples=0)
+    entry = _Entry("<u2" if tokenizer.vocab_size <= 1 << 16 else "<u4", 0, None)
     end = np.array([] if tokenizer.end_of_text is None else [tokenizer.end_of_text], np.int32)
     ends, between = array("q"), False
     with path.open("wb") as file:
@@ -68,7 +68,7 @@ def write_shard(
             between = last and not examples
             if last and examples:
                 ends.append(entry.tokens)
-    if ends:
+    if examples:
         entry.examples = len(ends) // 2
         path.with_suffix(".index").write_bytes(np.array(ends, "<i8").tobytes())
     return entry
@@ -95,7 +95,7 @@ def open_shards(files: list[Path], tokenizer: Tokenizer) -> tuple[Split, str]:
             "with another data.tokenizer"
         )
     parts = [_map(shard.path, shard.dtype, shard.tokens, shard.offset) for shard in shards]
-    if not any(shard.examples for shard in shards):
+    if all(shard.examples is None for shard in shards):
         return Split(*parts), found.sha256
     if len(shards) > 1:
         raise XtrainError(f"{files[0]}: shards of prompts and completions cannot be joined")
@@ -155,10 +155,10 @@ def _read_manifest(folder: Path) -> _Manifest:
 
 def _read_index(shard: _Shard) -> np.ndarray:
     path = inside(shard.path.with_suffix(".index"))
-    if path.is_file() and path.stat().st_size == 16 * shard.examples:
-        ends = _map(path, "<i8", 2 * shard.examples)
-        if ends[0] >= 0 and (ends[1:] >= ends[:-1]).all() and ends[-1] == shard.tokens:
-            return ends.reshape(-1, 2)
+    if path.is_file() and (count := path.stat().st_size // 16) == shard.examples:
+        ends = np.concatenate([[0], _map(path, "<i8", 2 * count)])
+        if (ends[1:] >= ends[:-1]).all() and ends[-1] == shard.tokens:
+            return ends[1:].reshape(-1, 2)
     raise XtrainError(f"{path} is damaged or missing")
 
 

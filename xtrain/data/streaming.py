@@ -9,7 +9,6 @@ so neighbouring chunks overlap, and each gives up the half of the overlap that i
 
 import re
 from collections.abc import Iterable, Iterator
-from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -19,7 +18,7 @@ from xtrain.data.tokenizer import Tokenizer
 CHUNK = 1 << 16  # characters, like the two below
 OVERLAP = 1 << 11
 BATCH = 1 << 20  # the library needs some hundred bytes of memory for each
-_WORD_END = re.compile(r"(?<=\w)\W")
+_WORD_END = re.compile(r"[^\W_]\W")
 
 
 class _Chunk(NamedTuple):
@@ -56,16 +55,19 @@ def _chunks(tokenizer: Tokenizer, pieces: Iterable[str | None]) -> Iterator[_Chu
 
 
 def _overlap_start(tokenizer: Tokenizer, text: str) -> int:
-    """A place about OVERLAP before the end, where a token starts."""
-    place = len(text) - OVERLAP
-    if word_end := _WORD_END.search(text, place - OVERLAP // 8, place):
+    """A place about OVERLAP before the end, from which a fresh start soon gives the same tokens."""
+    places = range(len(text) - OVERLAP - OVERLAP // 8, len(text) - OVERLAP)
+    word_end = _WORD_END.search(text, places.start, places.stop)
+    repeats = text.count(text[places.stop :][:64], places.start) > 1
+    if word_end and not repeats:
         return word_end.start()
-    if tokenizer._kind != "other":
-        return place
-    # In a long run such as "aaaa", where a token starts depends on where the run did.
-    offsets = tokenizer._backend.encode(text, add_special_tokens=False).offsets
-    starts = (start for (_, end), (start, _) in pairwise(offsets) if end <= start)
-    return max((start for start in starts if place - OVERLAP < start <= place), default=place)
+    # In a long number, or a run such as "abab", a start inside a token would stay out of step.
+    expected = tokenizer.encode(text)
+    for place in places:
+        ids = tokenizer.encode(text[place:])
+        if np.array_equal(ids[len(ids) // 2 :], expected[len(expected) - (len(ids) + 1) // 2 :]):
+            break
+    return place
 
 
 def _batches(chunks: Iterable[_Chunk]) -> Iterator[list[_Chunk]]:

@@ -21,19 +21,19 @@ def read_text(path: str | Path, encoding: str = "utf-8") -> str:
 
 
 def _read(path: Path, encoding: str, lines: bool = False) -> Iterator[str]:
-    advice = 'Set data.encoding to the one it was saved in, such as "cp1252" or "utf-16"'
     try:
         opener = gzip.open if path.suffix.lower() == ".gz" else open
         with opener(path, "rt", encoding=encoding) as file:
             mark = "\ufeff"
             while piece := file.readline(MAX_LINE + 1) if lines else file.read(_PIECE):
-                if "\0" in piece:
-                    raise UnicodeError  # UTF-16 without its mark is valid UTF-8, full of zeros
+                if "\0" in piece:  # UTF-16 without its mark is valid UTF-8, full of these
+                    raise UnicodeError("it holds a NUL character")
                 yield piece.removeprefix(mark)
                 mark = ""
-    except UnicodeError:
+    except UnicodeError as error:
         raise XtrainError(
-            f"{path} is not {encoding} text. {advice}, or leave the file out if it is not text"
+            f"{path} is not {encoding} text ({getattr(error, 'reason', error)}). Set data.encoding "
+            'to the one it was saved in, such as "cp1252" or "utf-16", or leave the file out'
         ) from None
     except (OSError, EOFError, zlib.error, LookupError) as error:
         reason = getattr(error, "strerror", None) or error
@@ -120,11 +120,13 @@ class Text:
                 continue
             try:
                 record = json.loads(line, strict=False)
+                problem = "" if isinstance(record, dict) else "Not an object"
             except (ValueError, RecursionError) as error:
-                reason = getattr(error, "msg", error)
-                raise XtrainError(f"{where}: expected one JSON object a line ({reason})") from None
-            if not isinstance(record, dict):
-                raise XtrainError(f"{where}: expected one JSON object a line, not {line[:40]!r}")
+                problem = str(getattr(error, "msg", error))
+            if problem:
+                raise XtrainError(
+                    f"{where}: expected one JSON object a line. {problem}: {line[:60]!r}"
+                )
             yield where, record
 
 

@@ -34,8 +34,8 @@ class Tokenizer:
         self.vocab_size: int = max(self._vocab.values(), default=-1) + 1
         if not 1 <= self.vocab_size <= MAX_VOCABULARY:
             raise XtrainError(f"{self.vocab_size:,} tokens: expected 1 to {MAX_VOCABULARY:,}")
-        ends = (self._vocab[name] for name in _END_NAMES if name in self._vocab)
-        self.end_of_text: int | None = next(ends, None)
+        added = {token.content: i for i, token in backend.get_added_tokens_decoder().items()}
+        self.end_of_text: int | None = next((added[n] for n in _END_NAMES if n in added), None)
 
     @classmethod
     def from_bytes(cls) -> "Tokenizer":

@@ -1,0 +1,41 @@
+"""Turn Parquet files into the JSON Lines that xtrain reads, keeping one column of text.
+
+pip install pyarrow
+python data/parquet_to_jsonl.py OUTPUT_FOLDER FILE.parquet ...
+"""
+
+import argparse
+import json
+from pathlib import Path
+
+import pyarrow.parquet
+
+from xtrain.files import replace_atomically
+
+
+def convert(source: Path, target: Path, column: str) -> None:
+    batches = pyarrow.parquet.ParquetFile(source).iter_batches(1000, columns=[column])
+    with replace_atomically(target) as temporary, temporary.open("w", encoding="utf-8") as file:
+        for batch in batches:
+            for text in filter(None, batch.column(0).to_pylist()):
+                file.write(json.dumps({"text": text}, ensure_ascii=False) + "\n")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("files", type=Path, nargs="+")
+    parser.add_argument("--column", default="text")
+    args = parser.parse_args()
+    if len({source.stem for source in args.files}) < len(args.files):
+        parser.error("two files have the same name: convert them into different folders")
+    for source in args.files:
+        if args.column not in (names := pyarrow.parquet.read_schema(source).names):
+            parser.error(f"{source} has no column {args.column!r}, only {names}: set --column")
+        args.folder.mkdir(parents=True, exist_ok=True)
+        convert(source, args.folder / f"{source.stem}.jsonl", args.column)
+        print(args.folder / f"{source.stem}.jsonl")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,75 @@
+"""Time and peak memory of preparing a corpus, and the time to draw a batch from it.
+
+    python experiments/bench_data.py --gigabytes 1
+
+The text is made up from a fixed seed. It and the cache go in a temporary folder, which needs
+about three times the text's size. Linux and macOS.
+"""
+
+import argparse
+import json
+import multiprocessing
+import os
+import resource
+import sys
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import numpy as np
+
+from xtrain.config import DataConfig
+from xtrain.data import prepare
+
+BATCH, CONTEXT = 16, 1024
+
+
+def generate(path: Path, size: int) -> None:
+    """One document of 50,000 invented words, with the long tail of frequencies that prose has."""
+    rng = np.random.default_rng(0)
+    letters = np.array(list("etaoinshrdlcumwfgypbvk"))
+    lengths = np.sort(rng.integers(2, 11, 50_000))
+    words = [", ", ".\n"] + [" " + "".join(rng.choice(letters, length)) for length in lengths]
+    with path.open("wb") as file:
+        while (left := size - file.tell()) > 0:
+            ranks = (len(words) ** rng.random(200_000)).astype(int) - 1  # Zipf's law
+            file.write("".join(map(words.__getitem__, ranks.tolist())).encode()[:left])
+
+
+def measure(data: DataConfig) -> dict[str, float]:
+    start = time.perf_counter()
+    prepare(data, CONTEXT)
+    cold = time.perf_counter()
+    corpus = prepare(data, CONTEXT)
+    warm = time.perf_counter()
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    for step in range(2000):
+        corpus.train.batch(0, step, BATCH, CONTEXT)
+    return {
+        "train_tokens": len(corpus.train),
+        "first_prepare_s": round(cold - start, 2),
+        "cached_prepare_s": round(warm - cold, 3),
+        "peak_memory_mb": round(peak / (1e6 if sys.platform == "darwin" else 1e6 / 1024)),
+        "batch_ms": round((time.perf_counter() - warm) / 2000 * 1e3, 3),
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--gigabytes", type=float, default=1.0)
+    parser.add_argument("--tokenizer", default="bpe", help="byte, char, bpe or a tokenizer.json")
+    args = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ["XTRAIN_CACHE"] = folder
+        path = Path(folder, "corpus.txt")
+        generate(path, int(args.gigabytes * 1e9))
+        # In a process of its own, whose peak memory is that of preparing alone.
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            data = DataConfig(path=str(path), tokenizer=args.tokenizer)
+            result = pool.submit(measure, data).result()
+    print(json.dumps(vars(args) | {"cores": os.cpu_count()} | result, indent=2))
+
+
+if __name__ == "__main__":
+    main()

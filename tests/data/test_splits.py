@@ -1,0 +1,61 @@
+import numpy as np
+import pytest
+
+from tests.data.conftest import json_lines, load
+from xtrain.data import Split, windows
+
+
+@pytest.mark.parametrize("length", [0, 1, 2, 8, 9, 10, 17, 30])
+def test_windows_predict_every_token_but_the_first_once(length):
+    ids = np.arange(1, length + 1)
+    inputs, targets = windows(ids, 8)
+    assert inputs.dtype == targets.dtype == np.int32
+    assert inputs.shape == targets.shape == (len(range(1, length, 8)), 8)
+    assert targets[targets >= 0].tolist() == ids[1:].tolist()
+    assert (inputs == targets.clip(min=1) - 1).all()
+
+
+def test_windows_stop_near_the_limit():
+    split = Split(np.arange(100))
+    assert split.windows(8, limit=20)[1].ravel().tolist() == list(range(1, 25))
+    assert split.windows(8, limit=999)[1].max() == 99
+
+
+def test_a_batch_depends_on_its_arguments_alone():
+    ids = np.arange(40, dtype=np.uint16)
+    whole, parts = Split(ids), Split(*np.split(ids, [0, 3, 3, 5, 22]))
+    inputs, targets = whole.batch(1, 2, 500, 8)
+    assert inputs.dtype == np.int32 and inputs.flags.c_contiguous and targets.flags.c_contiguous
+    assert (inputs == inputs[:, :1] + np.arange(8)).all() and (targets == inputs + 1).all()
+    assert set(inputs[:, 0]) == set(range(32))
+    assert (parts.batch(1, 2, 500, 8)[0] == inputs).all()
+    for seed, step in [(1, 3), (2, 2), (2, 1)]:
+        assert (whole.batch(seed, step, 500, 8)[0] != inputs).any()
+
+
+def examples(write, pairs, **keys):
+    path = write("a.jsonl", json_lines({"prompt": p, "completion": c} for p, c in pairs))
+    return load(path, **keys)
+
+
+def picture(batch):
+    glyphs = {0: "_", -1: ".", 256: "$"}
+    return [[("".join(glyphs.get(i, chr(abs(i))) for i in row)) for row in rows] for rows in batch]
+
+
+def test_only_completions_are_targets(write):
+    pairs = [("AB", "cd"), ("ABCDEFGH", "ij"), ("AB", "cdefghij"), ("", "ab"), ("A", ""), ("", "")]
+    assert picture(examples(write, pairs, val_fraction=0).train.windows(6)) == [
+        ["ABcd__", "EFGHij", "Bcdefg", "efghij", "ab____", "A_____"],
+        [".cd$..", "...ij$", "cdefgh", "...ij$", "b$....", "$....."],
+    ]
+
+
+def test_each_pass_shows_every_training_example_once(write):
+    found = examples(write, [(letter, "x") for letter in "ABCDEFGHIJ"], val_fraction=0.25)
+    seen = "".join(row[0] for s in range(7) for row in picture(found.train.batch(0, s, 2, 4))[0])
+    assert sorted(seen[:7]) == sorted(seen[7:]) == list("ABCDEFG") and seen[:7] != seen[7:]
+    assert picture(found.val.windows(3)) == [["Hx_", "Ix_", "Jx_"], ["x$."] * 3]
+    assert picture(load(found.folder).val.windows(3, limit=4))[0] == ["Hx_", "Ix_"]
+    recut = load(found.folder / "train.bin", val_fraction=0.25)
+    assert picture(recut.val.windows(3)) == [["Fx_", "Gx_"], ["x$."] * 2]
