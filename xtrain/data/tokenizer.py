@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
@@ -58,7 +59,10 @@ class Tokenizer:
             max_token_length=64,
             show_progress=False,
         )
-        backend.train_from_iterator((p for text in texts for p in text.split(END_OF_TEXT)), trainer)
+        # The trainer rewrites a whole word at each merge, so text with no spaces is cut up.
+        texts = (re.sub(r"\w{64}", rf"\g<0>{END_OF_TEXT}", text) for text in texts)
+        parts = (part for text in texts for part in text.split(END_OF_TEXT))
+        backend.train_from_iterator(parts, trainer)
         return cls(backend)
 
     @classmethod
