@@ -116,7 +116,7 @@ class Program:
     def _allocate(self, space, variable):
         _, align, kind, _, count, values = variable.groups()
         dtype, count = TYPES[kind], 1 if count is None else int(count or 0)
-        align, size = int(align or dtype.itemsize) if count else 16, count * dtype.itemsize
+        align, size = max(int(align or dtype.itemsize), 1 if count else 16), count * dtype.itemsize
         if space in self.sizes:
             offset = -(-self.sizes[space] // align) * align
             self.sizes[space] = offset + size
