@@ -1,0 +1,147 @@
+"""A pretend card for the CUDA backend: host memory, interpreted PTX, and SciPy for cuBLAS."""
+
+import collections
+import contextlib
+import ctypes
+import functools
+import struct
+import time
+
+import numpy as np
+import pytest
+
+from tests.emulator import cublas
+from tests.emulator.ptx import Kernel
+from xtrain import backend, blas
+from xtrain.backend import probe, settings
+from xtrain.backend.cuda import driver, launcher, memory, products
+
+# The interpreter has no wgmma, which only compute capability 9.0 would use.
+CARD = probe.Card("Emulated card", (8, 0), (13, 0), 1)
+CAPACITY = 1 << 30
+parsed = functools.cache(Kernel)
+
+
+class Card:
+    def __init__(self):
+        self.blocks, self.pinned, self.recording, self.waits = {}, [], None, 0
+
+    def queue(self, work):
+        work() if self.recording is None else self.recording.append(work)
+
+    def allocate(self, nbytes):
+        if nbytes > self.free_bytes():
+            raise MemoryError
+        block = np.full(nbytes + 256, 0xFF, np.uint8)  # NaN in every float type
+        address = block.ctypes.data + -block.ctypes.data % 256
+        self.blocks[address] = block, nbytes
+        return address
+
+    def allocate_pinned(self, nbytes):
+        self.pinned.append(np.empty(nbytes, np.uint8))
+        return self.pinned[-1].ctypes.data
+
+    def release(self, address):
+        del self.blocks[address]
+
+    def free_bytes(self):
+        return CAPACITY - sum(nbytes for _, nbytes in self.blocks.values())
+
+    def synchronize(self):
+        assert self.recording is None
+        self.waits += 1
+
+    def upload(self, address, host, nbytes):
+        ctypes.memmove(address, host, nbytes)
+
+    def download(self, host, address, nbytes):
+        self.synchronize()
+        ctypes.memmove(host, address, nbytes)
+
+    def load(self, cubin, ptx, shared_bytes):
+        return parsed(ptx)
+
+    def start(self, kernel, grid, block, shared_bytes, values):
+        packed = struct.pack("".join("f" if type(v) is float else "q" for v in values), *values)
+
+        def run():
+            allowed = [(address, nbytes) for address, (_, nbytes) in self.blocks.items()]
+            kernel.run(grid, block, shared_bytes, packed, allowed)
+
+        self.queue(run)
+
+    def stream(self):
+        return 7
+
+    def multiprocessors(self):
+        return 1
+
+
+def bare(value):
+    """A graph records addresses, and keeps no array alive."""
+    if isinstance(value, blas.View):
+        return blas.View(value.ptr, value.shape, value.strides, value.dtype, stream=value.stream)
+    return [bare(item) for item in value] if isinstance(value, list) else value
+
+
+card = Card()
+pool = memory.Pool()
+kernels = functools.cache(launcher._load.__wrapped__)
+
+
+class Event:
+    def __init__(self):
+        card.queue(lambda: setattr(self, "time", time.perf_counter()))
+
+    def is_done(self):
+        return True
+
+    def wait(self):
+        pass
+
+
+class Graph:
+    def __init__(self, function):
+        self.work = card.recording = []
+        driver.capturing = True
+        try:
+            function()
+        finally:
+            card.recording, driver.capturing = None, False
+
+    def launch(self):
+        for work in self.work:
+            work()
+
+
+def queued(function):
+    def call(*args, **options):
+        options = {name: bare(value) for name, value in options.items()}
+        card.queue(functools.partial(function, *map(bare, args), **options))
+
+    return call
+
+
+@contextlib.contextmanager
+def emulated_card():
+    """Within this, device "cuda" is the pretend card."""
+    with pytest.MonkeyPatch.context() as patch:
+        cublas.install(patch)
+        for name in vars(Card):
+            if hasattr(driver, name) and not name.startswith("_"):
+                patch.setattr(driver, name, getattr(card, name))
+        patch.setattr(driver, "Event", Event)
+        patch.setattr(driver, "Graph", Graph)
+        patch.setattr(backend._package("cuda"), "seconds_between", lambda a, b: b.time - a.time)
+        patch.setattr(memory, "pool", pool)
+        patch.setattr(memory, "_staging", collections.defaultdict(collections.deque))
+        patch.setattr(launcher, "_load", kernels)
+        patch.setattr(products, "_plans", {})
+        patch.setattr(blas.MatmulPlan, "execute", queued(blas.MatmulPlan.execute))
+        for name in ("gemm", "gemm_strided_batched", "gemm_grouped"):
+            patch.setattr(blas, name, queued(getattr(blas, name)))
+        for name in ("_one", "_arange"):
+            patch.setattr(backend, name, functools.cache(getattr(backend, name).__wrapped__))
+        for module in (probe, settings):
+            patch.setattr(module, "find_card", lambda: (CARD, ""))
+        yield card

@@ -1,0 +1,147 @@
+"""The tape. Each op that runs gets a number, and backward visits the ops from the highest down.
+
+An op's inputs were all made before it. So by the time backward reaches an op, every use of its
+outputs has been visited, and their gradients are complete.
+"""
+
+import contextlib
+import heapq
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from xtrain import backend
+from xtrain.backend.types import Array, Destination
+from xtrain.tensor import Edge, Tensor
+
+_recording = True
+_numbers = itertools.count()
+
+
+@contextlib.contextmanager
+def no_grad() -> Iterator[None]:
+    """Record nothing, so that no activation is kept. Also works as `@no_grad()`."""
+    global _recording
+    before, _recording = _recording, False
+    try:
+        yield
+    finally:
+        _recording = before
+
+
+def is_recording() -> bool:
+    return _recording
+
+
+class Op:
+    """A differentiable function of arrays. Subclass it, write both methods, and call `apply`."""
+
+    _edges: list[Edge | None]
+    _number: int
+    _outputs: int
+
+    def forward(self, *inputs: Any, **options: Any) -> Any:
+        """Return an array or a tuple of them. Keep on `self` what backward will need."""
+        raise NotImplementedError
+
+    def backward(self, *grads: Any) -> Any:
+        """From each output's gradient (None if it was not used), each input's, or None.
+
+        The tape sums a gradient over the axes along which its input was broadcast.
+        """
+        raise NotImplementedError
+
+    @classmethod
+    def apply(cls, *inputs: Any, **options: Any) -> Any:
+        """Run `forward` on the inputs' arrays. Other values, and `options`, pass as they are."""
+        op = cls()
+        op._edges = [x.edge if _recording and isinstance(x, Tensor) else None for x in inputs]
+        result = op.forward(*[x.data if isinstance(x, Tensor) else x for x in inputs], **options)
+        arrays = result if isinstance(result, tuple) else (result,)
+        op._number, op._outputs, tracked = next(_numbers), len(arrays), any(op._edges)
+        outputs = tuple(
+            Tensor(y, edge=Edge(op, i, y.shape, y.dtype) if tracked else None)
+            for i, y in enumerate(arrays)
+        )
+        return outputs if isinstance(result, tuple) else outputs[0]
+
+    def needs_grad(self, index: int) -> bool:
+        return self._edges[index] is not None
+
+    def destination(self, index: int) -> Destination:
+        """Where an input's gradient will end up. Write it there and return that array, and a
+        parameter's gradient needs no pass to copy it, to zero it or to add it."""
+        edge = self._edges[index]
+        assert edge is not None, "this input needs no gradient"
+        if isinstance(edge.node, Tensor):
+            return _leaf_destination(edge.node)
+        return Destination(backend.empty(edge.shape, edge.dtype))
+
+
+def backward(root: Tensor, grad: Tensor | None) -> None:
+    if root.edge is None:
+        raise RuntimeError("this tensor has no gradient: nothing that it came from requires one")
+    if grad is None and root.data.size != 1:
+        raise RuntimeError(
+            f"backward() needs a scalar or a gradient, and the shape is {root.shape}"
+        )
+    grads: dict[Op, list[Array]] = {}
+    waiting: list[tuple[int, Op]] = []
+
+    def send(edge: Edge, grad: Array) -> None:
+        if isinstance(edge.node, Tensor):
+            if (
+                edge.node.grad is None or grad is not edge.node.grad.data
+            ):  # else it is there already
+                backend.deposit(_unbroadcast(grad, edge), _leaf_destination(edge.node))
+            return
+        op = edge.node
+        if not vars(op):
+            raise RuntimeError(
+                "backward() has been here already, and has freed what it needs; run the forward pass again"
+            )
+        if op not in grads:
+            grads[op] = [None] * op._outputs
+            heapq.heappush(waiting, (-op._number, op))
+        grad, earlier = _unbroadcast(grad, edge), grads[op][edge.output]
+        if earlier is not None:  # never in place: two edges may have been sent the same array
+            grad = backend.elementwise(np.add, earlier, grad, dtype=edge.dtype)
+        grads[op][edge.output] = backend.cast(grad, edge.dtype)
+
+    def visit(op: Op) -> None:
+        results = op.backward(*grads.pop(op))
+        results = results if isinstance(results, tuple | list) else [results]
+        if len(results) < len(op._edges) and any(op._edges[len(results) :]):
+            raise RuntimeError(
+                f"{type(op).__name__}.backward must return a gradient for each input"
+            )
+        for edge, result in zip(op._edges, results, strict=False):
+            if edge is not None and result is not None:
+                send(edge, result)
+        vars(op).clear()  # its saved activations are freed here, not when backward ends
+
+    one = backend.one().reshape(root.shape) if grad is None and root.ndim else backend.one()
+    send(root.edge, one if grad is None else grad.data)
+    while waiting:
+        visit(heapq.heappop(waiting)[1])
+
+
+def _leaf_destination(leaf: Tensor) -> Destination:
+    if leaf.grad is not None:
+        return Destination(leaf.grad.data, add=True)
+    storage = leaf._grad_storage
+    leaf.grad = Tensor(backend.empty(leaf.shape, leaf.dtype) if storage is None else storage)
+    return Destination(leaf.grad.data)
+
+
+def _unbroadcast(grad: Array, edge: Edge) -> Array:
+    """An input that was broadcast was used many times, and its gradient is the sum of them all."""
+    if grad.shape == edge.shape:
+        return grad
+    padded = (1,) * (grad.ndim - len(edge.shape)) + edge.shape
+    axes = tuple(axis for axis, size in enumerate(grad.shape) if size != padded[axis])
+    if len(padded) != grad.ndim or any(padded[axis] != 1 for axis in axes):
+        raise RuntimeError(f"a gradient has shape {grad.shape}, and its input {edge.shape}")
+    return backend.reduce("sum", grad, axes).reshape(edge.shape)

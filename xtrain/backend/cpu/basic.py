@@ -1,0 +1,117 @@
+"""Formulas, reductions, matrix products and row lookups in NumPy.
+
+bfloat16 is emulated as a GPU computes it: widened, worked on in float32, and rounded once.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from xtrain.backend.types import Array, Destination, accumulator
+
+BLOCK = 1 << 15  # elements: a formula's temporaries of this size stay in the L2 cache
+
+
+def widen(x: Any) -> Any:
+    return x.astype(accumulator(x.dtype), copy=False) if isinstance(x, np.ndarray) else x
+
+
+def put(values: np.ndarray, into: Destination) -> None:
+    values = values.reshape(into.array.shape)
+    into.array[...] = widen(into.array) + values if into.add else values
+
+
+@np.errstate(all="ignore")  # overflow gives inf, as on a GPU, and the trainer looks for that
+def apply_formula(
+    formula: Callable[..., Any], args: Sequence[Any], outs: Sequence[Array], unless: Array
+) -> None:
+    if unless is not None and unless != 0:
+        return
+    for inputs, outputs in _blocks(args, outs):
+        results = formula(*map(widen, inputs))
+        for out, result in zip(
+            outputs, results if isinstance(results, tuple) else [results], strict=True
+        ):
+            out[...] = result
+
+
+def _blocks(args: Sequence[Any], outs: Sequence[Array]) -> list[tuple[Any, Any]]:
+    """Cut large operands along their first axis, except where they are broadcast along it."""
+    shape = outs[0].shape
+    if math.prod(shape) <= BLOCK:
+        return [(args, outs)]
+    rows = max(1, BLOCK // math.prod(shape[1:]))
+    cut = [np.ndim(x) == len(shape) and len(x) > 1 for x in args]
+    pieces = [slice(at, at + rows) for at in range(0, shape[0], rows)]
+    return [
+        ([x[at] if yes else x for x, yes in zip(args, cut, strict=True)], [y[at] for y in outs])
+        for at in pieces
+    ]
+
+
+@np.errstate(all="ignore")
+def reduce(kind: str, x: Array, axes: tuple[int, ...], into: Destination | None = None) -> Array:
+    """The "sum", the "max" or the sum of "squares" over `axes`, which are dropped, in float32."""
+    x = widen(x)
+    if kind == "squares" and x.ndim == len(axes) == 1:
+        # One dot product per block: no temporary, and no long chain of roundings.
+        result = np.sum(
+            [x[at : at + BLOCK] @ x[at : at + BLOCK] for at in range(0, len(x), BLOCK)],
+            dtype=x.dtype,
+        )
+    else:
+        result = x.max(axes) if kind == "max" else (x * x if kind == "squares" else x).sum(axes)
+    if into is None:
+        return np.asarray(result)
+    put(np.asarray(result), into)
+    return into.array
+
+
+@np.errstate(all="ignore")
+def gemm(a: Array, b: Array, out: Array, alpha: float, beta: float, bias: Array) -> None:
+    a, b = widen(a), widen(b)
+    direct = not beta and out.dtype == a.dtype
+    product = np.matmul(a, b, out=out if direct else None)
+    if alpha != 1:
+        product *= alpha
+    if bias is not None:
+        product += widen(bias)
+    if not direct:
+        out[...] = product + beta * widen(out) if beta else product
+
+
+def gemm_groups(a: list[Array], b: list[Array], out: list[Array], beta: float) -> None:
+    for left, right, result in zip(a, b, out, strict=True):
+        gemm(left, right, result, 1, beta, None)
+
+
+def take_rows(table: Array, ids: Array) -> Array:
+    """table[ids], for a matrix and int32 ids of any shape."""
+    if ids.size and ids.min() < 0:
+        raise IndexError(f"id {ids.min()} is negative")
+    return table[ids]
+
+
+def put_rows(table: Array, ids: Array, rows: Array) -> None:
+    """table[ids] = rows, for ids that all differ."""
+    table[ids] = rows
+
+
+def add_rows(rows: Array, ids: Array, into: Destination) -> None:
+    """The gradient of `take_rows`: each id's row of the table receives the sum of its rows."""
+    if not into.add:
+        into.array[...] = 0
+    order = np.argsort(ids, axis=None, kind="stable")
+    present, starts = np.unique(ids.ravel()[order], return_index=True)
+    sums = np.add.reduceat(widen(rows).reshape(ids.size, rows.shape[-1])[order], starts)
+    into.array[present] = widen(into.array[present]) + sums
+
+
+def launch(kernel: Any, grid: Any, block: Any, *args: Any) -> None:
+    """Run a numba CUDA kernel on arrays and numbers. On the CPU, numba's simulator does it."""
+    from numba.cuda.simulator.kernel import FakeCUDAKernel
+
+    numbers = [np.float32(x) if isinstance(x, float) else x for x in args]
+    FakeCUDAKernel(getattr(kernel, "py_func", kernel), device=False)[grid, block](*numbers)

@@ -1,0 +1,152 @@
+"""An array in device memory: an address, a shape and strides. Views change only those three."""
+
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from xtrain.backend import probe
+from xtrain.backend.cuda import driver, memory
+from xtrain.backend.cuda.formulas import apply_formula
+from xtrain.backend.types import Array, CaptureError, Shape, bfloat16, float32, int32
+from xtrain.blas import View
+
+
+def row_major(shape: Shape) -> Shape:
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+class DeviceArray(View):
+    """Strides count elements, where NumPy's count bytes."""
+
+    def __init__(
+        self, block: memory.Block, ptr: int, shape: Shape, strides: Shape, dtype: Any
+    ) -> None:
+        super().__init__(ptr, shape, strides, dtype, probe.ordinal, driver.stream())
+        self.block, self.ndim, self.size = block, len(shape), math.prod(shape)
+        self.nbytes = self.size * self.dtype.itemsize
+
+    def _view(self, shape: Sequence[int], strides: Sequence[int], offset: int = 0) -> "DeviceArray":
+        ptr = self.ptr + offset * self.dtype.itemsize
+        return DeviceArray(self.block, ptr, tuple(shape), tuple(strides), self.dtype)
+
+    def transpose(self, axes: Sequence[int]) -> "DeviceArray":
+        return self._view([self.shape[a] for a in axes], [self.strides[a] for a in axes])
+
+    def swapaxes(self, first: int, second: int) -> "DeviceArray":
+        axes = list(range(self.ndim))
+        axes[first], axes[second] = axes[second], axes[first]
+        return self.transpose(axes)
+
+    @property
+    def T(self) -> "DeviceArray":
+        return self.transpose(range(self.ndim)[::-1])
+
+    def __getitem__(self, key: Any) -> "DeviceArray":
+        key = list(key) if isinstance(key, tuple) else [key]
+        spare = self.ndim - sum(item is not None and item is not ... for item in key)
+        if spare < 0:
+            raise IndexError(f"too many indices for shape {self.shape}")
+        at = key.index(...) if ... in key else len(key)
+        key[at : at + 1] = [slice(None)] * spare
+        axes, shape, strides, offset = zip(self.shape, self.strides, strict=True), [], [], 0
+        for item in key:
+            size, stride = (1, 0) if item is None else next(axes)
+            if item is None or isinstance(item, slice):
+                kept = range(size)[item or slice(None)]
+                shape.append(len(kept))
+                strides.append(stride * kept.step)
+                offset += stride * kept.start if kept else 0
+            else:
+                offset += stride * range(size)[operator.index(item)]
+        return self._view(shape, strides, offset)
+
+    def reshape(self, *sizes: Any) -> "DeviceArray":
+        """A view if strides can express it, and otherwise a copy."""
+        asked = sizes[0] if sizes and isinstance(sizes[0], tuple | list) else sizes
+        known = math.prod(size for size in asked if size != -1)
+        shape = tuple(self.size // max(known, 1) if size == -1 else int(size) for size in asked)
+        if math.prod(shape) != self.size:
+            raise ValueError(f"cannot reshape {self.shape} to {tuple(asked)}")
+        if self.is_contiguous():
+            return self._view(shape, row_major(shape))
+        # Walk both shapes from the fastest axis. `room` elements lie evenly spaced, `stride` apart.
+        axes = [axis for axis in zip(self.shape, self.strides, strict=True) if axis[0] != 1]
+        strides, room, stride = [], 1, 1
+        for size in reversed(shape):
+            while room % size:
+                length, step = axes.pop()
+                if room > 1 and step != room * stride:
+                    return self.copy().reshape(shape)
+                room, stride = room * length, stride if room > 1 else step
+            strides.append(stride)
+            room, stride = room // size, stride * size
+        return self._view(shape, strides[::-1])
+
+    def is_contiguous(self) -> bool:
+        layout = zip(self.shape, self.strides, row_major(self.shape), strict=True)
+        return self.size == 0 or all(size == 1 or have == want for size, have, want in layout)
+
+    def copy(self) -> "DeviceArray":
+        result = empty(self.shape, self.dtype)
+        # int32 moves as float32 bits, since a formula would round large integers.
+        dtype = float32 if self.dtype == int32 else self.dtype
+        source, target = (View(x.ptr, x.shape, x.strides, dtype) for x in (self, result))
+        apply_formula(lambda x: x, [source], [target], None)
+        return result
+
+    def __array__(self, *args: Any, **options: Any) -> np.ndarray:
+        raise TypeError("this array is on the GPU; use the backend that made it, or to_numpy")
+
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        return {
+            "version": 3,
+            "data": (self.ptr, False),
+            "shape": self.shape,
+            "strides": tuple(stride * self.dtype.itemsize for stride in self.strides),
+            "typestr": "<u2" if self.dtype == bfloat16 else self.dtype.str,
+            "stream": self.stream,
+        }
+
+
+def empty(shape: Shape, dtype: Any) -> Array:
+    shape, dtype = tuple(map(int, shape)), np.dtype(dtype)
+    if dtype not in (float32, bfloat16, int32):
+        raise TypeError(f"arrays on the GPU are float32, bfloat16 or int32, not {dtype}")
+    block = memory.Block(math.prod(shape) * dtype.itemsize)
+    return DeviceArray(block, block.address, shape, row_major(shape), dtype)
+
+
+def packed(x: Array) -> Array:
+    """`x`, or a copy of it, as kernels that take flat pointers need it: no gaps, and aligned."""
+    return x if x is None or (x.is_contiguous() and x.ptr % 16 == 0) else x.copy()
+
+
+def array(values: np.ndarray) -> Array:
+    x = empty(values.shape, values.dtype)
+    write(x, values)
+    return x
+
+
+def write(x: Array, values: Any) -> None:
+    if driver.capturing:
+        raise CaptureError(
+            "the step makes a tensor from host values, which a replay would not renew"
+        )
+    if not x.is_contiguous():
+        raise ValueError("only a contiguous array can be written from the host")
+    if x.size:
+        host = np.broadcast_to(np.asarray(values, x.dtype), x.shape)
+        memory.upload(x.ptr, np.ascontiguousarray(host))
+
+
+def to_numpy(x: Array) -> np.ndarray:
+    if driver.capturing:
+        raise CaptureError("the step reads a tensor on the host, and a graph runs without the host")
+    x, values = x if x.is_contiguous() else x.copy(), np.empty(x.shape, x.dtype)
+    if x.size:
+        driver.download(values.ctypes.data, x.ptr, x.nbytes)
+    return values

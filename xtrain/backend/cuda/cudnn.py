@@ -1,0 +1,115 @@
+"""Attention on cuDNN, which is to our flash kernel what cuBLAS is to the tiled GEMM.
+
+cuDNN builds a plan from a description of the tensors, and then runs it on bare addresses. It reads
+q, k and v where they lie in `qkv`. With dropout it draws its own masks, from our key.
+"""
+
+import functools
+from typing import Any
+
+import cudnn
+
+from xtrain import backend
+from xtrain.backend.cuda import driver
+from xtrain.backend.cuda.arrays import empty, packed
+from xtrain.backend.types import Array, Mask, bfloat16, float32, int32
+from xtrain.blas import View
+from xtrain.errors import XtrainError
+
+_TYPES = {
+    "bfloat16": cudnn.data_type.BFLOAT16,
+    "float32": cudnn.data_type.FLOAT,
+    "int64": cudnn.data_type.INT64,
+}
+_plans: dict[Any, Any] = {}
+
+
+@functools.cache
+def _handle() -> Any:
+    stream, handle = driver.stream(), cudnn.create_handle()
+    cudnn.set_stream(handle=handle, stream=stream)
+    return handle
+
+
+def _split(qkv: Array, heads: int, names: list[str]) -> dict[str, Array]:
+    """Views of q, k and v as (B, heads, T, size)."""
+    by_head, v_start = qkv.swapaxes(1, 2), (qkv.shape[2] + heads) // 2
+    parts = by_head[:, :heads], by_head[:, heads:v_start], by_head[:, v_start:]
+    return dict(zip(names, parts, strict=True))
+
+
+def _randomness(mask: Mask | None) -> dict[str, Any]:
+    """cuDNN's 64-bit seed and offset, put together on the device so that replays renew them."""
+    if mask is None:
+        return {}
+    words = backend.full((8,), 0, int32)
+    backend.elementwise(lambda: (mask.site, mask.first_row % 2**24), out=(words[1:2], words[5:6]))
+    key, first = (View(x.ptr, (1,), (1,), float32) for x in (mask.key, words))
+    backend.elementwise(lambda bits: bits, key, out=first)
+    seed, offset = (View(words[at:].ptr, (1,) * 4, (1,) * 4, "int64") for at in (0, 4))
+    seed._owner = words
+    return {"seed": seed, "offset": offset}
+
+
+def _build(inputs: dict[str, Any], outputs: dict[str, Any], rate: float) -> Any:
+    wide = _TYPES["float32"]
+    graph = cudnn.pygraph(
+        io_data_type=_TYPES["bfloat16"],
+        intermediate_data_type=wide,
+        compute_data_type=wide,
+        handle=_handle(),
+    )
+    tensors = {
+        name: graph.tensor(list(x.shape), list(x.strides), _TYPES[x.dtype.name], name=name, uid=uid)
+        for uid, (name, x) in enumerate(inputs.items(), 1)
+    }
+    options: dict[str, Any] = {"attn_scale": inputs["q"].shape[3] ** -0.5, "use_causal_mask": True}
+    if rate:
+        options["dropout"] = rate, tensors.pop("seed"), tensors.pop("offset")
+    if "dO" in inputs:
+        results = graph.sdpa_backward(**tensors, **options, use_deterministic_algorithm=True)
+    else:
+        results = graph.sdpa(**tensors, **options, generate_stats=True)
+    for uid, (result, x) in enumerate(zip(results, outputs.values(), strict=True), len(inputs) + 1):
+        result.set_output(True).set_dim(list(x.shape)).set_stride(list(x.strides)).set_uid(uid)
+        result.set_data_type(_TYPES[x.dtype.name])
+    graph.build([cudnn.heur_mode.A, cudnn.heur_mode.FALLBACK])
+    return graph
+
+
+def _execute(inputs: dict[str, Any], outputs: dict[str, Any], mask: Mask | None) -> None:
+    rate, shape = mask.threshold / 2**32 if mask else 0.0, inputs["q"].shape
+    key = len(inputs), shape, inputs["k"].shape, rate
+    if key not in _plans:
+        try:
+            _plans[key] = _build(inputs, outputs, rate)
+        except (cudnn.cudnnGraphNotSupportedError, RuntimeError) as error:
+            raise XtrainError(
+                f'compute.attention = "cudnn" cannot run shape {shape}: {error}'
+            ) from None
+    workspace = empty((_plans[key].get_workspace_size() // 4 + 1,), float32)
+    addresses = {uid: x.ptr for uid, x in enumerate([*inputs.values(), *outputs.values()], 1)}
+    _plans[key].execute(addresses, workspace.ptr, handle=_handle())
+
+
+def forward(qkv: Array, heads: int, mask: Mask | None) -> tuple[Array, Any]:
+    qkv, (batch, length, _, size) = packed(qkv), qkv.shape
+    out, stats = (
+        empty((batch, length, heads, size), bfloat16),
+        empty((batch, heads, length, 1), float32),
+    )
+    inputs, results = (
+        _split(qkv, heads, ["q", "k", "v"]) | _randomness(mask),
+        {"o": out.swapaxes(1, 2), "stats": stats},
+    )
+    _execute(inputs, results, mask)
+    return out, (inputs | results, qkv.shape, heads, mask)
+
+
+def backward(dout: Array, saved: Any) -> Array:
+    inputs, shape, heads, mask = saved
+    dqkv = empty(shape, bfloat16)
+    _execute(
+        inputs | {"dO": packed(dout).swapaxes(1, 2)}, _split(dqkv, heads, ["dq", "dk", "dv"]), mask
+    )
+    return dqkv

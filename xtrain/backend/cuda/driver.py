@@ -1,0 +1,163 @@
+"""The CUDA driver, as the few calls that the engine makes. All work goes on one stream."""
+
+import ctypes
+import functools
+import struct
+from collections.abc import Callable
+from typing import Any
+
+from cuda.bindings import driver as cu
+
+from xtrain.backend import probe
+from xtrain.backend.types import CaptureError
+from xtrain.errors import XtrainError
+
+capturing = False
+
+
+def _call(name: str, *args: Any) -> Any:
+    status, *results = getattr(cu, name)(*args)
+    if status.name == "CUDA_ERROR_OUT_OF_MEMORY":
+        raise MemoryError
+    if status.name.startswith("CUDA_ERROR_STREAM_CAPTURE"):
+        raise CaptureError(f"{name} failed during capture: {status.name}")
+    if status:
+        raise XtrainError(f"the GPU failed in {name}: {status.name}")
+    return results[0] if len(results) == 1 else results
+
+
+@functools.cache
+def stream() -> int:
+    """The engine's stream. The first call takes the card's primary context, which libraries share."""
+    _call("cuInit", 0)
+    _call("cuCtxSetCurrent", _call("cuDevicePrimaryCtxRetain", _call("cuDeviceGet", probe.ordinal)))
+    return int(_call("cuStreamCreate", cu.CUstream_flags.CU_STREAM_NON_BLOCKING))
+
+
+@functools.cache
+def multiprocessors() -> int:
+    attribute = cu.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT
+    return _call("cuDeviceGetAttribute", attribute, probe.ordinal)
+
+
+def synchronize() -> None:
+    _call("cuStreamSynchronize", stream())
+
+
+# ---- Memory ----
+
+
+def allocate(nbytes: int) -> int:
+    stream()
+    return int(_call("cuMemAlloc", nbytes))
+
+
+def release(address: int) -> None:
+    _call("cuMemFree", address)
+
+
+def allocate_pinned(nbytes: int) -> int:
+    """Host memory that the card can read by itself, while the host goes on."""
+    return int(_call("cuMemHostAlloc", nbytes, 0))
+
+
+def free_bytes() -> int:
+    stream()
+    return _call("cuMemGetInfo")[0]
+
+
+def upload(address: int, host: int, nbytes: int) -> None:
+    _call("cuMemcpyHtoDAsync", address, host, nbytes, stream())
+
+
+def download(host: int, address: int, nbytes: int) -> None:
+    _call("cuMemcpyDtoHAsync", host, address, nbytes, stream())
+    synchronize()
+
+
+# ---- Kernels ----
+
+_SLOTS = 512  # a kernel's parameters take at most 4 KB
+_parameters = (ctypes.c_uint64 * _SLOTS)()
+_table = (ctypes.c_uint64 * _SLOTS)(*(ctypes.addressof(_parameters) + 8 * i for i in range(_SLOTS)))
+
+
+def load(cubin: bytes, ptx: str, shared_bytes: int) -> Any:
+    stream()
+    name = ptx.partition(".entry ")[2].partition("(")[0].strip()
+    function = _call("cuModuleGetFunction", _call("cuModuleLoadData", cubin), name.encode())
+    if shared_bytes > 48 << 10:  # more than that must be asked for
+        attribute = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        _call("cuFuncSetAttribute", function, attribute, shared_bytes)
+    return function
+
+
+def start(
+    function: Any, grid: Any, block: Any, shared_bytes: int, values: list[int | float]
+) -> None:
+    """Launch with int64 and float32 parameters. The driver copies them before it returns."""
+    layout = "".join("f4x" if type(value) is float else "q" for value in values)
+    struct.pack_into(layout, _parameters, 0, *values)
+    table = ctypes.addressof(_table)
+    _call("cuLaunchKernel", function, *grid, *block, shared_bytes, stream(), table, 0)
+
+
+# ---- Events ----
+
+
+class Event:
+    """A point in the stream. One made during capture is recorded again by every replay."""
+
+    def __init__(self) -> None:
+        queue = stream()
+        self.handle = _call("cuEventCreate", 0)
+        _call("cuEventRecordWithFlags", self.handle, queue, int(capturing))
+
+    def is_done(self) -> bool:
+        return not cu.cuEventQuery(self.handle)[0]
+
+    def wait(self) -> None:
+        _call("cuEventSynchronize", self.handle)
+
+    def __del__(self, destroy: Any = cu.cuEventDestroy) -> None:  # bound early, to work at exit
+        destroy(self.handle)
+
+
+def mark() -> Any:
+    return Event()
+
+
+def seconds_between(start: Any, end: Any) -> float:
+    end.wait()
+    return _call("cuEventElapsedTime", start.handle, end.handle) / 1000
+
+
+# ---- Graphs ----
+
+
+class Graph:
+    """Everything that `function` queues, recorded and not run."""
+
+    handle = None
+
+    def __init__(self, function: Callable[[], None]) -> None:
+        global capturing
+        # Relaxed: the pool may allocate, and a kernel may be loaded, in the middle of a capture.
+        _call(
+            "cuStreamBeginCapture", stream(), cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+        )
+        capturing = True
+        try:
+            function()
+        finally:
+            capturing = False
+            recording = _call("cuStreamEndCapture", stream())
+        self.handle = _call("cuGraphInstantiate", recording, 0)
+        _call("cuGraphDestroy", recording)
+
+    def launch(self) -> None:
+        _call("cuGraphLaunch", self.handle, stream())
+
+    def __del__(self, destroy: Any = cu.cuGraphExecDestroy) -> None:
+        if self.handle is not None:
+            destroy(self.handle)

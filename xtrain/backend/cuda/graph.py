@@ -1,0 +1,59 @@
+"""Run a step's Python once, and replay its kernels ever after.
+
+Launching a kernel from Python costs tens of microseconds, and a step has hundreds. A CUDA graph
+holds the launches with their arguments, addresses included, and replays them in one call.
+"""
+
+import warnings
+from collections.abc import Callable
+
+from xtrain.backend.cuda import driver, memory
+from xtrain.backend.settings import current
+from xtrain.backend.types import CaptureError
+
+
+class Replay:
+    """The first call runs eagerly, which loads kernels and fills the pool. The second is captured.
+
+    There is no separate warm-up that could change any state: each call does the work exactly once.
+    """
+
+    def __init__(self, function: Callable[[], None], required: bool) -> None:
+        self.function, self.required = function, required
+        self.warm, self.capturable = False, True
+        self.graph: driver.Graph | None = None
+
+    def __call__(self) -> None:
+        if self.warm and self.capturable and not self._is_current():
+            self._capture()
+        if self.graph is None:
+            self.function()
+            self.warm = True
+        else:
+            self.graph.launch()
+
+    def _is_current(self) -> bool:
+        """The graph's temporaries lie in idle blocks of the pool, which others may borrow between
+        replays. If someone has kept one, a replay would overwrite it, so we capture again."""
+        if self.graph is None or self.generation != memory.pool.generation:
+            return False
+        return self.scratch.isdisjoint(memory.pool.live)
+
+    def _capture(self) -> None:
+        pool = memory.pool
+        self.graph, pool.taken = None, set()
+        try:
+            self.graph = driver.Graph(self.function)
+            self.scratch: set[int] = pool.taken - pool.live
+            self.generation: int = pool.generation
+        except CaptureError as error:
+            if self.required:
+                raise CaptureError(f"compute.graph = true, but {error}") from None
+            self.capturable = False
+            warnings.warn(f"running without graph replay: {error}", stacklevel=1)
+        finally:
+            pool.taken = None
+
+
+def replayable(function: Callable[[], None]) -> Callable[[], None]:
+    return Replay(function, required=current().graph is True) if current().graph else function

@@ -1,0 +1,79 @@
+"""Launching kernels on the engine's stream: compile for these argument types, cache, start."""
+
+import contextlib
+import functools
+import math
+from typing import Any
+
+import numpy as np
+
+from xtrain.backend.cuda import driver
+from xtrain.backend.settings import current
+from xtrain.blas import View
+from xtrain.files import cache_dir, replace_atomically
+from xtrain_kernels import compiler
+
+_NAMES = functools.cache(lambda dtype: dtype.name)  # NumPy works the name out afresh each time
+_LARGEST = float(np.finfo(np.float32).max)
+
+
+def run(kernel: compiler.Kernel, grid: int | tuple[int, ...], *args: Any) -> None:
+    """Launch one of our kernels, which take arrays as flat pointers."""
+    _start(kernel, grid, kernel.threads, kernel.shared_bytes, args)
+
+
+def launch(kernel: Any, grid: Any, block: Any, *args: Any) -> None:
+    _start(getattr(kernel, "py_func", kernel), grid, block, 0, args)
+
+
+def _start(kernel: Any, grid: Any, block: Any, shared_bytes: int, args: tuple[Any, ...]) -> None:
+    values: list[int | float] = []
+    kinds = _flatten(args, isinstance(kernel, compiler.Kernel), values)
+    if 0 not in (grid := _three(grid)):
+        function = _load(kernel, kinds, current().capability, shared_bytes)
+        driver.start(function, grid, _three(block), shared_bytes, values)
+
+
+def _three(sizes: Any) -> tuple[int, ...]:
+    return (*sizes, 1, 1)[:3] if isinstance(sizes, tuple | list) else (sizes, 1, 1)
+
+
+def _flatten(arg: Any, pointers: bool, values: list[int | float]) -> Any:
+    """Append an argument's machine words to `values`, and return its kind for the compiler."""
+    if isinstance(arg, View):
+        if pointers:
+            values.append(arg.ptr)
+            return "*" + _NAMES(arg.dtype)
+        # numba's array: two unused pointers, the size, the item size, the data, shape and strides.
+        size = arg.dtype.itemsize
+        values += [0, 0, math.prod(arg.shape), size, arg.ptr, *arg.shape]
+        values += [stride * size for stride in arg.strides]
+        return f"{_NAMES(arg.dtype)}[{len(arg.shape)}]"
+    if isinstance(arg, tuple):
+        return tuple([_flatten(item, pointers, values) for item in arg])
+    if isinstance(arg, float | np.floating):
+        values.append(float(arg) if abs(arg) <= _LARGEST else float(arg) * math.inf)
+        return "float32"
+    if arg is None or isinstance(arg, int | np.integer):
+        values.append(int(arg or 0))
+        return None if arg is None else "int64"
+    raise TypeError(f"a kernel takes GPU arrays and numbers, not {type(arg).__name__}")
+
+
+@functools.cache
+def _load(kernel: Any, kinds: Any, capability: tuple[int, int], shared_bytes: int) -> Any:
+    name = compiler.fingerprint(kernel, kinds, capability)
+    folder = cache_dir() / "kernels"
+    ptx_file, cubin_file = folder / f"{name}.ptx", folder / f"{name}.cubin"
+    with contextlib.suppress(OSError):
+        return driver.load(cubin_file.read_bytes(), ptx_file.read_text(), shared_bytes)
+
+    ptx = compiler.to_ptx(kernel, kinds, capability)
+    cubin = compiler.to_cubin(ptx, capability)
+    if name:
+        with contextlib.suppress(OSError):  # a cache that cannot be written only costs time
+            folder.mkdir(parents=True, exist_ok=True)
+            with replace_atomically(ptx_file) as text, replace_atomically(cubin_file) as code:
+                text.write_text(ptx)
+                code.write_bytes(cubin)
+    return driver.load(cubin, ptx, shared_bytes)

@@ -1,0 +1,109 @@
+"""A pool of device memory, and the staging area for uploads.
+
+Asking the driver for memory is slow, and giving it back waits for the GPU. A training step asks for
+the same sizes every time, so freed blocks are kept by size and handed out again. A block may be
+reused the moment Python drops it, even if kernels that read it are still queued: there is one
+stream, so whatever writes it next comes after them.
+"""
+
+import collections
+import ctypes
+
+import numpy as np
+
+from xtrain.backend.cuda import driver
+
+
+class Pool:
+    def __init__(self) -> None:
+        self.idle: dict[int, list[int]] = collections.defaultdict(list)  # size -> addresses
+        self.live: set[int] = set()
+        self.reserved = self.peak = 0  # bytes taken from the driver
+        self.generation = 0  # rises when addresses go back to the driver, which outdates graphs
+        self.taken: set[int] | None = None  # during a capture, every address handed out
+
+    def take(self, size: int) -> int:
+        address = self.idle[size].pop() if self.idle[size] else self._grow(size)
+        self.live.add(address)
+        if self.taken is not None:
+            self.taken.add(address)
+        return address
+
+    def give_back(self, address: int, size: int) -> None:
+        self.live.remove(address)
+        self.idle[size].append(address)
+
+    def _grow(self, size: int) -> int:
+        try:
+            address = driver.allocate(size)
+        except MemoryError:
+            if not self.trim():
+                free = driver.free_bytes() / 2**30
+                raise MemoryError(
+                    f"{size / 2**30:.2f} GiB more are needed, and the GPU has {free:.2f} GiB free"
+                ) from None
+            return self._grow(size)
+        self.reserved += size
+        self.peak = max(self.peak, self.reserved)
+        return address
+
+    def trim(self) -> bool:
+        """Return idle blocks to the driver, but for those that a capture under way has used."""
+        before, keep = self.reserved, self.taken or set()
+        if not driver.capturing:
+            driver.synchronize()
+        for size, addresses in list(self.idle.items()):
+            for address in [address for address in addresses if address not in keep]:
+                addresses.remove(address)
+                driver.release(address)
+                self.reserved -= size
+        self.generation += self.reserved < before
+        return self.reserved < before
+
+
+pool = Pool()
+
+
+class Block:
+    """One allocation. Every view of it holds this object, and the last to go returns it."""
+
+    address = 0
+
+    def __init__(self, nbytes: int) -> None:
+        self.pool, self.size = pool, max(1, -(-nbytes // 512)) * 512
+        self.address = pool.take(self.size)
+
+    def __del__(self) -> None:
+        if self.address:
+            self.pool.give_back(self.address, self.size)
+
+
+def free_memory() -> int:
+    return driver.free_bytes() + sum(size * len(idle) for size, idle in pool.idle.items())
+
+
+def trim() -> None:
+    pool.trim()
+
+
+_STAGED_BYTES = 1 << 22  # larger uploads are rare, and simply wait
+_MOST_IN_FLIGHT = 128  # of one size; it keeps the host from running ahead without end
+_staging: dict[int, collections.deque] = collections.defaultdict(collections.deque)
+
+
+def upload(address: int, values: np.ndarray) -> None:
+    """Copy by way of pinned memory that is not touched again until the copy has happened."""
+    if values.nbytes > _STAGED_BYTES:
+        driver.upload(address, values.ctypes.data, values.nbytes)
+        driver.synchronize()
+        return
+    size = max(4096, 1 << (values.nbytes - 1).bit_length())
+    queue = _staging[size]
+    if queue and (len(queue) >= _MOST_IN_FLIGHT or queue[0][1].is_done()):
+        buffer, copied = queue.popleft()
+        copied.wait()
+    else:
+        buffer = driver.allocate_pinned(size)
+    ctypes.memmove(buffer, values.ctypes.data, values.nbytes)
+    driver.upload(address, buffer, values.nbytes)
+    queue.append((buffer, driver.Event()))

@@ -1,0 +1,43 @@
+"""GELU in its tanh form, as formulas for `elementwise`.
+
+They update their temporaries in place, which on the CPU saves an allocation per operation.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+
+_LINEAR = math.sqrt(2 / math.pi)
+_CUBIC = _LINEAR * 0.044715
+
+
+def _gate(x: Any, square: Any) -> Any:
+    """How much of x gets through: (1 + tanh(√(2/π) (x + 0.044715 x³))) / 2."""
+    inner = square * _CUBIC
+    inner += _LINEAR
+    inner *= x
+    gate = np.tanh(inner)
+    gate += 1
+    gate *= 0.5
+    return gate
+
+
+def gelu(x: Any) -> Any:
+    y = _gate(x, x * x)
+    y *= x
+    return y
+
+
+def gelu_backward(grad: Any, x: Any) -> Any:
+    """grad * (gate + x * gate'), where gate' = 2 gate (1 - gate) times the inner slope."""
+    slope = x * x
+    gate = _gate(x, slope)
+    slope *= 6 * _CUBIC
+    slope += 2 * _LINEAR
+    slope *= x
+    slope *= 1 - gate
+    slope += 1
+    slope *= gate
+    slope *= grad
+    return slope

@@ -1,0 +1,42 @@
+"""The words that ops and backends share."""
+
+from typing import Any, NamedTuple
+
+import ml_dtypes
+import numpy as np
+
+from xtrain.errors import XtrainError
+
+# A NumPy array on the CPU and a DeviceArray on the GPU. Both have shape, dtype, ndim, size,
+# reshape, transpose, swapaxes, T and slicing; all arithmetic goes through the primitives.
+Array = Any
+Shape = tuple[int, ...]
+
+float32, float64, int32 = np.dtype("float32"), np.dtype("float64"), np.dtype("int32")
+bfloat16 = np.dtype(ml_dtypes.bfloat16)
+
+
+class Destination(NamedTuple):
+    """Where a gradient goes, and whether it is added to what is there or replaces it."""
+
+    array: Array
+    add: bool = False
+
+
+class Mask(NamedTuple):
+    """A dropout mask, as the recipe that makes it again."""
+
+    key: Array  # one int32, a hash of the seed and the step
+    site: int  # which dropout of the forward pass this is
+    first_row: int  # the place of row 0 in the whole batch
+    threshold: int  # an element is kept if its 32-bit hash is at least this
+    scale: float
+
+
+class CaptureError(XtrainError):
+    """Something that a CUDA graph cannot record, such as reading a tensor on the host."""
+
+
+def accumulator(dtype: np.dtype) -> np.dtype:
+    """The type that sums over `dtype` are kept in."""
+    return float64 if dtype == float64 else float32

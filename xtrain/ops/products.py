@@ -1,0 +1,130 @@
+"""Matrix products. For y = a @ b, the gradients are dy @ b.T and a.T @ dy: two more products.
+
+Under bf16 precision the operands are rounded first. The gradient of a float32 input, such as a
+master weight, still comes out of the product in float32.
+"""
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from xtrain import backend
+from xtrain.autograd import Op
+from xtrain.backend.types import Array, accumulator, bfloat16
+from xtrain.tensor import Tensor
+
+
+def autocast(*tensors: Any) -> list[Any]:
+    """The tensors in the one type that their product works in."""
+    dtypes = {x.dtype for x in tensors if x is not None}
+    dtype = backend.current().dtype
+    if dtype != bfloat16:
+        dtype = bfloat16 if dtypes == {bfloat16} else max(map(accumulator, dtypes))
+    return [x if x is None or x.dtype == dtype else x.to(dtype) for x in tensors]
+
+
+class Linear(Op):
+    def forward(self, x: Array, weight: Array, bias: Array) -> Array:
+        self.x, self.weight = x.reshape(math.prod(x.shape[:-1]), x.shape[-1]), weight
+        return backend.matmul(self.x, weight.T, bias=bias).reshape(*x.shape[:-1], weight.shape[0])
+
+    def backward(self, grad: Array) -> Any:
+        dy = grad.reshape(self.x.shape[0], self.weight.shape[0])  # (N, out)
+        dx = dweight = dbias = None
+        if self.needs_grad(2):
+            dbias = backend.reduce("sum", dy, (0,), self.destination(2))
+        if self.needs_grad(1):
+            dweight, add = self.destination(1)
+            backend.matmul(dy.T, self.x, dweight, beta=add)  # (out, N) @ (N, in)
+        if self.needs_grad(0):
+            dx, add = self.destination(0)
+            backend.matmul(
+                dy, self.weight, dx.reshape(self.x.shape), beta=add
+            )  # (N, out) @ (out, in)
+        return dx, dweight, dbias
+
+
+def _product_like(operand: Array, left: Array, right: Array) -> Array:
+    """left @ right, laid out as `operand` is. If that was a transposed view, undoing the view in
+    backward then gives a plain array, and nobody has to make a transposing copy."""
+    if operand.strides[-1] > operand.strides[-2]:
+        return backend.matmul(right.swapaxes(-1, -2), left.swapaxes(-1, -2)).swapaxes(-1, -2)
+    return backend.matmul(left, right)
+
+
+class MatMul(Op):
+    """Two matrices, or two stacks of as many matrices, in one strided-batched call."""
+
+    def forward(self, a: Array, b: Array) -> Array:
+        self.a, self.b = a, b
+        return backend.matmul(a, b)
+
+    def backward(self, grad: Array) -> Any:
+        a, b = self.a, self.b
+        da = _product_like(a, grad, b.swapaxes(-1, -2)) if self.needs_grad(0) else None
+        db = _product_like(b, a.swapaxes(-1, -2), grad) if self.needs_grad(1) else None
+        return da, db
+
+
+class GroupedLinear(Op):
+    def forward(self, x: Array, weights: Array, counts: Sequence[int]) -> Array:
+        self.rows = [
+            slice(*edges) for edges in itertools.pairwise([0, *itertools.accumulate(counts)])
+        ]
+        self.x, self.weights = self.cut(x), [weights[group] for group in range(len(counts))]
+        y = backend.empty((x.shape[0], weights.shape[1]), x.dtype)
+        backend.matmul_groups(self.x, [weight.T for weight in self.weights], self.cut(y))
+        return y
+
+    def cut(self, x: Array) -> list[Array]:
+        return [x[rows] for rows in self.rows]
+
+    def backward(self, grad: Array) -> Any:
+        dy, dx, dweights = self.cut(grad), None, None
+        if self.needs_grad(0):
+            dx, add = self.destination(0)
+            backend.matmul_groups(dy, self.weights, self.cut(dx), beta=add)
+        if self.needs_grad(1):
+            dweights, add = self.destination(1)
+            each = [dweights[group] for group in range(len(dy))]
+            backend.matmul_groups([piece.T for piece in dy], self.x, each, beta=add)
+        return dx, dweights
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """x (..., in) @ weight (out, in).T + bias (out,)."""
+    return Linear.apply(*autocast(x, weight, bias))
+
+
+def grouped_linear(x: Tensor, weights: Tensor, counts: Sequence[int]) -> Tensor:
+    """The first counts[0] rows of x (N, in) go through weights[0] (out, in), the next through
+    weights[1], and so on."""
+    if sum(counts) != x.shape[0] or len(counts) != weights.shape[0]:
+        raise ValueError(f"counts {list(counts)} do not fit shapes {x.shape} and {weights.shape}")
+    return GroupedLinear.apply(*autocast(x, weights), [int(count) for count in counts])
+
+
+def matmul(a: Tensor, b: Tensor) -> Tensor:
+    """a @ b as in NumPy: leading axes broadcast, and a vector is a row or a column as needed."""
+    if not a.ndim or not b.ndim or a.shape[-1] != b.shape[-min(2, b.ndim)]:
+        raise ValueError(f"cannot multiply shapes {a.shape} and {b.shape}")
+    if b.ndim == 1:
+        return matmul(a, b[:, None])[..., 0]
+    if a.ndim == 1:
+        return matmul(a[None], b)[..., 0, :]
+    a, b = autocast(a, b)
+    if b.ndim == 2:
+        rows = a.reshape(math.prod(a.shape[:-1]), a.shape[-1])
+        return MatMul.apply(rows, b).reshape(*a.shape[:-1], b.shape[1])
+    batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    y = MatMul.apply(_as_stack(a, batch), _as_stack(b, batch))
+    return y.reshape(*batch, *y.shape[1:])
+
+
+def _as_stack(x: Tensor, batch: tuple[int, ...]) -> Tensor:
+    if x.shape[:-2] != batch:
+        x = x + Tensor(backend.full((*batch, 1, 1), 0, x.dtype))
+    return x.reshape(math.prod(batch), *x.shape[-2:])

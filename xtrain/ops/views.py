@@ -1,0 +1,131 @@
+"""Ops that move numbers without changing them. The gradient moves back the way they came."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
+
+from xtrain import backend
+from xtrain.autograd import Op
+from xtrain.backend.types import Array, Destination, int32
+from xtrain.tensor import Tensor, tensor
+
+
+class Reshape(Op):
+    def forward(self, x: Array, shape: tuple[int, ...]) -> Array:
+        self.shape = x.shape
+        return x.reshape(shape)
+
+    def backward(self, grad: Array) -> Array:
+        return grad.reshape(self.shape)
+
+
+class Permute(Op):
+    def forward(self, x: Array, axes: tuple[int, ...]) -> Array:
+        self.back = [axes.index(axis) for axis in range(x.ndim)]
+        return x.transpose(axes)
+
+    def backward(self, grad: Array) -> Array:
+        return grad.transpose(self.back)
+
+
+class Slice(Op):
+    def forward(self, x: Array, key: tuple[Any, ...]) -> Array:
+        self.key = key if ... in key else (*key, ...)  # with "...", even one element is a view
+        return x[self.key]
+
+    def backward(self, grad: Array) -> Array:
+        whole, add = self.destination(0)
+        if not add and grad.size < whole.size:
+            backend.elementwise(lambda: 0, out=whole)
+        backend.deposit(grad, Destination(whole[self.key], add))
+        return whole
+
+
+def _sections(sizes: Sequence[int], axis: int) -> list[tuple[slice, ...]]:
+    edges = itertools.pairwise(itertools.accumulate(sizes, initial=0))
+    return [(slice(None),) * axis + (slice(start, stop),) for start, stop in edges]
+
+
+class Split(Op):
+    def forward(self, x: Array, sizes: Sequence[int], axis: int) -> Any:
+        self.keys = _sections(sizes, axis)
+        return tuple(x[key] for key in self.keys)
+
+    def backward(self, *grads: Array) -> Array:
+        whole, add = self.destination(0)
+        for key, grad in zip(self.keys, grads, strict=True):
+            backend.deposit(0.0 if grad is None else grad, Destination(whole[key], add))
+        return whole
+
+
+class Concatenate(Op):
+    def forward(self, *parts: Array, axis: int) -> Array:
+        sizes, shape = [part.shape[axis] for part in parts], parts[0].shape
+        self.keys = _sections(sizes, axis)
+        whole = backend.empty((*shape[:axis], sum(sizes), *shape[axis + 1 :]), parts[0].dtype)
+        for key, part in zip(self.keys, parts, strict=True):
+            if (part.shape, part.dtype) != (whole[key].shape, whole.dtype):
+                raise ValueError(f"cannot join {part.dtype} {part.shape} to {whole.dtype} {shape}")
+            backend.deposit(part, Destination(whole[key]))
+        return whole
+
+    def backward(self, grad: Array) -> Any:
+        return [grad[key] for key in self.keys]
+
+
+class Embedding(Op):
+    def forward(self, table: Array, ids: Array) -> Array:
+        self.ids = ids
+        return backend.take_rows(table, ids)
+
+    def backward(self, grad: Array) -> Array:
+        into = self.destination(0)
+        backend.add_rows(grad, self.ids, into)
+        return into.array
+
+
+def reshape(x: Tensor, shape: Sequence[int]) -> Tensor:
+    return Reshape.apply(x, tuple(shape))
+
+
+def permute(x: Tensor, dims: Sequence[int]) -> Tensor:
+    if len(dims) != x.ndim:
+        raise ValueError(f"{tuple(dims)} is no order of the axes of {x.shape}")
+    return Permute.apply(x, normalize_axis_tuple(dims, x.ndim))
+
+
+def split(x: Tensor, sizes: Sequence[int], dim: int = 0) -> tuple[Tensor, ...]:
+    if sum(sizes) != x.shape[dim]:
+        raise ValueError(f"sizes {list(sizes)} do not add up to {x.shape[dim]}")
+    return Split.apply(x, sizes, normalize_axis_index(dim, x.ndim))
+
+
+def cat(parts: Sequence[Tensor], dim: int = 0) -> Tensor:
+    return Concatenate.apply(*parts, axis=normalize_axis_index(dim, parts[0].ndim))
+
+
+def embedding(ids: Tensor, table: Tensor) -> Tensor:
+    """Rows of a (V, C) table, for ids of any shape: (..., C)."""
+    if ids.dtype != int32 or table.ndim != 2:
+        raise TypeError(
+            f"embedding takes int32 ids and a matrix, not {ids.dtype} and {table.shape}"
+        )
+    return Embedding.apply(table, ids)
+
+
+def index(x: Tensor, key: Any) -> Tensor:
+    """x[key]: integers, slices, None and "..." give a view; one array of ids picks along axis 0."""
+    if isinstance(key, list | np.ndarray):
+        key = tensor(np.arange(x.shape[0])[key])
+    if isinstance(key, Tensor):
+        rows = x if x.ndim == 2 else x.reshape(x.shape[0], -1)
+        return embedding(key, rows).reshape(*key.shape, *x.shape[1:])
+    key = key if isinstance(key, tuple) else (key,)
+    if not all(
+        item is None or item is ... or isinstance(item, int | np.integer | slice) for item in key
+    ):
+        raise IndexError("an array of ids must be the only index")
+    return Slice.apply(x, key)

@@ -1,0 +1,156 @@
+"""A Tensor is an array on the current device, and a note of where its gradient should go."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import xtrain
+from xtrain import backend
+from xtrain.backend.types import Array, Shape, bfloat16, float32, float64, int32
+
+Axes = int | tuple[int, ...] | None
+
+
+class Edge(NamedTuple):
+    """Where a gradient goes: to an output of an op, or to a leaf tensor.
+
+    It holds no data. So the tape keeps alive only what an op chose to save for its backward.
+    """
+
+    node: Any
+    output: int
+    shape: Shape
+    dtype: np.dtype
+
+
+class Tensor:
+    __array_ufunc__ = None  # so that `numpy_scalar * tensor` comes to us
+
+    def __init__(self, data: Array, requires_grad: bool = False, edge: Edge | None = None) -> None:
+        self.data = data
+        self.requires_grad = requires_grad or edge is not None
+        self.grad: Tensor | None = None
+        self._edge = edge
+        # An optimizer points these into its flat buffers.
+        self._grad_storage: Array = None
+        self._bf16: Array = None
+
+    @property
+    def edge(self) -> Edge | None:
+        if self._edge is None and self.requires_grad:
+            return Edge(self, 0, self.shape, self.dtype)
+        return self._edge
+
+    @property
+    def shape(self) -> Shape:
+        return self.data.shape
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.data.dtype
+
+    def backward(self, grad: Tensor | None = None) -> None:
+        """Add the gradient of this tensor to the `grad` of every leaf that it came from."""
+        xtrain.autograd.backward(self, grad)
+
+    def detach(self) -> Tensor:
+        return Tensor(self.data)
+
+    def to(self, dtype: Any) -> Tensor:
+        """The same values in another float type. The gradient goes straight to the original."""
+        ready = self._bf16 if dtype == bfloat16 else None
+        data = backend.cast(self.data, dtype) if ready is None else ready
+        return Tensor(data, edge=self.edge if xtrain.autograd.is_recording() else None)
+
+    def numpy(self) -> np.ndarray:
+        """A copy on the host. On a GPU this waits for all the work that has been queued."""
+        return backend.to_numpy(self.data)
+
+    def item(self) -> float:
+        return float(self.numpy().item())
+
+    def __bool__(self) -> bool:
+        return bool(self.item())
+
+    def __repr__(self) -> str:
+        values = (
+            self.data if isinstance(self.data, np.ndarray) else f"on the GPU, shape={self.shape}"
+        )
+        return f"Tensor({values}, dtype={self.dtype}{', requires_grad=True' * self.requires_grad})"
+
+    # Everything below is a spelling of something in xtrain.ops.
+
+    def __add__(self, other: Tensor | float) -> Tensor:
+        return xtrain.ops.add(self, other)
+
+    def __sub__(self, other: Tensor | float) -> Tensor:
+        return xtrain.ops.subtract(self, other)
+
+    def __rsub__(self, other: float) -> Tensor:
+        return xtrain.ops.subtract(other, self)
+
+    def __mul__(self, other: Tensor | float) -> Tensor:
+        return xtrain.ops.multiply(self, other)
+
+    def __truediv__(self, other: Tensor | float) -> Tensor:
+        return xtrain.ops.divide(self, other)
+
+    def __rtruediv__(self, other: float) -> Tensor:
+        return xtrain.ops.divide(other, self)
+
+    def __neg__(self) -> Tensor:
+        return self * -1
+
+    def __pow__(self, exponent: float) -> Tensor:
+        return xtrain.ops.power(self, exponent)
+
+    def __matmul__(self, other: Tensor) -> Tensor:
+        return xtrain.ops.matmul(self, other)
+
+    def __getitem__(self, key: Any) -> Tensor:
+        return xtrain.ops.index(self, key)
+
+    __radd__, __rmul__ = __add__, __mul__
+
+    def sum(self, dim: Axes = None, keepdim: bool = False) -> Tensor:
+        return xtrain.ops.sum(self, dim, keepdim)
+
+    def mean(self, dim: Axes = None, keepdim: bool = False) -> Tensor:
+        return xtrain.ops.mean(self, dim, keepdim)
+
+    def amax(self, dim: Axes = None, keepdim: bool = False) -> Tensor:
+        return xtrain.ops.amax(self, dim, keepdim)
+
+    def reshape(self, *shape: Any) -> Tensor:
+        return xtrain.ops.reshape(self, shape[0] if shape and np.iterable(shape[0]) else shape)
+
+    def permute(self, *dims: int) -> Tensor:
+        return xtrain.ops.permute(self, dims)
+
+    def transpose(self, first: int, second: int) -> Tensor:
+        dims = list(range(self.ndim))
+        dims[first], dims[second] = dims[second], dims[first]
+        return self.permute(*dims)
+
+    @property
+    def T(self) -> Tensor:
+        return self.permute(*reversed(range(self.ndim)))
+
+
+def tensor(values: Any, dtype: Any = None, requires_grad: bool = False) -> Tensor:
+    """Copy host values to the current device: integers as int32, other numbers as float32."""
+    values = np.asarray(values)
+    if dtype is None:
+        integers = values.dtype.kind in "iu" and not requires_grad
+        dtype = int32 if integers else bfloat16 if values.dtype == bfloat16 else float32
+    if np.dtype(dtype) not in (float32, bfloat16, float64) and (dtype != int32 or requires_grad):
+        raise TypeError(
+            f"a tensor is float32, bfloat16, float64, or int32 with no gradient, not {dtype}"
+        )
+    return Tensor(backend.array(values.astype(dtype, copy=False)), requires_grad)
