@@ -1,0 +1,17 @@
+"""xtrain: a transformer trainer that you can read. docs/api.md describes the public names."""
+
+from xtrain import backend, nn, ops, optim
+from xtrain.autograd import Op, no_grad
+from xtrain.backend import use
+from xtrain.backend.types import bfloat16, float32, float64, int32
+from xtrain.checking import gradcheck
+from xtrain.config import Config, load_config
+from xtrain.errors import XtrainError
+from xtrain.randomness import manual_seed
+from xtrain.tensor import Tensor, tensor
+
+__version__ = "0.1.0"
+__all__ = [
+    "Config", "Op", "Tensor", "XtrainError", "backend", "bfloat16", "float32", "float64", "gradcheck",
+    "int32", "load_config", "manual_seed", "nn", "no_grad", "ops", "optim", "tensor", "use",
+]  # fmt: skip

@@ -77,6 +77,7 @@ class ModelConfig(Section, kw_only=True):
     width: _Size = 128
     hidden: _SizeOrZero = 0
     context: _Size = 128
+    positions: _SizeOrZero = 0
     dropout: _Share = 0.0
     bias: bool = False
     experts: Annotated[int, Meta(ge=0, le=1024)] = 0
@@ -101,6 +102,11 @@ class ModelConfig(Section, kw_only=True):
             self._require(kv_heads == self.heads, "kv_heads", '0, unless model.family is "llama"')
         enough = not self.experts or self.active_experts <= self.experts
         self._require(enough, "active_experts", f"at most model.experts ({self.experts})")
+
+    @property
+    def longest(self) -> int:
+        """The longest sequence that the model accepts, which may exceed what it trains on."""
+        return max(self.context, self.positions)
 
 
 class OptimConfig(Section, kw_only=True):

@@ -1,0 +1,63 @@
+"""The `xtrain` console script, and what every command does about errors."""
+
+import argparse
+import functools
+import importlib
+import io
+import os
+import sys
+import warnings
+from collections.abc import Callable, Sequence
+
+from xtrain import __version__, backend
+from xtrain.config import Config, apply_overrides, config_to_dict
+from xtrain.errors import XtrainError
+
+COMMANDS = ("train", "sample", "evaluate", "export", "info")
+Main = Callable[[Sequence[str] | None], None]
+
+
+def command(function: Main) -> Callable[..., None]:
+    """Bad input ends in one message and a non-zero status, never in a traceback."""
+
+    @functools.wraps(function)
+    def run(argv: Sequence[str] | None = None) -> None:
+        if isinstance(sys.stdout, io.TextIOWrapper):  # a console may not have a sample's characters
+            sys.stdout.reconfigure(errors="backslashreplace")
+        warnings.formatwarning = lambda message, *where, **more: f"xtrain: {message}\n"
+        try:
+            function(argv)
+        except BrokenPipeError:  # as in `xtrain sample ... | head`
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            sys.exit(1)
+        except (XtrainError, OSError) as error:
+            sys.exit(f"xtrain: {error}")
+        except MemoryError as error:
+            sys.exit(
+                f"xtrain: out of memory: {error}. Raise train.accumulate, or lower model.context"
+            )
+        except KeyboardInterrupt:
+            sys.exit(130)
+
+    return run
+
+
+def add_compute_keys(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("compute", nargs="*", metavar="compute.key=value", default=[])
+
+
+def use_compute_keys(overrides: Sequence[str]) -> None:
+    for override in overrides:
+        if not override.startswith("compute."):
+            raise XtrainError(f"{override!r}: expected an option, or compute.key=value")
+    backend.use(**config_to_dict(apply_overrides(Config(), overrides))["compute"])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        "xtrain", description="A transformer trainer that you can read."
+    )
+    parser.add_argument("--version", action="version", version=f"xtrain {__version__}")
+    parser.add_argument("command", choices=COMMANDS, help="each takes --help")
+    name = parser.parse_args(sys.argv[1:2]).command
+    importlib.import_module(f"xtrain.{name}").main(sys.argv[2:])

@@ -1,0 +1,70 @@
+"""How much memory a run will need, worked out before any of it is asked for."""
+
+from xtrain import backend
+from xtrain.config import Config, ModelConfig
+from xtrain.errors import XtrainError
+from xtrain.models import gpt2, llama
+
+GIB = 2**30
+HEADROOM = 0.9  # of the free memory; the rest is for libraries, and for this estimate's error
+
+
+def _hidden(model: ModelConfig) -> tuple[int, int]:
+    """The MLP's widths before and after its activation."""
+    if model.family == "llama":
+        return 2 * llama.hidden_width(model), llama.hidden_width(model)
+    return gpt2.hidden_width(model), gpt2.hidden_width(model)
+
+
+def _qkv_width(model: ModelConfig) -> int:
+    return model.width + 2 * (model.kv_heads or model.heads) * (model.width // model.heads)
+
+
+def weight_count(model: ModelConfig) -> int:
+    """The elements of the matrices, beside which norms and biases are nothing."""
+    layer = _qkv_width(model) + model.width + sum(_hidden(model)) * max(model.experts, 1)
+    tables = model.vocab_size * (1 if model.tied else 2) + model.longest
+    return model.width * (model.layers * layer + tables)
+
+
+def bytes_per_token(model: ModelConfig) -> int:
+    """What forward saves for backward, and the most that is in use besides."""
+    settings = backend.current()
+    item, copies = settings.dtype.itemsize, model.active_experts if model.experts else 1
+    mlp = sum(_hidden(model)) * (1 if settings.fused else 2) + 4 * model.width * bool(model.experts)
+    layer = 2 * 4 * model.width + item * (3 * model.width + _qkv_width(model) + copies * mlp)
+    scores = 0
+    if settings.attention_for(model.width // model.heads, model.dropout > 0) in ("loop", "batched"):
+        scores = item * model.heads * model.context
+    # The logits twice, since evaluation keeps its own; unfused, the loss has five float32 copies.
+    logits = model.vocab_size * (2 * item if settings.fused else item + 5 * 4)
+    return (model.layers + 2) * (layer + scores * (2 if model.dropout else 1)) + logits
+
+
+def expected_bytes(config: Config, rows: int) -> int:
+    """For pieces of `rows` sequences. A weight brings its gradient and two averages."""
+    per_weight = 4 * 4 + (2 if backend.current().precision == "bf16" else 0)
+    return weight_count(config.model) * per_weight + rows * config.model.context * bytes_per_token(
+        config.model
+    )
+
+
+def pieces_that_fit(config: Config, rows: int) -> int:
+    """Into how many pieces to cut `rows` sequences: `train.accumulate`, or the fewest that fit."""
+    free, asked = backend.free_memory(), config.train.accumulate
+    choices = (
+        [n for n in range(1, rows + 1) if rows % n == 0] if asked == "auto" else [min(asked, rows)]
+    )
+    for count in choices:
+        if (needed := expected_bytes(config, -(-rows // count))) <= free * HEADROOM:
+            return count
+    if expected_bytes(config, 1) <= free * HEADROOM:
+        remedy = 'Raise train.accumulate, or set it to "auto"'
+    elif expected_bytes(config, 0) <= free * HEADROOM:
+        remedy = "Lower model.context"
+    else:
+        remedy = "Lower model.width or model.layers"
+    where = "GPU" if backend.current().device == "cuda" else "machine"
+    raise XtrainError(
+        f"this run needs about {needed / GIB:,.1f} GiB of memory, and the {where} has {free / GIB:,.1f} GiB free. {remedy}"
+    )

@@ -1,0 +1,175 @@
+"""Text from a model, one token at a time."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+
+from xtrain import backend, nn
+from xtrain.autograd import no_grad
+from xtrain.backend.types import Destination, float32
+from xtrain.data import Tokenizer
+from xtrain.errors import XtrainError
+from xtrain.models import Transformer
+from xtrain.models.cache import KVCache
+from xtrain.tensor import Tensor, tensor
+
+__all__ = ["generate", "generate_ids"]
+
+
+def generate(
+    model: nn.Module,
+    tokenizer: Tokenizer,
+    prompt: str = "",
+    *,
+    stop: Sequence[str] = (),
+    **options: float | None,
+) -> Iterator[str]:
+    """The continuation, in pieces as they come. It ends at the end-of-text token, or just before
+    any string in `stop`. `options` are those of `generate_ids`."""
+    stop = [stop] if isinstance(stop, str) else list(stop)
+    if "" in stop:
+        raise XtrainError("a stop string cannot be empty")
+    ids = tokenizer.encode(prompt).tolist()
+    drawn = generate_ids(model, ids or [_opening(tokenizer)], vocab=tokenizer.vocab_size, **options)  # type: ignore[arg-type]
+    return _until(stop, _pieces(tokenizer, ids, drawn))
+
+
+def _opening(tokenizer: Tokenizer) -> int:
+    """With no prompt, start as a document does, or else as a line does."""
+    if tokenizer.end_of_text is not None:
+        return tokenizer.end_of_text
+    try:
+        return int(tokenizer.encode("\n")[-1])
+    except (XtrainError, IndexError):
+        return 0
+
+
+def _pieces(tokenizer: Tokenizer, prompt: list[int], drawn: Iterator[int]) -> Iterator[str]:
+    decoder = tokenizer.stream(prompt)
+    for token in drawn:
+        if token == tokenizer.end_of_text:
+            break
+        yield decoder.step(token)
+    yield decoder.flush()
+
+
+def _until(stop: list[str], pieces: Iterator[str]) -> Iterator[str]:
+    """Hold back as much as could still turn out to be the start of a stop string."""
+    held, reserve = "", max(map(len, stop), default=1) - 1
+    for piece in pieces:
+        held += piece
+        if found := [held.index(text) for text in stop if text in held]:
+            held = held[: min(found)]
+            break
+        cut = max(0, len(held) - reserve)
+        yield held[:cut]
+        held = held[cut:]
+    yield held
+
+
+def generate_ids(
+    model: nn.Module,
+    prompt: Sequence[int],
+    *,
+    tokens: int = 200,
+    temperature: float = 0.8,
+    top_k: int = 0,
+    top_p: float = 1.0,
+    seed: int | None = None,
+    vocab: int | None = None,
+    context: int = 0,
+    cache: bool = True,
+) -> Iterator[int]:
+    """New token ids below `vocab`. Temperature 0 is greedy, and `top_k` 0 is no limit.
+
+    The model sees the last `context` tokens; only a model of your own needs that given.
+    """
+    for name, value, fine, expected in [
+        ("tokens", tokens, tokens >= 0, "0 or more"),
+        ("temperature", temperature, 0 <= temperature < math.inf, "a finite number, 0 or more"),
+        ("top-k", top_k, top_k >= 0, "0 (no limit) or more"),
+        ("top-p", top_p, 0 < top_p <= 1, "above 0 and at most 1"),
+        ("seed", seed, seed is None or seed >= 0, "0 or more"),
+        ("prompt", prompt, len(prompt) > 0, "at least one token"),
+    ]:
+        if not fine:
+            raise XtrainError(f"{name} is {value}: expected {expected}")
+    ours = isinstance(model, Transformer)
+    context = context or model.config.longest  # type: ignore[attr-defined]
+    ids, rng = list(prompt), np.random.default_rng(seed)
+
+    def draw() -> Iterator[int]:
+        slots = min(context, -(-(len(ids) + tokens) // 64) * 64)
+        cached, whole = _with_cache(model.eval(), slots), _without_cache(model, slots)
+        for _ in range(tokens):
+            # Once the window slides, every position changes, and so does every cached key.
+            with no_grad():
+                logits = (
+                    cached(ids) if cache and ours and len(ids) <= slots else whole(ids[-slots:])
+                )
+            ids.append(pick(logits[:vocab], temperature, top_k, top_p, rng))
+            yield ids[-1]
+
+    return draw()
+
+
+def _with_cache(model: nn.Module, slots: int) -> Callable[[list[int]], np.ndarray]:
+    """The prompt in one pass, and then a replayable step for each token."""
+    newest = tensor([0, 0])  # its id and its position
+    cache, logits = KVCache(slots, newest[1:]), []
+
+    def step() -> None:
+        backend.deposit(model(newest[None, :1], cache).data, Destination(logits[0]))
+
+    replay = backend.replayable(step)
+
+    def predict(ids: list[int]) -> np.ndarray:
+        if logits:
+            backend.write(newest.data, [ids[-1], len(ids) - 1])
+            replay()
+        else:
+            cache.positions = tensor(np.arange(len(ids)))
+            logits.append(model(tensor([ids]), cache).to(float32).data)
+            cache.positions = newest[1:]
+        return backend.to_numpy(logits[0]).ravel()
+
+    return predict
+
+
+def _without_cache(model: nn.Module, slots: int) -> Callable[[list[int]], np.ndarray]:
+    """The whole window each time. Padding comes after the text, where attention cannot see it."""
+    window, logits = tensor(np.zeros((1, slots), int)), []
+
+    def step() -> None:
+        result = model(window).data
+        logits[:] = logits or [backend.empty(result.shape, float32)]
+        backend.deposit(result, Destination(logits[0]))
+
+    replay = backend.replayable(step)
+
+    def predict(ids: list[int]) -> np.ndarray:
+        backend.write(window.data, np.pad(ids, (0, slots - len(ids))))
+        replay()
+        return Tensor(logits[0][0, len(ids) - 1]).numpy()
+
+    return predict
+
+
+def pick(
+    logits: np.ndarray, temperature: float, top_k: int, top_p: float, rng: np.random.Generator
+) -> int:
+    if not np.isfinite(logits.max()):
+        raise XtrainError("the model's logits are not finite")
+    if temperature == 0:
+        return int(logits.argmax())
+    ids = np.arange(len(logits))
+    if 0 < top_k < len(logits):
+        ids = np.argpartition(logits, -top_k)[-top_k:]
+    if top_p < 1:
+        ids = ids[np.argsort(-logits[ids])]
+    with np.errstate(over="ignore"):
+        running = np.cumsum(np.exp((logits[ids].astype(np.float64) - logits.max()) / temperature))
+    if top_p < 1:  # the fewest tokens whose probabilities reach top_p
+        running = running[: np.searchsorted(running, top_p * running[-1]) + 1]
+    return int(ids[np.searchsorted(running, rng.random() * running[-1], side="right")])

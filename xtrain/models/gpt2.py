@@ -1,0 +1,39 @@
+"""GPT-2: learned positions, LayerNorm, and an MLP with GELU."""
+
+from xtrain import nn, ops
+from xtrain.config import ModelConfig
+from xtrain.models.experts import Experts
+from xtrain.models.transformer import Angles, Transformer, residual_std
+from xtrain.tensor import Tensor
+
+
+def hidden_width(config: ModelConfig) -> int:
+    return config.hidden or 4 * config.width
+
+
+class MLP(nn.Module):
+    def __init__(self, config: ModelConfig) -> None:
+        self.up = nn.Linear(config.width, hidden_width(config), config.bias)
+        self.down = nn.Linear(hidden_width(config), config.width, config.bias, residual_std(config))
+
+    def forward(self, x: Tensor) -> Tensor:
+        hidden = ops.bias_gelu(ops.linear(x, self.up.weight), self.up.bias)  # (B, T, 4C)
+        return self.down(hidden)  # (B, T, C)
+
+
+class GPT2(Transformer):
+    def __init__(self, config: ModelConfig) -> None:
+        def mlp() -> nn.Module:
+            return (
+                Experts(config, hidden_width(config), gated=False)
+                if config.experts
+                else MLP(config)
+            )
+
+        super().__init__(
+            config, lambda: nn.LayerNorm(config.width, config.bias, config.norm_eps), mlp
+        )
+        self.position_embedding = nn.Embedding(config.longest, config.width)
+
+    def embed(self, ids: Tensor, positions: Tensor | slice) -> tuple[Tensor, Angles]:
+        return self.token_embedding(ids) + self.position_embedding.weight[positions], None

@@ -1,0 +1,46 @@
+"""Llama: rotary positions, RMSNorm, a gated MLP, and keys and values shared between heads."""
+
+import numpy as np
+
+from xtrain import nn, ops
+from xtrain.config import ModelConfig
+from xtrain.models.experts import Experts
+from xtrain.models.transformer import Angles, Transformer, residual_std
+from xtrain.tensor import Tensor, tensor
+
+
+def hidden_width(config: ModelConfig) -> int:
+    """Three matrices of 8/3 the width weigh what GPT-2's two of 4 times do. Rounded up to 64."""
+    return config.hidden or -(-config.width // 24) * 64
+
+
+class GatedMLP(nn.Module):
+    def __init__(self, config: ModelConfig) -> None:
+        hidden = hidden_width(config)
+        self.up = nn.Linear(config.width, 2 * hidden, bias=False)  # the gate, then what it gates
+        self.down = nn.Linear(hidden, config.width, bias=False, std=residual_std(config))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.down(ops.swiglu(self.up(x)))
+
+
+class Llama(Transformer):
+    def __init__(self, config: ModelConfig) -> None:
+        def mlp() -> nn.Module:
+            return (
+                Experts(config, hidden_width(config), gated=True)
+                if config.experts
+                else GatedMLP(config)
+            )
+
+        super().__init__(config, lambda: nn.RMSNorm(config.width, config.norm_eps), mlp)
+        # Each pair of a head's elements turns at its own speed. The product of a query and a key
+        # then depends only on how far apart they are.
+        size = config.width // config.heads
+        angles = np.outer(
+            np.arange(config.longest), config.rope_base ** -(np.arange(0, size, 2) / size)
+        )
+        self.cos, self.sin = tensor(np.cos(angles)), tensor(np.sin(angles))  # (context, size / 2)
+
+    def embed(self, ids: Tensor, positions: Tensor | slice) -> tuple[Tensor, Angles]:
+        return self.token_embedding(ids), (self.cos[positions], self.sin[positions])

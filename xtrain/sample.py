@@ -1,0 +1,59 @@
+"""Write a prompt and the model's continuation of it, and nothing else, to standard output."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+from xtrain import cli
+from xtrain.generate import generate
+from xtrain.pretrained import load_model
+
+
+@cli.command
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser("xtrain sample", description=__doc__)
+    parser.add_argument(
+        "model", metavar="MODEL", help="a run folder, a Hugging Face folder or a hub name"
+    )
+    parser.add_argument("--prompt", default="", metavar="TEXT")
+    parser.add_argument(
+        "--tokens", type=int, default=200, metavar="N", help="at most this many (200)"
+    )
+    parser.add_argument(
+        "--temperature", type=float, default=0.8, metavar="X", help="0 is greedy (0.8)"
+    )
+    parser.add_argument(
+        "--top-k", type=int, default=0, metavar="K", help="draw from the K likeliest"
+    )
+    parser.add_argument(
+        "--top-p",
+        type=float,
+        default=1.0,
+        metavar="P",
+        help="or from the likeliest that add up to P",
+    )
+    parser.add_argument(
+        "--stop",
+        action="append",
+        default=[],
+        metavar="TEXT",
+        help="end before this; may be repeated",
+    )
+    parser.add_argument("--seed", type=int, metavar="N", help="without it, each sample differs")
+    cli.add_compute_keys(parser)
+    options = vars(parser.parse_intermixed_args(argv))
+    cli.use_compute_keys(options.pop("compute"))
+
+    model, tokenizer = load_model(options.pop("model"))
+    pieces = generate(model, tokenizer, **options)
+    if len(tokenizer.encode(options["prompt"])) > (longest := model.config.longest):
+        print(f"xtrain: the model sees only the prompt's last {longest} tokens", file=sys.stderr)
+    print(options["prompt"], end="", flush=True)
+    for piece in pieces:
+        print(piece, end="", flush=True)
+    if sys.stdout.isatty():
+        print()
+
+
+if __name__ == "__main__":
+    main()

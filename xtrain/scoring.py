@@ -1,0 +1,60 @@
+"""How well a model predicts held-out text."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from xtrain import backend, nn, ops
+from xtrain.autograd import no_grad
+from xtrain.backend.types import Destination, int32
+from xtrain.data import Tokenizer
+from xtrain.tensor import Tensor
+
+
+class Score(NamedTuple):
+    nats: float  # the summed loss
+    tokens: int
+    text_bytes: int
+
+    @property
+    def loss(self) -> float:
+        return self.nats / max(self.tokens, 1)
+
+    @property
+    def bits_per_byte(self) -> float:
+        """Unlike the loss, this can be compared between tokenizers."""
+        return self.nats / math.log(2) / max(self.text_bytes, 1)
+
+
+class Scorer:
+    """Scores any number of windows, `rows` at a time, always in one shape so that it can replay."""
+
+    def __init__(self, model: nn.Module, tokenizer: Tokenizer, rows: int, context: int) -> None:
+        self.model, self.tokenizer = model, tokenizer
+        self._tokens, self._nats = backend.empty((2, rows, context), int32), backend.full((), 0)
+        self._one = Tensor(backend.one())
+        self._forward = backend.replayable(self._score_rows)
+
+    def __call__(self, inputs: np.ndarray, targets: np.ndarray) -> Score:
+        rows, nats = self._tokens.shape[1], 0.0
+        for at in range(0, len(inputs), rows):
+            padding = (0, max(0, at + rows - len(inputs))), (0, 0)
+            some = (
+                np.pad(inputs[at : at + rows], padding),
+                np.pad(targets[at : at + rows], padding, constant_values=-1),
+            )
+            backend.write(self._tokens, np.stack(some))
+            self._forward()
+            nats += Tensor(self._nats).item()
+        return Score(
+            nats, int(np.count_nonzero(targets != -1)), self.tokenizer.count_bytes(targets)
+        )
+
+    @no_grad()
+    def _score_rows(self) -> None:
+        logits = self.model.eval()(Tensor(self._tokens[0]))
+        nats = ops.cross_entropy(
+            logits, Tensor(self._tokens[1]), self._one, self.tokenizer.vocab_size
+        )
+        backend.deposit(nats.data, Destination(self._nats))
