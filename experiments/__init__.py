@@ -1,0 +1,100 @@
+"""One experiment for each phase of the course. experiments/README.md lists them.
+
+results = experiments.run("t07")       # measured here
+results = experiments.recorded("t07")  # measured at full size on a GPU
+print(experiments.summary(results))
+experiments.plot(results)
+"""
+
+import importlib
+import json
+import os
+import time
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from xtrain import XtrainError, backend
+
+__all__ = ["NAMES", "SIZES", "plot", "recorded", "run", "summary"]
+
+_FOLDER = Path(__file__).parent
+_MODULES = {path.stem[:3]: path.stem for path in sorted(_FOLDER.glob("t[0-9][0-9]_*.py"))}
+_MODULES["speed_ladder"] = "speed_ladder"
+NAMES = tuple(_MODULES)
+SIZES = ("smoke", "quick", "full")
+RESULTS = _FOLDER / "results"
+
+
+def _name(text: str) -> str:
+    """The short name, given it or the script's."""
+    for name, module in _MODULES.items():
+        if text.lower() in (name, module):
+            return name
+    raise XtrainError(f"there is no experiment {text!r}: expected one of {', '.join(NAMES)}")
+
+
+def _module(name: str) -> ModuleType:
+    return importlib.import_module(f"experiments.{_MODULES[_name(name)]}")
+
+
+def run(name: str, size: str | None = None) -> dict[str, Any]:
+    """Check, then measure. `size` defaults to $XTRAIN_SIZE, or else to "quick"."""
+    from experiments import lab
+
+    name, size = _name(name), size or os.environ.get("XTRAIN_SIZE") or "quick"
+    if size not in SIZES:
+        raise XtrainError(f"there is no size {size!r}: expected one of {', '.join(SIZES)}")
+    if size == "full" and not lab.card():
+        raise XtrainError(f'the full size needs a GPU, and {lab.why_no_card()}. Use "quick"')
+    module, began = _module(name), time.perf_counter()
+    settings = (lab.card() and module.SIZES.get(f"{size} on a GPU")) or module.SIZES[size]
+    compute = lab.nearest(module.COMPUTE)
+    with backend.use(**compute):
+        found = module.measure(compute, **settings)
+        backend.trim()
+    results = {
+        "name": name,
+        "title": module.__doc__.splitlines()[0],
+        "size": size,
+        "machine": lab.machine(),
+        "recorded": False,
+        "settings": settings,
+        "compute": compute,
+        "left_out": [],
+        "seconds": round(time.perf_counter() - began, 2),
+    }
+    return json.loads(json.dumps(results | found, allow_nan=False))  # just as a file would hold it
+
+
+def recorded(name: str) -> dict[str, Any]:
+    """The results that ship with the course."""
+    return _read(RESULTS / f"{_name(name)}.json") | {"recorded": True}
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        return json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise XtrainError(f"cannot read results from {path}: {error}") from None
+
+
+def _origin(results: dict[str, Any]) -> str:
+    verb = "recorded" if results["recorded"] else "measured"
+    return f"{verb} on {results['machine']}, {results['size']} size"
+
+
+def summary(results: dict[str, Any]) -> str:
+    """A few lines: where the results come from, the figures, and what was left out."""
+    lines = [f"{results['title']} ({_origin(results)})", *_module(results["name"]).report(results)]
+    return "\n".join(lines + [f"Left out: {note}" for note in results["left_out"]])
+
+
+def plot(results: dict[str, Any]) -> Any:
+    """A matplotlib Figure, drawn from the results alone."""
+    from experiments import drawing
+
+    notes = [f"Left out: {note}" for note in results["left_out"]]
+    with drawing.page(results["title"], _origin(results), notes) as figure:
+        _module(results["name"]).draw(results, figure)
+    return figure
