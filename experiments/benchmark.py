@@ -1,0 +1,286 @@
+"""xtrain beside PyTorch: the same model, the same work, the same machine, one after the other.
+
+    python -m experiments.benchmark gpt2 shakespeare smollm2 startup decode --json results.json
+    python -m experiments.benchmark cpu
+
+Every contestant gets a fresh process. docs/speed.md has the method and the figures.
+"""
+
+import argparse
+import contextlib
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+
+from xtrain.backend import probe
+from xtrain.config import Config, load_config
+from xtrain.data import Corpus, Split, Tokenizer
+
+SMOLLM2 = """model.family=llama model.layers=30 model.heads=9 model.kv_heads=3 model.width=576
+model.hidden=1536 model.bias=false model.vocab_size=49152""".split()  # noqa: SIM905
+# The preset, changes to it, the vocabulary, and steps: several seconds' worth, in 12 windows.
+WORK = {
+    "gpt2": ("gpt2-124m", [], 50304, 180),
+    "shakespeare": ("shakespeare", [], 65, 900),
+    "smollm2": ("gpt2-124m", SMOLLM2, 49152, 108),
+    "cpu": ("shakespeare-cpu", ["compute.device=cpu"], 65, 120),
+}
+CONTESTANTS = {
+    "gpt2": [
+        "xtrain flash",
+        "xtrain cudnn",
+        "torch eager",
+        "torch compile",
+        "torch reduce-overhead",
+    ],
+    "shakespeare": [
+        "xtrain flash",
+        "xtrain unfused",
+        "torch eager",
+        "torch compile",
+        "torch reduce-overhead",
+    ],
+    "smollm2": ["xtrain flash", "torch eager", "torch compile"],
+    "cpu": ["xtrain batched", "torch eager"],
+    "decode": ["xtrain cached", "torch generate"],
+}
+WINDOWS, WARM_UP = 12, 2
+
+
+def config_for(work: str, *more: str) -> Config:
+    preset, changes, _, steps = WORK[work]
+    quiet = ["train.eval_every=0", "train.save_every=0", "train.sample_tokens=0", "train.prompt="]
+    pace = [f"train.steps={steps}", f"train.log_every={steps // WINDOWS}", "train.accumulate=1"]
+    return load_config(preset, [*changes, *quiet, *pace, *more])
+
+
+def random_corpus(vocab: int) -> Corpus:
+    """Ids spread over the whole vocabulary, so that no table or gradient gets off lightly."""
+    ids = np.random.default_rng(0).integers(0, vocab, 1 << 22, np.int32)
+    return Corpus(
+        Tokenizer.from_characters(map(chr, range(32, 32 + vocab))),
+        Split(ids),
+        None,
+        "random",
+        Path(),
+    )
+
+
+def train_xtrain(work: str, variant: str) -> dict:
+    """The real loop, read from its own metrics."""
+    from xtrain.train import train
+
+    switches = [f"compute.attention={variant}"]
+    if variant == "unfused":
+        switches = ["compute.attention=batched", "compute.fused=false"]
+    began = time.time()
+    corpus = random_corpus(WORK[work][2])
+    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(sys.stderr):
+        config = config_for(work, *switches, f"run.dir={folder}")
+        train(config, corpus=corpus)
+        lines = [
+            json.loads(line) for line in Path(folder, "metrics.jsonl").read_text().splitlines()
+        ]
+    tokens = config.train.batch * config.model.context
+    result = {"seconds": [tokens / line["tokens_per_s"] for line in lines], "tokens": tokens}
+    # The first window holds the first step and then ordinary ones.
+    ordinary = (config.train.log_every - 1) * np.median(result["seconds"])
+    result["first_step_at"] = began + lines[0]["seconds"] - ordinary
+    if work != "cpu":
+        from xtrain.backend.cuda.memory import pool
+
+        result["peak_bytes"] = pool.peak + (32 << 20)  # and cuBLAS's workspace
+    return result
+
+
+def train_torch(work: str, mode: str) -> dict:
+    import torch
+
+    from experiments import peer
+
+    vocab, device = WORK[work][2], "cpu" if work == "cpu" else "cuda"
+    config = config_for(work, f"model.vocab_size={vocab}")
+    train, context = config.train, config.model.context
+    batches = torch.randint(vocab, (16, 2, train.batch, context), device=device)
+    trainer = peer.Trainer(config, device, mode)
+    trainer.step(*batches[0]).item()
+    result = {"first_step_at": time.time(), "seconds": [], "tokens": train.batch * context}
+    for _ in range(WINDOWS):
+        began = time.perf_counter()
+        for step in range(train.log_every):
+            loss = trainer.step(*batches[step % len(batches)])
+        loss.item()
+        result["seconds"].append((time.perf_counter() - began) / train.log_every)
+    return result | ({"peak_bytes": torch.cuda.max_memory_reserved()} if device == "cuda" else {})
+
+
+def decode(library: str) -> dict:
+    """Greedy tokens after a prompt of 32, from a SmolLM2-135M-shaped model in bf16, batch 1."""
+    config, prompt, count = config_for("smollm2").model, list(range(1, 33)), 128
+    if library == "xtrain":
+        import xtrain
+        from xtrain.generate import generate_ids
+        from xtrain.models import build_model
+
+        xtrain.use(device="cuda", precision="bf16")
+        model = build_model(config).eval()
+        xtrain.optim.AdamW(model)  # it keeps the bf16 weights, as `load_model` would
+
+        def produce() -> int:
+            return len(list(generate_ids(model, prompt, tokens=count, temperature=0)))
+    else:
+        import torch
+        from transformers import LlamaConfig, LlamaForCausalLM
+
+        sizes = dict(
+            vocab_size=config.vocab_size, hidden_size=config.width, intermediate_size=config.hidden
+        )
+        counts = dict(
+            num_hidden_layers=config.layers,
+            num_attention_heads=config.heads,
+            num_key_value_heads=config.kv_heads,
+        )
+        with torch.device("cuda"):
+            theirs = (
+                LlamaForCausalLM(
+                    LlamaConfig(**sizes, **counts, tie_word_embeddings=True, eos_token_id=None)
+                )
+                .bfloat16()
+                .eval()
+            )
+            ids = torch.tensor([prompt])
+
+        def produce() -> int:
+            return len(
+                theirs.generate(ids, max_new_tokens=count, do_sample=False)[0].tolist()
+            ) - len(prompt)
+
+    seconds = []
+    for _ in range(WARM_UP + 3):
+        began, made = time.perf_counter(), produce()
+        seconds.append((time.perf_counter() - began) / made)
+    return {"seconds": seconds, "tokens": 1}
+
+
+def measure(work: str, contestant: str) -> dict:
+    began = time.time()
+    command = [sys.executable, "-m", "experiments.benchmark", work, "--worker", contestant]
+    done = subprocess.run(command, capture_output=True, text=True)
+    row = {"work": work, "contestant": contestant}
+    if done.returncode:
+        return row | {"error": done.stderr.strip()[-600:]}
+    raw = json.loads(done.stdout.splitlines()[-1])
+    low, median, high = np.percentile(raw["seconds"][WARM_UP:], [10, 50, 90])
+    row |= {
+        "ms": 1e3 * median,
+        "spread_ms": 1e3 * (high - low),
+        "tokens_per_s": raw["tokens"] / median,
+    }
+    if "peak_bytes" in raw:
+        row["peak_gib"] = raw["peak_bytes"] / 2**30
+    return row | ({"first_step_s": raw["first_step_at"] - began} if "first_step_at" in raw else {})
+
+
+def startup() -> list[dict]:
+    """From starting the real command to the first line of its metrics, with the data prepared."""
+    with tempfile.TemporaryDirectory() as folder:
+        cache, rows = Path(folder, "cache"), []
+        environment = os.environ | {"XTRAIN_CACHE": str(cache)}
+        prepare = "from xtrain import data, load_config; data.prepare(load_config('gpt2-124m').data, 1024)"
+        subprocess.run([sys.executable, "-c", prepare], env=environment, check=True)
+        for state in ("without cached kernels", "with cached kernels"):
+            run = Path(folder, "run")
+            command = [
+                sys.executable,
+                "-m",
+                "xtrain.train",
+                "gpt2-124m",
+                "train.log_every=1",
+                f"run.dir={run}",
+            ]
+            began, metrics = time.time(), run / "metrics.jsonl"
+            with subprocess.Popen(command, env=environment, stdout=subprocess.DEVNULL) as process:
+                while not (metrics.exists() and metrics.stat().st_size):
+                    if process.poll() is not None:
+                        raise RuntimeError("the run ended before its first step")
+                    time.sleep(0.01)
+                rows.append(
+                    {
+                        "work": "startup",
+                        "contestant": f"xtrain {state}",
+                        "first_step_s": time.time() - began,
+                    }
+                )
+                process.kill()
+            shutil.rmtree(run)
+    return rows
+
+
+def table(rows: list[dict]) -> str:
+    columns = {
+        "ms": ".2f",
+        "spread_ms": ".2f",
+        "tokens_per_s": ",.0f",
+        "ratio": ".2f",
+        "peak_gib": ".2f",
+        "first_step_s": ".1f",
+    }
+    lines = [f"{'work':<12}{'contestant':<31}" + "".join(f"{name:>13}" for name in columns)]
+    for row in rows:
+        cells = "".join(
+            f"{format(row[name], style) if name in row else '':>13}"
+            for name, style in columns.items()
+        )
+        lines.append(f"{row['work']:<12}{row['contestant']:<31}{row.get('error', cells)}")
+    return "\n".join(lines)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("work", nargs="+", choices=[*CONTESTANTS, "startup"])
+    parser.add_argument("--only", default="", help="only contestants whose name holds this")
+    parser.add_argument("--json", type=Path)
+    parser.add_argument("--worker", help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    if args.worker:
+        (work,), (library, variant) = args.work, args.worker.split()
+        step = train_xtrain if library == "xtrain" else train_torch
+        print(json.dumps(decode(library) if work == "decode" else step(work, variant)))
+        return
+
+    rows = []
+    for work in args.work:
+        new = (
+            startup()
+            if work == "startup"
+            else [measure(work, name) for name in CONTESTANTS[work] if args.only in name]
+        )
+        if best := max(
+            (row.get("tokens_per_s", 0) for row in new if "torch" in row["contestant"]), default=0
+        ):
+            new = [
+                row | {"ratio": row["tokens_per_s"] / best} if "ms" in row else row for row in new
+            ]
+        rows += new
+    card = probe.ask_driver()[0]
+    machine = (
+        card.name
+        if card and args.work != ["cpu"]
+        else f"{len(os.sched_getaffinity(0)) if sys.platform == 'linux' else os.cpu_count()} CPU cores"
+    )
+    print(machine, table(rows), sep="\n")
+    if args.json:
+        args.json.write_text(json.dumps({"machine": machine, "rows": rows}, indent=1) + "\n")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,132 @@
+import gc
+import tracemalloc
+import weakref
+
+import numpy as np
+import pytest
+
+import xtrain
+from xtrain import backend, gradcheck, nn, no_grad, ops, randomness, tensor
+
+rng = np.random.default_rng(0)
+
+
+class Cube(xtrain.Op):
+    def forward(self, x, slope=3):
+        self.x, self.slope = x, slope
+        return backend.elementwise(lambda x: x * x * x, x)
+
+    def backward(self, grad):
+        return backend.elementwise(lambda grad, x: grad * self.slope * x * x, grad, self.x)
+
+
+def test_a_value_used_twice(device):
+    x = tensor(3.0, requires_grad=True)
+    y = x * x
+    (y + y * x).backward()
+    assert x.grad.item() == 2 * 3 + 3 * 9
+
+
+def test_gradients_add_up_over_backward_passes(device):
+    x = tensor([1.0, 2], requires_grad=True)
+    for _ in range(3):
+        (x[1:] * 2 + x.sum()).backward()
+    assert x.grad.numpy().tolist() == [3, 9]
+
+
+def test_a_long_chain_needs_no_recursion():
+    y = x = tensor(1.0, requires_grad=True)
+    for _ in range(5000):
+        y = y + x
+    y.backward()
+    assert x.grad.item() == 5001
+
+
+def test_mistakes_are_named():
+    x = tensor([1.0, 2], requires_grad=True)
+    y = (x * x).sum()
+    y.backward()
+    with pytest.raises(RuntimeError, match="run the forward pass again"):
+        y.backward()
+    with pytest.raises(RuntimeError, match="needs a scalar"):
+        (x * x).backward()
+    with no_grad(), pytest.raises(RuntimeError, match="no gradient"):
+        x.sum().backward()
+    with pytest.raises(RuntimeError, match=r"shape \(3,\), and its input \(2,\)"):
+        (x * x).backward(tensor([1.0, 1, 1]))
+    with pytest.raises(ValueError, match="cannot multiply"):
+        tensor(np.ones((2, 3))) @ tensor(np.ones((2, 3)))
+
+
+def test_activations_are_freed_as_backward_passes_them():
+    class Look(xtrain.Op):
+        def forward(self, x):
+            return x
+
+        def backward(self, grad):
+            seen.append(later() is None)
+            return grad
+
+    seen, hidden = [], Look.apply(tensor([1.0], requires_grad=True)) * 2
+    later, loss = weakref.ref(hidden.data), Cube.apply(hidden).sum()
+    del hidden
+    assert later() is not None
+    loss.backward()
+    assert seen == [True]
+
+
+def test_memory_is_flat_with_the_collector_off():
+    layer, x = nn.Linear(64, 64), tensor(np.ones((256, 64)))
+    gc.disable()
+    tracemalloc.start()
+    try:
+        for step in range(100):
+            ops.gelu(layer(x)).sum().backward()
+            ops.gelu(layer(x))  # a tape that is dropped unused
+            if step == 5:
+                early = tracemalloc.get_traced_memory()[0]
+        assert tracemalloc.get_traced_memory()[0] - early < x.data.nbytes
+    finally:
+        tracemalloc.stop()
+        gc.enable()
+
+
+def test_gradcheck_passes_a_right_op_and_names_a_wrong_one(device):
+    x = rng.standard_normal((2, 3))
+    assert gradcheck(Cube.apply, x)
+    with pytest.raises(AssertionError, match=r"input 0 at \(\d, \d\)"):
+        gradcheck(lambda x: Cube.apply(x, slope=2), x)
+
+
+def test_a_transformer_layer_against_finite_differences():
+    def layer(x, gain, weight):
+        qkv = ops.linear(ops.layer_norm(x, gain), weight).reshape(1, 3, 3, 4)
+        return ops.cross_entropy(ops.gelu(ops.attention(qkv, 1)).reshape(3, 4), tensor([1, -1, 3]))
+
+    assert gradcheck(layer, *(rng.standard_normal(shape) for shape in [(1, 3, 4), (4,), (12, 4)]))
+
+
+def test_a_shared_parameter_is_listed_once():
+    model = nn.Module()
+    model.layers = [nn.Linear(2, 2, bias=False) for _ in range(2)]
+    model.layers[1].weight = model.layers[0].weight
+    assert list(model.state_dict()) == ["layers.0.weight"]
+    with pytest.raises(xtrain.XtrainError, match=r"layers.0.weight they have shape \(3,\)"):
+        model.load_state_dict({"layers.0.weight": np.ones(3)})
+
+
+def test_dropout_masks_look_independent():
+    """Every share below is a mean of about a million draws: 0.003 is six standard deviations."""
+
+    def masks(step):
+        with randomness.dropout_noise(randomness.dropout_key(0, step), 0):
+            return [ops.dropout(tensor(np.ones((1024, 1024))), 0.5).numpy() > 0 for _ in range(2)]
+
+    (first, other_site), (other_step, _) = masks(0), masks(1)
+    assert first.mean() == pytest.approx(0.5, abs=0.003)
+    shifts = [(0, 1), (0, 2), (0, 3), (0, 64), (0, 512), (1, 0), (1, 1), (64, 0)]
+    for other in [other_site, other_step, first.T, *(np.roll(first, s, (0, 1)) for s in shifts)]:
+        assert (first == other).mean() == pytest.approx(0.5, abs=0.004)
+    corners = first[:-1, :-1] ^ first[1:, :-1] ^ first[:-1, 1:] ^ first[1:, 1:]
+    assert corners.mean() == pytest.approx(0.5, abs=0.003)
+    assert first.mean(1).std() == pytest.approx(0.5 / 32, rel=0.15)

@@ -1,0 +1,243 @@
+"""Whole models and optimizers against PyTorch, and the promises about bits."""
+
+import numpy as np
+import pytest
+import torch
+
+import xtrain
+from experiments import peer
+from tests.helpers import assert_close, assert_same_bits, toy_config, toy_corpus
+from xtrain import backend, optim
+from xtrain.config import OptimConfig
+from xtrain.trainer import Trainer
+
+MODELS = {
+    "gpt2": dict(bias=True, layers=2),
+    "gpt2-odd": dict(width=33, heads=3, context=7, vocab_size=65, tied=False),
+    "llama": dict(family="llama", heads=4, kv_heads=2, hidden=24, tied=False),
+    "gpt2-top1": dict(experts=3, active_experts=1, balance=0.5),
+    "llama-top2": dict(family="llama", hidden=24, experts=4, balance=0.5),
+}
+
+
+def make(device, **sections):
+    return Trainer(toy_config(device, **sections), corpus=toy_corpus())
+
+
+def twin_of(trainer):
+    twin = peer.Trainer(trainer.config, "cpu", vocab=65)
+    twin.load(trainer.model.state_dict())
+    twin.bf16 = False
+    twin.model.double()
+    return twin
+
+
+def step_both(trainer, twin):
+    train = trainer.config.train
+    loss = twin.step(
+        *trainer.corpus.train.batch(
+            train.seed, trainer.steps, train.batch, trainer.config.model.context
+        )
+    )
+    trainer.step()
+    return trainer.metrics(), loss.item()
+
+
+def state_after(trainer, steps):
+    for _ in range(steps):
+        trainer.step()
+    return trainer.model.state_dict() | trainer.optimizer.state_dict()
+
+
+def check_gradients(trainer, tolerance):
+    twin = twin_of(trainer)
+    metrics, loss = step_both(trainer, twin)
+    assert metrics["loss"] == pytest.approx(loss, rel=tolerance / 10)
+    assert metrics["grad_norm"] == pytest.approx(twin.grad_norm.item(), rel=tolerance)
+    theirs = dict(twin.model.named_parameters())
+    for name, parameter in trainer.model.named_parameters():
+        assert_close(parameter.grad.numpy(), theirs[name].grad, tolerance, name)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_loss_and_gradients_match_pytorch(device, name):
+    check_gradients(
+        make(device, model=MODELS[name], optim=dict(clip=0), train=dict(accumulate=2)), 2e-5
+    )
+
+
+@pytest.mark.parametrize("name", ["gpt2", "llama"])
+def test_so_do_the_unfused_ones(device, name):
+    check_gradients(
+        make(
+            device,
+            model=MODELS[name],
+            optim=dict(clip=0),
+            compute=dict(fused=False, attention="loop"),
+        ),
+        2e-5,
+    )
+
+
+@pytest.mark.parametrize("family", ["gpt2", "llama"])
+def test_so_does_the_fast_path_in_bf16(device, family):
+    """A gradient has passed through about sixteen roundings to 8 bits, which add up as √16."""
+    model = dict(
+        family=family, width=128, context=16, bias=family == "gpt2", kv_heads=int(family == "llama")
+    )
+    trainer = make(device, model=model, optim=dict(clip=0), compute=dict(precision="bf16"))
+    check_gradients(trainer, 4 * 2.0**-8)
+    assert all(p.dtype == p.grad.dtype == xtrain.float32 for p in trainer.model.parameters())
+    for p in trainer.model.parameters():
+        assert (
+            p.to(xtrain.bfloat16).numpy().tobytes() == p.numpy().astype(xtrain.bfloat16).tobytes()
+        )
+
+
+def test_the_whole_model_trains_on_the_tiled_gemm(cuda):
+    check_gradients(
+        make(cuda, model=MODELS["gpt2"], optim=dict(clip=0), compute=dict(gemm="tiled")), 2e-5
+    )
+
+
+def test_a_gemm_of_your_own_sees_every_product():
+    calls = []
+
+    def mine(a, b, out):
+        calls.append(out.shape)
+        out[...] = np.einsum("zij,zjk->zik", a, b)
+
+    check_gradients(
+        Trainer(toy_config("cpu", optim=dict(clip=0)), corpus=toy_corpus(), gemm=mine), 2e-5
+    )
+    assert len(calls) == 3 * 7  # four linear layers, two products in attention, and the head
+
+
+@pytest.mark.parametrize("fused", [True, False])
+def test_twenty_adamw_steps_match_pytorch(device, fused):
+    trainer = make(device, optim=dict(clip=0.5, eps=1e-6), compute=dict(fused=fused))
+    twin, losses = twin_of(trainer), []
+    for _ in range(20):
+        metrics, loss = step_both(trainer, twin)
+        assert metrics["loss"] == pytest.approx(loss, rel=1e-5)
+        losses.append(loss)
+    assert losses[-1] < losses[0] - 0.1
+    for name, weights in twin.model.state_dict().items():
+        assert_close(trainer.model.state_dict()[name], weights, 1e-4, name)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_muon_steps_match_pytorch(device, precision):
+    """PyTorch orthogonalises in bf16. Each Newton-Schulz step can triple an error in a small singular
+    value, so its own updates are a few percent from exact, and that is as close as anyone can come."""
+    rng, shapes = np.random.default_rng(0), [(32, 16), (32, 16), (16, 48), (9, 5)]
+    with xtrain.use(device=device, precision=precision):
+        model = xtrain.nn.Module()
+        model.layers = [xtrain.nn.Parameter(rng.standard_normal(shape)) for shape in shapes]
+        start = [p.numpy() for p in model.layers]
+        theirs = [torch.tensor(x, requires_grad=True) for x in start]
+        ours = optim.Muon(model, OptimConfig(name="muon", clip=0, weight_decay=0.1))
+        muon = torch.optim.Muon(theirs, lr=0.02, weight_decay=0.1, momentum=0.95)
+        for _ in range(3):
+            ours.zero_grad()
+            for p, twin in zip(model.layers, theirs, strict=True):
+                twin.grad = torch.tensor(rng.standard_normal(p.shape, np.float32))
+                p.backward(xtrain.tensor(twin.grad.numpy()))
+            ours.step()
+            muon.step()
+        for p, twin, before in zip(model.layers, theirs, start, strict=True):
+            moved = twin.detach().numpy() - before
+            assert np.linalg.norm(p.numpy() - before - moved) < 0.04 * np.linalg.norm(moved)
+
+
+def test_orthogonalize_applies_its_polynomial_to_the_singular_values(device):
+    x = np.random.default_rng(0).standard_normal((2, 24, 8))
+    u, s, vt = np.linalg.svd(x, full_matrices=False)
+    s /= np.linalg.norm(s, axis=1, keepdims=True)
+    for _ in range(5):
+        s = 3.4445 * s - 4.7750 * s**3 + 2.0315 * s**5
+    got = backend.to_numpy(optim.orthogonalize(xtrain.tensor(x).data))
+    assert_close(got, u * s[:, None] @ vt, 2e-5)
+
+
+def test_a_muon_run_follows_pytorch(device):
+    trainer = make(
+        device, model=MODELS["llama"], optim=dict(name="muon", schedule="linear", hold=0.5)
+    )
+    twin = twin_of(trainer)
+    for _ in range(6):
+        metrics, loss = step_both(trainer, twin)
+        assert metrics["loss"] == pytest.approx(loss, rel=1e-3)
+
+
+def test_schedules():
+    cosine = OptimConfig(lr=1.0, min_lr=0.1, warmup=9, decay_steps=109)
+    rates = [optim.learning_rate(cosine, step) for step in (0, 4, 9, 59, 109, 500)]
+    assert rates == pytest.approx([0.1, 0.5, 1, 0.55, 0.1, 0.1])
+    linear = OptimConfig(lr=1.0, min_lr=0.0, warmup=9, decay_steps=100, schedule="linear", hold=0.6)
+    rates = [optim.learning_rate(linear, step) for step in (0, 9, 60, 70, 100, 500)]
+    assert rates == pytest.approx([0.1, 1, 1, 0.75, 0, 0])
+
+
+FAST = dict(model=dict(width=128, context=16, dropout=0.1, bias=True), train=dict(accumulate=2))
+
+
+@pytest.mark.parametrize("precision, name", [("fp32", "muon"), ("bf16", "adamw")])
+def test_graph_replay_gives_the_bits_of_eager(cuda, precision, name):
+    states = []
+    for graph in (False, True):
+        trainer = make(
+            cuda, **FAST, optim=dict(name=name), compute=dict(precision=precision, graph=graph)
+        )
+        state_after(trainer, 2)
+        trainer.evaluate()  # borrows the graph's temporaries, and must leave no trace
+        states.append(state_after(trainer, 2))
+    assert trainer._update.graph is not None
+    assert_same_bits(*states)
+
+
+def test_one_seed_gives_the_same_bits_and_another_does_not(real_device):
+    def run(seed):
+        return state_after(
+            make(
+                real_device,
+                model=FAST["model"],
+                train=dict(seed=seed),
+                compute=dict(precision="bf16"),
+            ),
+            5,
+        )
+
+    assert_same_bits(run(1), run(1))
+    assert not np.array_equal(run(1)["final_norm.weight"], run(2)["final_norm.weight"])
+
+
+def test_dropout_masks_depend_on_neither_the_device_nor_the_pieces(cuda):
+    def first_step(device, accumulate):
+        trainer = make(device, model=dict(dropout=0.3), train=dict(accumulate=accumulate))
+        trainer.step()
+        return trainer.metrics()
+
+    assert first_step(cuda, 4) == pytest.approx(first_step("cpu", 1), rel=1e-5)
+
+
+def test_experts_report_their_load(device):
+    trainer = make(device, model=MODELS["llama-top2"] | dict(layers=2))
+    trainer.step()
+    load = np.array(trainer.metrics()["expert_load"])
+    assert load.shape == (2, 4)
+    assert load.sum(1) == pytest.approx(1, abs=1e-3)
+    assert not trainer.settings.graph
+
+
+def test_after_a_gradient_that_is_not_finite_nothing_moves_again(device):
+    layer = xtrain.nn.Linear(4, 4)
+    optimizer = optim.AdamW(layer)
+    for value in (1, np.inf, 1):
+        before = layer.state_dict() | optimizer.state_dict()
+        optimizer.zero_grad()
+        layer(xtrain.tensor(np.full((2, 4), value, np.float32))).sum().backward()
+        optimizer.step()
+        if value != 1 or backend.to_numpy(optimizer.failed_at):
+            assert_same_bits(before, layer.state_dict() | optimizer.state_dict())
+    assert backend.to_numpy(optimizer.failed_at) == 2
