@@ -1,0 +1,7 @@
+"""What the course's notebooks call. lessons/README.md is the course's index."""
+
+from lessons._checking import check, yours
+from lessons._showing import experiment, recorded, show
+from lessons._training import losses, tiny_trainer
+
+__all__ = ["check", "experiment", "losses", "recorded", "show", "tiny_trainer", "yours"]

@@ -1,0 +1,43 @@
+"""The real trainer, at a size that a learner's own parts can drive in a second."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from xtrain.config import apply_overrides, config_from_dict
+from xtrain.data import Corpus, Split, Tokenizer
+from xtrain.trainer import Trainer
+
+_TINY = {
+    "data": {"path": "builtin:python", "tokenizer": "byte"},
+    "model": {"layers": 1, "heads": 2, "width": 32, "context": 16},
+    "optim": {"lr": 0.01, "min_lr": 0.001, "warmup": 5},
+    "train": {"steps": 100, "batch": 8, "accumulate": 1, "seed": 0, "eval_tokens": 2048},
+    "compute": {"device": "cpu"},
+}
+
+
+def tiny_trainer(*overrides: str, text: str = "", **parts: Any) -> Trainer:
+    """A `Trainer` on the CPU, for a one-layer model that reads Python's own source byte by byte.
+
+    `overrides` are as on the command line: "model.width=8". With `text`, it reads that instead, one
+    character a token. `parts` are the Trainer's own `model=`, `optimizer=` and `gemm=`.
+    """
+    config = config_from_dict(_TINY)
+    if text:
+        tokenizer = Tokenizer.from_characters(text)
+        config = apply_overrides(config, [f"model.vocab_size={tokenizer.vocab_size}"])
+        parts["corpus"] = Corpus(
+            tokenizer, Split(np.array(tokenizer.encode(text))), None, "", Path()
+        )
+    return Trainer(apply_overrides(config, overrides), **parts)
+
+
+def losses(trainer: Trainer, steps: int) -> list[float]:
+    """Take `steps` steps, and return the loss of each."""
+    found = []
+    for _ in range(steps):
+        trainer.step()
+        found.append(trainer.metrics()["loss"])
+    return found

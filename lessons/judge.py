@@ -1,0 +1,81 @@
+"""What checks are written with. A failure names the input, the index and the likely cause."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from xtrain import Tensor, backend
+
+__all__ = ["Wrong", "compare", "require", "simulate", "unwritten"]
+
+
+class Wrong(Exception):
+    """An answer is wrong. The message is for the learner."""
+
+
+def require(condition: Any, message: str) -> None:
+    if not condition:
+        raise Wrong(message)
+
+
+def compare(
+    found: Any,
+    expected: Any,
+    given: str,
+    causes: Mapping[str, Any] | None = None,
+    hint: str = "",
+    what: str = "the result",
+    tolerance: float = 1e-5,
+) -> None:
+    """Raise `Wrong` unless the two agree, to within `tolerance` times (1 + the expected size).
+
+    `given` describes the input, and follows the word "With". `causes` maps a mistake's description
+    to what that mistake would give, or to a function that says whether `found` shows it. The first
+    that fits is named; if none does, `hint` is.
+    """
+    require(found is not None, f"With {given}, {what} is None.\nLikely cause: a missing `return`.")
+    found, expected = _numbers(found), _numbers(expected)
+
+    def agree(other: np.ndarray) -> np.ndarray:
+        return np.isclose(found, other, rtol=tolerance, atol=tolerance, equal_nan=True)
+
+    def fits(sign: Any) -> bool:
+        if callable(sign):
+            return found.shape == expected.shape and bool(sign(found))
+        return _numbers(sign).shape == found.shape and bool(agree(_numbers(sign)).all())
+
+    if found.shape != expected.shape:
+        fact = f"{what} has shape {found.shape}, and should have shape {expected.shape}."
+    elif (right := agree(expected)).all():
+        return
+    else:
+        index = tuple(np.argwhere(~right)[0].tolist())
+        place = f" at {list(index)}" if index else ""
+        fact = f"{what}{place} is {found[index]:.6g}, and should be {expected[index]:.6g}."
+        if index:
+            fact += f" Wrong: {np.count_nonzero(~right)} of {right.size} elements."
+    cause = next((cause for cause, sign in (causes or {}).items() if fits(sign)), None)
+    advice = f"\nLikely cause: {cause}." if cause else f"\nHint: {hint}." if hint else ""
+    raise Wrong(f"With {given}, {fact}{advice}")
+
+
+def _numbers(values: Any) -> np.ndarray:
+    return np.asarray(values.numpy() if isinstance(values, Tensor) else values, np.float64)
+
+
+def unwritten(*shape: int) -> np.ndarray:
+    """An output full of NaN, so that an element which no thread writes stands out."""
+    return np.full(shape, np.nan, np.float32)
+
+
+def simulate(
+    kernel: Callable[..., None], grid: Any, block: Any, *args: Any, given: str, cause: str = ""
+) -> None:
+    """Launch a kernel. An index out of bounds becomes a `Wrong` that names the thread."""
+    try:
+        backend.launch(kernel, grid, block, *args)
+    except IndexError as error:
+        fact = str(error).replace("tid=", "thread ").replace("ctaid=", "of block ")
+        cause = cause or "no guard for the threads that lie past the edge"
+        raise Wrong(f"With {given}, {fact}.\nLikely cause: {cause}.") from None
