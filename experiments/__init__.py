@@ -80,13 +80,17 @@ def _read(path: Path) -> dict[str, Any]:
 
 
 def _origin(results: dict[str, Any]) -> str:
-    verb = "recorded" if results["recorded"] else "measured"
-    return f"{verb} on {results['machine']}, {results['size']} size"
+    verb = "Recorded" if results["recorded"] else "Measured"
+    text = f"{verb} on {results['machine']}, at {results['size']} size"
+    if model := results["settings"].get("model"):
+        batch = "" if "batches" in results["settings"] else ", batch {batch}"
+        text += (": layers {layers}, width {width}, context {context}" + batch).format(**model)
+    return text
 
 
 def summary(results: dict[str, Any]) -> str:
     """A few lines: where the results come from, the figures, and what was left out."""
-    lines = [f"{results['title']} ({_origin(results)})", *_module(results["name"]).report(results)]
+    lines = [results["title"], _origin(results), *_module(results["name"]).report(results)]
     return "\n".join(lines + [f"Left out: {note}" for note in results["left_out"]])
 
 

@@ -37,7 +37,7 @@ def page(title: str, origin: str, notes: list[str]) -> Iterator[Figure]:
     with matplotlib.rc_context(_STYLE):
         figure = _Figure(figsize=(10.5, 4.4), layout="constrained")
         figure.suptitle(title.rstrip("."), x=0.008, ha="left", fontsize=13, fontweight="bold")
-        footer = "\n".join([origin[0].upper() + origin[1:], *lines])
+        footer = "\n".join([origin, *lines])
         figure.supxlabel(footer, x=0.008, ha="left", fontsize=8.5, color="#50565e")
         yield figure
 
@@ -77,3 +77,23 @@ def speeds(axes: Any, runs: list[dict[str, Any]]) -> None:
     bars(axes, [run["label"] for run in runs], rates, texts, color=COLORS)
     axes.set(xlabel="tokens per second", title="Training speed")
     axes.xaxis.set_major_formatter(matplotlib.ticker.EngFormatter(sep=""))
+
+
+def comparison(figure: Figure, runs: list[dict[str, Any]]) -> None:
+    left, right = figure.subplots(1, 2)
+    speeds(left, runs)
+    curves(right, runs)
+
+
+def scores(axes: Any, run: dict[str, Any], against: str) -> None:
+    """One run of `lab.learn`, against "step" or "seconds". The untrained start is left off."""
+    points = [(line[against], line["val_bits_per_byte"]) for line in run["lines"][1:]]
+    axes.plot(*zip(*points, strict=True), "o-", ms=3, label=run["label"])
+    axes.set(xlabel=against, ylabel="bits per byte", title="On held-out text")
+    axes.legend()
+
+
+def plain_ticks(axes: Any, values: Sequence[int]) -> None:
+    """On a logarithmic x axis, mark just the values that were measured."""
+    axes.set_xticks(values, [f"{value:,}" for value in values])
+    axes.set_xticks([], minor=True)

@@ -1,8 +1,10 @@
 """What the experiments share: the machine, the models, checking, and the stopwatch."""
 
+import gc
 import os
 import platform
 import statistics
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -20,6 +22,7 @@ Json = dict[str, Any]
 TINY = {"layers": 1, "heads": 1, "width": 64, "context": 16, "batch": 2}
 SMALL = {"layers": 2, "heads": 2, "width": 128, "context": 64, "batch": 16}
 LARGE = {"layers": 6, "heads": 6, "width": 384, "context": 256, "batch": 64}
+ROUNDS = 5  # of timing
 
 
 # ---- The machine ----
@@ -44,9 +47,15 @@ def machine() -> str:
     return found.name if found else f"a CPU ({platform.machine()}, {os.cpu_count()} cores)"
 
 
+def named(*, precision: str, gemm: str, attention: str, fused: bool, graph: bool) -> Json:
+    """`[compute]` settings with none left out, so that no later phase's gain hides in a default."""
+    switches = {"gemm": gemm, "attention": attention, "fused": fused, "graph": graph}
+    return {"device": "cuda", "precision": precision} | switches | {"tuning": ""}
+
+
 def nearest(compute: Json) -> Json:
     """These `[compute]` settings, stepped down to what this machine has. Results record them."""
-    compute = {"device": "cuda", "tuning": ""} | compute
+    compute = dict(compute)
     if not has_bf16():
         compute["precision"] = "fp32"
         compute["attention"] = "loop" if compute["attention"] == "loop" else "batched"
@@ -70,7 +79,7 @@ def check(what: str, found: Any, expected: Any, tolerance: float) -> float:
     return error
 
 
-def seconds(work: Callable[[], Any], rounds: int = 5) -> float:
+def seconds(work: Callable[[], Any]) -> float:
     """The median time of one call to `work`, which has been run before.
 
     A GPU works behind Python's back, so the device's own clock is read, around bursts of calls.
@@ -86,18 +95,18 @@ def seconds(work: Callable[[], Any], rounds: int = 5) -> float:
     if once > 0.5:  # long enough to trust, and too long to repeat
         return once
     calls = int(np.clip(0.02 / once, 1, 50))
-    return statistics.median(burst(calls) for _ in range(rounds))
+    return statistics.median(burst(calls) for _ in range(ROUNDS))
 
 
 # ---- Training ----
 
 
 def config(compute: Json, model: Json, steps: int, **optim: Any) -> Config:
-    """`model` holds `[model]` keys and the batch. The schedule is cut to fit `steps`."""
-    shape = {key: value for key, value in model.items() if key != "batch"}
+    """`model` holds `[model]` keys, the batch, and perhaps a tokenizer."""
+    shape = {key: value for key, value in model.items() if key not in ("batch", "tokenizer")}
     return config_from_dict(
         {
-            "data": {"path": "builtin:python", "tokenizer": "byte"},
+            "data": {"path": "builtin:python", "tokenizer": model.get("tokenizer", "byte")},
             "model": shape,
             "optim": {"warmup": steps // 5} | optim,
             "train": {
@@ -110,6 +119,26 @@ def config(compute: Json, model: Json, steps: int, **optim: Any) -> Config:
             "compute": compute,
         }
     )
+
+
+def trainer(config: Config, **parts: Any) -> Trainer:
+    if card():
+        gc.collect()  # the last trainer's arrays go back to the pool
+    return Trainer(config, **parts)
+
+
+def learn(trainer: Trainer, looks: int) -> list[Json]:
+    """Train to the end, pausing `looks` times to evaluate. `seconds` counts training alone, and
+    leaves out the first two steps, which compile kernels and capture the graph."""
+    steps, lines, spent = trainer.config.train.steps, [], 0.0
+    for stop in [2, *sorted({max(3, steps * (i + 1) // looks) for i in range(looks)})]:
+        began = time.perf_counter()
+        while trainer.steps < stop:
+            trainer.step()
+        line = trainer.metrics()  # waits for the device
+        spent += (time.perf_counter() - began) * bool(lines)
+        lines.append(line | trainer.evaluate() | {"seconds": spent})
+    return lines
 
 
 def curve(trainer: Trainer, steps: int) -> Json:
@@ -133,26 +162,29 @@ def check_curve(run: Json, reference: Json) -> float:
 
 
 def compare(variants: dict[str, Json], model: Json, steps: int) -> list[Json]:
-    """Train one model from one seed under each `[compute]`. Check it against the first; time it."""
+    """Train one model from one seed under each `[compute]`. Check it against the first; time it.
+
+    A `gemm` may be a function of your own.
+    """
     runs: list[Json] = []
     for label, compute in variants.items():
-        trainer = Trainer(config(compute, model, steps))
-        runs.append(run := {"label": label, "compute": compute} | curve(trainer, steps))
+        own = compute["gemm"] if callable(compute["gemm"]) else None
+        ours = trainer(
+            config(compute | {"gemm": "auto"} if own else compute, model, steps), gemm=own
+        )
+        run = {"label": label, "compute": compute | {"gemm": own.__name__} if own else compute}
+        runs.append(run := run | curve(ours, steps))
         run["gap"] = check_curve(run, runs[0])
-        run |= speed(model, trainer.step)
+        run |= speed(model, seconds(ours.step))
     return runs
 
 
-def speed(model: Json, step: Callable[[], Any]) -> Json:
-    taken = seconds(step)
-    return {"ms": 1e3 * taken, "tokens_per_s": model["batch"] * model["context"] / taken}
+def speed(model: Json, step_seconds: float) -> Json:
+    tokens = model["batch"] * model["context"]
+    return {"ms": 1e3 * step_seconds, "tokens_per_s": tokens / step_seconds}
 
 
 # ---- Reporting ----
-
-
-def describe(model: Json) -> str:
-    return "{layers} layers, width {width}, batch {batch} x {context} tokens".format(**model)
 
 
 def table(rows: list[Json], **columns: str) -> list[str]:

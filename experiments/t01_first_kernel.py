@@ -13,7 +13,7 @@ from experiments import drawing, lab
 from experiments.__main__ import main
 from xtrain import backend
 
-COMPUTE = dict(precision="fp32", gemm="cublas", attention="batched", fused=False, graph=False)
+COMPUTE = lab.named(precision="fp32", gemm="cublas", attention="batched", fused=False, graph=False)
 SIZES = {
     "smoke": {"powers": [8, 10, 12]},
     "quick": {"powers": [8, 10, 12, 14, 16, 18, 20, 22, 24]},

@@ -1,0 +1,59 @@
+"""T10: what does it cost to do attention one head at a time?
+
+The arithmetic is the same either way. But the loop asks for two small products for every head of
+every sequence, and each request costs Python more than it costs the device.
+"""
+
+from unittest import mock
+
+from experiments import drawing, lab
+from experiments.__main__ import main
+from xtrain import backend
+
+COMPUTE = lab.named(precision="fp32", gemm="cublas", attention="batched", fused=False, graph=False)
+SIZES = {
+    "smoke": {"model": lab.TINY, "steps": 2},
+    "quick": {"model": lab.SMALL | {"heads": 8, "context": 32, "batch": 32}, "steps": 20},
+    "full": {"model": lab.LARGE | {"batch": 16}, "steps": 10},
+}
+
+
+def count_products(config):
+    """How many times one step asks for a matrix product."""
+    count, matmul = 0, backend.matmul
+
+    def counted(*args, **options):
+        nonlocal count
+        count += 1
+        return matmul(*args, **options)
+
+    with mock.patch.object(backend, "matmul", counted):
+        lab.trainer(config).step()
+    return count
+
+
+def measure(compute, model, steps):
+    runs = lab.compare(
+        {kind: compute | {"attention": kind} for kind in ("loop", "batched")}, model, steps
+    )
+    for run in runs:
+        run["products"] = count_products(lab.config(run["compute"], model, steps))
+    return {"runs": runs}
+
+
+def report(results):
+    counts = " and ".join(f"{run['products']:,} ({run['label']})" for run in results["runs"])
+    return [*lab.comparison(results["runs"]), f"Calls for a product in one step: {counts}."]
+
+
+def draw(results, figure):
+    runs, (left, middle, right) = results["runs"], figure.subplots(1, 3)
+    labels, counts = [run["label"] for run in runs], [run["products"] for run in runs]
+    drawing.bars(left, labels, counts, "{:,}", color=drawing.COLORS)
+    left.set(xlabel="calls", title="Matrix products in one step")
+    drawing.speeds(middle, runs)
+    drawing.curves(right, runs)
+
+
+if __name__ == "__main__":
+    main("t10")
