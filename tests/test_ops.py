@@ -172,6 +172,18 @@ def test_bias_gelu(width, fused, dtype):
 
 @both_types
 @both_ways
+@pytest.mark.parametrize("rows, width, hidden", [(1, 16, 64), (7, 33, 132), (64, 64, 256)])
+def test_gelu_mlp(rows, width, hidden, fused, dtype):
+    def theirs(x, up, up_bias, down, down_bias):
+        return F.linear(F.gelu(F.linear(x, up, up_bias), approximate="tanh"), down, down_bias)
+
+    shapes = [(1, rows, width), (hidden, width), (hidden,), (width, hidden), (width,)]
+    with switched(fused=fused):
+        check(shapes, ops.gelu_mlp, theirs, dtype, ops=2, masters=(1, 2, 3, 4))
+
+
+@both_types
+@both_ways
 def test_swiglu(fused, dtype):
     with switched(fused=fused):
         check([(2, 3, 32)], ops.swiglu, lambda x: F.silu(x[..., :16]) * x[..., 16:], dtype, ops=2)

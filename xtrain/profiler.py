@@ -18,7 +18,8 @@ from xtrain.trainer import Trainer
 
 __all__ = ["Entry", "ceilings", "profile", "profile_table"]
 
-PRIMITIVES = """elementwise deposit reduce matmul matmul_groups take_rows add_rows softmax softmax_backward
+PRIMITIVES = """elementwise deposit reduce matmul matmul_groups
+matmul_gelu matmul_gelu_backward take_rows add_rows softmax softmax_backward
 dropout norm norm_backward bias_gelu_backward cross_entropy flash_attention flash_attention_backward
 launch""".split()  # noqa: SIM905
 
@@ -49,7 +50,7 @@ def _bytes(name: str, args: Any, result: Any) -> int:
 
 
 def _flops(name: str, args: Any, result: Any) -> float:
-    if name in ("matmul", "matmul_groups"):
+    if name.startswith("matmul"):
         return sum(
             2 * a.size * b.shape[-1]
             for a, b in zip(_arrays(args[0]), _arrays(args[1]), strict=True)

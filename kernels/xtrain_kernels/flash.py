@@ -20,8 +20,17 @@ from xtrain_kernels.compiler import Kernel, kernel
 from xtrain_kernels.dropout import drop, row_keys
 from xtrain_kernels.registers import inline, join, when
 from xtrain_kernels.tiles import SIZE, THREADS, across_row, by_column, by_row, own_share
-from xtrain_kernels.vectors import INFINITY, LOG2_E, full, load, log, maximum, quotient, where
-from xtrain_kernels.vectors import store_words
+from xtrain_kernels.vectors import (
+    INFINITY,
+    LOG2_E,
+    full,
+    load,
+    log,
+    maximum,
+    quotient,
+    store_words,
+    where,
+)
 
 NOTES = 3 * SIZE
 # The grid is (GROUP, tiles, groups of heads). The longest jobs of a group start first, and a group

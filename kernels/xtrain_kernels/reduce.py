@@ -32,17 +32,27 @@ def reduce_columns(kind: str, squares: bool, vector: int, lanes: int) -> Kernel:
     """x (outer, rows, columns) to out (outer, shares, columns). The grid is (groups, shares)."""
     neutral = -INFINITY if kind == "max" else 0.0
 
-    @kernel(THREADS, block_reduction_bytes(THREADS, vector, lanes))
+    @inline
+    def term(x: Any, at: Any) -> Any:
+        value = load(x, at, vector)
+        return value * value if squares else value
+
+    @kernel(THREADS, block_reduction_bytes(THREADS, vector, lanes), resident=4)
     def run(x: Any, out: Any, rows: int, columns: int, groups: int, add: bool) -> None:
         outer, share, shares = quotient(cuda.blockIdx.x, groups), cuda.blockIdx.y, cuda.gridDim.y
         column = ((cuda.blockIdx.x - outer * groups) * lanes + cuda.threadIdx.x % lanes) * vector
         depth = THREADS // lanes  # rows that the block reads at once
+        at = (outer * rows + share * depth + cuda.threadIdx.x // lanes) * columns + column
+        end, step = (outer + 1) * rows * columns, shares * depth * columns
 
         total = full(vector, neutral)
         if column < columns:
-            for row in range(share * depth + cuda.threadIdx.x // lanes, rows, shares * depth):
-                value = load(x, (outer * rows + row) * columns + column, vector)
-                total = combine(kind, total, value * value if squares else value)
+            while at + 3 * step < end:  # with one load in flight per thread, the bus would idle
+                first = combine(kind, term(x, at), term(x, at + step))
+                second = combine(kind, term(x, at + 2 * step), term(x, at + 3 * step))
+                total, at = combine(kind, total, combine(kind, first, second)), at + 4 * step
+            while at < end:
+                total, at = combine(kind, total, term(x, at)), at + step
         total = across_block(kind, total, THREADS, lanes)
 
         if cuda.threadIdx.x < lanes and column < columns:

@@ -80,7 +80,8 @@ def softmax_backward(vector: int) -> Kernel:
 def cross_entropy(vector: int, threads: int) -> Kernel:
     """A block per row. `grad` may be `logits` itself, or None when only the losses are wanted."""
 
-    @kernel(threads, block_reduction_bytes(threads, 1))
+    # Two blocks to a multiprocessor, so that one reads while the other writes.
+    @kernel(threads, block_reduction_bytes(threads, 1), resident=2)
     def run(
         logits: Any, targets: Any, count: Any, losses: Any, grad: Any, width: int, vocab: int
     ) -> None:

@@ -23,6 +23,9 @@ def gemm_bound(a, b, dtype, out_dtype=None, *, alpha=1.0, beta=0.0, c=None, tf32
     if tf32:
         relative += 2 * 2.0**-10  # each factor is cut to ten fraction bits
     error = relative * magnitude
+    if beta and np.dtype(out_dtype).itemsize == 2:
+        # Some kernels round the product to the output's type first, and then add beta c.
+        error = error + roundoff(out_dtype) * (np.abs(alpha * (a @ b)) + error)
     result = np.abs(alpha * (a @ b) + start) + error
     return (
         error + roundoff(out_dtype) * result + float(ml_dtypes.finfo(out_dtype).smallest_subnormal)

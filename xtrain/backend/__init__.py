@@ -125,6 +125,20 @@ def matmul_groups(a: list[Array], b: list[Array], out: list[Array], beta: float 
             matmul(*operands, beta=beta)
 
 
+def matmul_gelu(a: Array, b: Array, bias: Array) -> tuple[Array, Array]:
+    """a @ b + bias, and its GELU, from one cuBLASLt kernel. Only where `current().epilogues`."""
+    before, after = (_device().empty((a.shape[0], b.shape[1]), a.dtype) for _ in range(2))
+    _package("cuda.products").gemm_gelu(a, b, bias, before, after)
+    return before, after
+
+
+def matmul_gelu_backward(a: Array, b: Array, before: Array) -> Array:
+    """(a @ b) times GELU's slope at `before`, likewise."""
+    out = _device().empty(before.shape, before.dtype)
+    _package("cuda.products").gemm_gelu_backward(a, b, before, out)
+    return out
+
+
 def arange(count: int) -> Array:
     """0, 1, 2, ... in float32. Made once and shared, so never write to it."""
     return _arange(_device(), 1 << max(count - 1, 1).bit_length())[:count]

@@ -13,14 +13,16 @@ _CUBIC = _LINEAR * 0.044715
 
 
 def _gate(x: Any, square: Any) -> Any:
-    """How much of x gets through: (1 + tanh(√(2/π) (x + 0.044715 x³))) / 2."""
-    inner = square * _CUBIC
-    inner += _LINEAR
-    inner *= x
-    gate = np.tanh(inner)
+    """How much of x gets through: (1 + tanh(u)) / 2, with u = √(2/π) (x + 0.044715 x³).
+
+    That equals 1 / (1 + exp(-2u)), and NumPy's exp is several times faster than its tanh.
+    """
+    gate = square * (-2 * _CUBIC)
+    gate -= 2 * _LINEAR
+    gate *= x
+    gate = np.exp(gate)
     gate += 1
-    gate *= 0.5
-    return gate
+    return 1 / gate
 
 
 def gelu(x: Any) -> Any:

@@ -35,6 +35,11 @@ class Settings:
         """What matrix products take and give. Master weights and sums stay float32."""
         return bfloat16 if self.precision == "bf16" else float32
 
+    @property
+    def epilogues(self) -> bool:
+        """Whether GELU rides on the end of a cuBLASLt product, whose tanh is only good for bf16."""
+        return self.fused and self.gemm == "cublas" and self.precision == "bf16"
+
     def attention_for(self, head_size: int, dropout: bool) -> str:
         if self.attention != "auto":
             if obstacle := self._obstacle(self.attention, head_size, dropout):

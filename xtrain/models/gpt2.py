@@ -17,8 +17,8 @@ class MLP(nn.Module):
         self.down = nn.Linear(hidden_width(config), config.width, config.bias, residual_std(config))
 
     def forward(self, x: Tensor) -> Tensor:
-        hidden = ops.bias_gelu(ops.linear(x, self.up.weight), self.up.bias)  # (B, T, 4C)
-        return self.down(hidden)  # (B, T, C)
+        """(B, T, C) up to (B, T, 4C), through GELU, and down again."""
+        return ops.gelu_mlp(x, self.up.weight, self.up.bias, self.down.weight, self.down.bias)
 
 
 class GPT2(Transformer):

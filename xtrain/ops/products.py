@@ -28,23 +28,27 @@ def autocast(*tensors: Any) -> list[Any]:
 
 class Linear(Op):
     def forward(self, x: Array, weight: Array, bias: Array) -> Array:
-        self.x, self.weight = x.reshape(math.prod(x.shape[:-1]), x.shape[-1]), weight
+        self.x, self.weight = as_rows(x), weight  # (N, in), (out, in)
         return backend.matmul(self.x, weight.T, bias=bias).reshape(*x.shape[:-1], weight.shape[0])
 
     def backward(self, grad: Array) -> Any:
-        dy = grad.reshape(self.x.shape[0], self.weight.shape[0])  # (N, out)
-        dx = dweight = dbias = None
+        dy, dweight, dbias = as_rows(grad), None, None  # (N, out)
         if self.needs_grad(2):
             dbias = backend.reduce("sum", dy, (0,), self.destination(2))
         if self.needs_grad(1):
             dweight, add = self.destination(1)
             backend.matmul(dy.T, self.x, dweight, beta=add)  # (out, N) @ (N, in)
-        if self.needs_grad(0):
-            dx, add = self.destination(0)
-            backend.matmul(
-                dy, self.weight, dx.reshape(self.x.shape), beta=add
-            )  # (N, out) @ (out, in)
-        return dx, dweight, dbias
+        return self.input_gradient(dy) if self.needs_grad(0) else None, dweight, dbias
+
+    def input_gradient(self, dy: Array) -> Array:
+        dx, add = self.destination(0)
+        backend.matmul(dy, self.weight, as_rows(dx), beta=add)  # (N, out) @ (out, in)
+        return dx
+
+
+def as_rows(x: Any) -> Any:
+    """(..., C) as (N, C)."""
+    return x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
 
 
 def _product_like(operand: Array, left: Array, right: Array) -> Array:
@@ -117,8 +121,7 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
         return matmul(a[None], b)[..., 0, :]
     a, b = autocast(a, b)
     if b.ndim == 2:
-        rows = a.reshape(math.prod(a.shape[:-1]), a.shape[-1])
-        return MatMul.apply(rows, b).reshape(*a.shape[:-1], b.shape[1])
+        return MatMul.apply(as_rows(a), b).reshape(*a.shape[:-1], b.shape[1])
     batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
     y = MatMul.apply(_as_stack(a, batch), _as_stack(b, batch))
     return y.reshape(*batch, *y.shape[1:])

@@ -9,7 +9,7 @@ from xtrain.backend.types import Array, Destination, float32, int32
 from xtrain_kernels import reduce as reduce_kernels
 from xtrain_kernels import rows as row_kernels
 
-FULL_GRID = 1024  # blocks that fill any card. A constant, so the order of a sum is the same on all
+FULL_GRID = 512  # blocks that fill any card. A constant, so the order of a sum is the same on all
 
 
 def vector_for(length: int, *arrays: Array) -> int:

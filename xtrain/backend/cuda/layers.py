@@ -104,7 +104,7 @@ def bias_gelu_backward(dy: Array, x: Array, bias: Array, dbias: Destination) -> 
     dy, x, dx, (rows, columns) = packed(dy), packed(x), empty(x.shape, x.dtype), _rows(x)
     vector = vector_for(columns, dy, x)
     groups = -(-columns // (32 * vector))
-    shares = max(1, min(2 * FULL_GRID // groups, rows // 32))
+    shares = max(1, min(4 * FULL_GRID // groups, rows // 32))
     partial = empty((shares, columns), float32)
     kernel = reduce_kernels.bias_gelu_backward(vector, x.dtype == bfloat16)
     run(kernel, (groups, shares), dy, x, packed(bias), dx, partial, rows, columns)

@@ -8,8 +8,9 @@ from pathlib import Path
 import msgspec
 
 from xtrain import blas
-from xtrain.backend import probe
+from xtrain.backend import formulas, probe
 from xtrain.backend.cuda import driver
+from xtrain.backend.cuda.arrays import packed
 from xtrain.backend.cuda.formulas import apply_formula
 from xtrain.backend.settings import current
 from xtrain.backend.types import Array, float32
@@ -39,12 +40,32 @@ def gemm(a: Array, b: Array, out: Array, alpha: float, beta: float, bias: Array)
     fusable = bias is None or (
         bias.dtype == out.dtype and bias.is_contiguous() and bias.ptr % 16 == 0
     )
-    if a.ndim == 2 and fusable and (plan := _plan(a, b, out, bias is not None)):
+    if a.ndim == 2 and fusable and (plan := _plan(a, b, out, None if bias is None else "bias")):
         plan.execute(a, b, out, alpha, beta, bias=bias)
         return
     (blas.gemm if a.ndim == 2 else blas.gemm_strided_batched)(a, b, out, alpha, beta, tf32=_tf32(a))
     if bias is not None:
         apply_formula(lambda x, bias: x + bias, [out, bias], [out], None)
+
+
+def gemm_gelu(a: Array, b: Array, bias: Array, before: Array, out: Array) -> None:
+    """before = a @ b + bias and out = gelu(before), both written while the product is in registers."""
+    a, b, bias = _as_operand(a), _as_operand(b), packed(bias)
+    if plan := _plan(a, b, out, "gelu_aux" if bias is None else "gelu_aux_bias"):
+        plan.execute(a, b, out, bias=bias, aux=before)
+    else:
+        gemm(a, b, before, 1, 0, bias)
+        apply_formula(formulas.gelu, [before], [out], None)
+
+
+def gemm_gelu_backward(a: Array, b: Array, before: Array, out: Array) -> None:
+    """out = (a @ b) * gelu'(before), the same way."""
+    a, b = _as_operand(a), _as_operand(b)
+    if plan := _plan(a, b, out, "dgelu"):
+        plan.execute(a, b, out, aux=before)
+    else:
+        gemm(a, b, out, 1, 0, None)
+        apply_formula(formulas.gelu_backward, [out, before], [out], None)
 
 
 def gemm_groups(a: list[Array], b: list[Array], out: list[Array], beta: float) -> None:
@@ -58,13 +79,13 @@ def gemm_groups(a: list[Array], b: list[Array], out: list[Array], beta: float) -
             blas.gemm(*operands, 1.0, beta, tf32=_tf32(a[0]))
 
 
-def _plan(a: Array, b: Array, out: Array, bias: bool) -> blas.MatmulPlan | None:
+def _plan(a: Array, b: Array, out: Array, epilogue: str | None) -> blas.MatmulPlan | None:
     layouts = [(x.shape, x.strides, x.dtype.char) for x in (a, b, out)]
-    problem = (*layouts, math.gcd(256, a.ptr, b.ptr, out.ptr), bias, _tf32(a))
+    problem = (*layouts, math.gcd(256, a.ptr, b.ptr, out.ptr), epilogue, _tf32(a))
     key = (problem, current().tuning)
     if key not in _plans:
         try:
-            _plans[key] = _make_plan(a, b, out, "bias" if bias else None, str(problem))
+            _plans[key] = _make_plan(a, b, out, epilogue, str(problem))
         except blas.NoAlgorithmError:  # an empty or oddly laid out product: plain cuBLAS has it
             _plans[key] = None
     return _plans[key]
