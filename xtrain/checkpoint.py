@@ -4,17 +4,28 @@ import dataclasses
 import json
 import zlib
 from pathlib import Path
+from typing import Annotated, Any, Literal
 
+import msgspec
 import numpy as np
 import safetensors
 import safetensors.numpy
 
+from xtrain import footprint
 from xtrain.config import Config, config_from_dict, config_to_dict
 from xtrain.data import Tokenizer
 from xtrain.errors import XtrainError
 from xtrain.files import replace_atomically
 
 FORMAT_VERSION = 1
+_Amount = Annotated[float, msgspec.Meta(ge=0)]
+# The entries of the metadata that are JSON, and what each must be.
+_FACTS: dict[str, Any] = {
+    "step": Annotated[int, msgspec.Meta(ge=0, le=10**9)],
+    "seconds": _Amount,
+    "val_loss": float | None,
+    "own": list[Literal["model", "optimizer", "corpus"]],
+}
 
 
 @dataclasses.dataclass
@@ -27,10 +38,13 @@ class Checkpoint:
     corpus: str = ""  # the fingerprint of the tokens trained on
     seconds: float = 0.0
     val_loss: float | None = None
+    own: list[str] = dataclasses.field(default_factory=list)  # parts that `config` does not make
 
 
-def _checksum(tensors: dict[str, np.ndarray]) -> str:
+def checksum(metadata: dict[str, str], tensors: dict[str, np.ndarray]) -> str:
     total = 0
+    for key in sorted(metadata.keys() - {"crc32"}):
+        total = zlib.crc32((key + metadata[key]).encode(), total)
     for name in sorted(tensors):
         total = zlib.crc32(np.ascontiguousarray(tensors[name]).data, total)
     return f"{total:08x}"
@@ -41,57 +55,81 @@ def save(path: Path, checkpoint: Checkpoint) -> None:
     tensors |= {f"optim.{name}": x for name, x in checkpoint.optimizer.items()}
     if not all(np.isfinite(x).all() for x in tensors.values()):
         raise XtrainError(
-            f"training diverged at step {checkpoint.step}: the weights are not finite. Try a lower optim.lr"
+            f"training diverged at step {checkpoint.step}: the weights are not finite. "
+            "Try a lower optim.lr"
         )
-    metadata = {
+    metadata = {key: json.dumps(getattr(checkpoint, key)) for key in _FACTS} | {
         "format_version": str(FORMAT_VERSION),
-        "step": str(checkpoint.step),
         "config": json.dumps(config_to_dict(checkpoint.config)),
         "tokenizer": checkpoint.tokenizer.to_json(),
         "corpus": checkpoint.corpus,
-        "seconds": json.dumps(checkpoint.seconds),
-        "val_loss": json.dumps(checkpoint.val_loss),
-        "crc32": _checksum(tensors),
     }
+    metadata["crc32"] = checksum(metadata, tensors)
     try:
         with replace_atomically(path) as temporary:
             safetensors.numpy.save_file(tensors, temporary, metadata)
     except (OSError, safetensors.SafetensorError) as error:
-        raise XtrainError(f"cannot write {path}: {error}. Any earlier one is untouched") from None
+        raise XtrainError(f"cannot write {path}: {error}") from None
 
 
-def load(path: Path) -> Checkpoint:
+def load(path: Path, own_model: bool = False) -> Checkpoint:
+    """With `own_model`, the caller will build the model, and the weights need not be of ours."""
     try:
-        with safetensors.safe_open(path, "numpy") as file:
-            metadata = file.metadata() or {}
-            if "format_version" not in metadata:
-                raise XtrainError("it is not an xtrain checkpoint")
-            if (version := int(metadata["format_version"])) > FORMAT_VERSION:
-                raise XtrainError(
-                    f"it has format version {version}, and this xtrain reads up to {FORMAT_VERSION}. Upgrade xtrain"
-                )
-            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-        if _checksum(tensors) != metadata["crc32"]:
-            raise ValueError("its checksum does not match")
+        metadata, tensors = _read(path)
 
         def part(prefix: str) -> dict[str, np.ndarray]:
-            return {
-                name.removeprefix(prefix): x
-                for name, x in tensors.items()
-                if name.startswith(prefix)
-            }
+            return {k.removeprefix(prefix): x for k, x in tensors.items() if k.startswith(prefix)}
 
-        return Checkpoint(
-            config_from_dict(json.loads(metadata["config"])),
-            Tokenizer.from_json(metadata["tokenizer"]),
-            int(metadata["step"]),
-            part("model."),
-            part("optim."),
-            metadata["corpus"],
-            float(metadata["seconds"]),
-            json.loads(metadata["val_loss"]),
+        found = Checkpoint(
+            config=config_from_dict(json.loads(metadata["config"])),
+            tokenizer=Tokenizer.from_json(metadata["tokenizer"]),
+            weights=part("model."),
+            optimizer=part("optim."),
+            corpus=metadata["corpus"],
+            **{key: msgspec.json.decode(metadata[key], type=kind) for key, kind in _FACTS.items()},
         )
-    except XtrainError as error:
+        _check_sizes(found, own_model)
+        return found
+    except (XtrainError, OSError) as error:
         raise XtrainError(f"cannot use {path}: {error}") from None
-    except (safetensors.SafetensorError, ValueError, KeyError, TypeError) as error:
-        raise XtrainError(f"{path} is damaged: {error}") from None
+    except KeyError as error:
+        raise XtrainError(f"{path} is damaged: its metadata has no {error}") from None
+    except (safetensors.SafetensorError, msgspec.MsgspecError, ValueError, RecursionError) as error:
+        raise XtrainError(f"{path} is damaged: {str(error)[:200]}") from None
+
+
+def _read(path: Path) -> tuple[dict[str, str], dict[str, np.ndarray]]:
+    with safetensors.safe_open(path, "numpy") as file:
+        metadata, names = file.metadata() or {}, file.keys()
+        if "format_version" not in metadata:
+            raise XtrainError("it is not an xtrain checkpoint")
+        if (version := int(metadata["format_version"])) > FORMAT_VERSION:
+            raise XtrainError(
+                f"it has format version {version}, and this xtrain reads up to {FORMAT_VERSION}. "
+                "Upgrade xtrain"
+            )
+        if any(file.get_slice(name).get_dtype() != "F32" for name in names):
+            raise ValueError("a tensor is not float32")
+        tensors = {name: file.get_tensor(name) for name in names}
+    if checksum(metadata, tensors) != metadata["crc32"]:
+        raise ValueError("its checksum does not match")
+    return metadata, tensors
+
+
+def _check_sizes(found: Checkpoint, own_model: bool) -> None:
+    """Without this, a small file could describe a model that takes any amount of memory."""
+    model, held = found.config.model, sum(x.size for x in found.weights.values())
+    if found.tokenizer.vocab_size > model.vocab_size:
+        raise XtrainError(
+            f"its tokenizer has {found.tokenizer.vocab_size:,} tokens, "
+            f"and its model only {model.vocab_size:,}"
+        )
+    if "model" not in found.own and footprint.weight_count(model) > held:
+        raise ValueError(
+            f"it describes {footprint.weight_count(model):,} weights, and holds {held:,}"
+        )
+    if "model" in found.own and not own_model:
+        raise XtrainError(
+            "it holds a custom model, which only its own code can build. "
+            "In Python, train(folder, model=...) returns a trainer with these weights"
+        )

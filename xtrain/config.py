@@ -159,6 +159,7 @@ class ComputeConfig(Section, kw_only=True):
     fused: _Auto | bool = "auto"
     graph: _Auto | bool = "auto"
     tuning: _Path = ""
+    all_reduce: Literal["auto", "mpi", "nccl"] = "auto"
 
 
 class RunConfig(Section, kw_only=True):

@@ -1,7 +1,9 @@
 """How much memory a run will need, worked out before any of it is asked for."""
 
+from msgspec.structs import replace
+
 from xtrain import backend
-from xtrain.config import Config, ModelConfig
+from xtrain.config import Config, ModelConfig, TrainConfig
 from xtrain.errors import XtrainError
 from xtrain.models import gpt2, llama
 
@@ -23,7 +25,7 @@ def _qkv_width(model: ModelConfig) -> int:
 def weight_count(model: ModelConfig) -> int:
     """The elements of the matrices, beside which norms and biases are nothing."""
     layer = _qkv_width(model) + model.width + sum(_hidden(model)) * max(model.experts, 1)
-    tables = model.vocab_size * (1 if model.tied else 2) + model.longest
+    tables = model.vocab_size * (1 if model.tied else 2) + model.longest * (model.family == "gpt2")
     return model.width * (model.layers * layer + tables)
 
 
@@ -43,28 +45,33 @@ def bytes_per_token(model: ModelConfig) -> int:
 
 def expected_bytes(config: Config, rows: int) -> int:
     """For pieces of `rows` sequences. A weight brings its gradient and two averages."""
-    per_weight = 4 * 4 + (2 if backend.current().precision == "bf16" else 0)
-    return weight_count(config.model) * per_weight + rows * config.model.context * bytes_per_token(
-        config.model
-    )
+    model, settings = config.model, backend.current()
+    per_weight = 4 * 4 + (2 if settings.precision == "bf16" else 0)
+    work = rows * model.context * bytes_per_token(model)
+    if settings.device == "cpu":  # between steps, a save copies the weights and both averages
+        work = max(work, 3 * 4 * weight_count(model))
+    batch = 2 * 4 * config.train.batch * model.context * (4 if settings.device == "cpu" else 1)
+    return weight_count(model) * per_weight + work + batch
 
 
-def pieces_that_fit(config: Config, rows: int) -> int:
+def pieces_that_fit(config: Config, rows: int, free: int) -> int:
     """Into how many pieces to cut `rows` sequences: `train.accumulate`, or the fewest that fit."""
-    free, asked = backend.free_memory(), config.train.accumulate
-    choices = (
-        [n for n in range(1, rows + 1) if rows % n == 0] if asked == "auto" else [min(asked, rows)]
-    )
-    for count in choices:
-        if (needed := expected_bytes(config, -(-rows // count))) <= free * HEADROOM:
+    asked, room = config.train.accumulate, free * HEADROOM
+    # Equal pieces use the same blocks of the pool, where two sizes would need two sets.
+    divisors = (n for n in range(1, rows + 1) if rows % n == 0)
+    for count in divisors if asked == "auto" else [min(asked, rows)]:
+        if (needed := expected_bytes(config, -(-rows // count))) <= room:
             return count
-    if expected_bytes(config, 1) <= free * HEADROOM:
+    if expected_bytes(config, 1) <= room:
         remedy = 'Raise train.accumulate, or set it to "auto"'
-    elif expected_bytes(config, 0) <= free * HEADROOM:
+    elif expected_bytes(replace(config, train=TrainConfig(batch=1)), 1) <= room:
+        remedy = "Lower train.batch"
+    elif expected_bytes(replace(config, train=TrainConfig(batch=1)), 0) <= room:
         remedy = "Lower model.context"
     else:
         remedy = "Lower model.width or model.layers"
     where = "GPU" if backend.current().device == "cuda" else "machine"
     raise XtrainError(
-        f"this run needs about {needed / GIB:,.1f} GiB of memory, and the {where} has {free / GIB:,.1f} GiB free. {remedy}"
+        f"this run needs about {needed / GIB:,.1f} GiB of memory, "
+        f"and the {where} has {free / GIB:,.1f} GiB free for it. {remedy}"
     )

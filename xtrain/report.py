@@ -1,24 +1,34 @@
 """What a run shows while it goes: its plan, a progress bar, samples, and the loss plot."""
 
 import contextlib
+import io
+import os
 import shlex
+import subprocess
 import sys
 import time
+from pathlib import Path
 from typing import Any
 
 from tqdm import tqdm
 
-from xtrain import backend, footprint
-from xtrain.errors import XtrainError
-from xtrain.files import replace_atomically
+from xtrain import backend, folder, footprint, parallel
 from xtrain.generate import generate
-from xtrain.run import PLOT, Run
+from xtrain.run import Run
 from xtrain.trainer import Trainer
 
 
 def say(text: str) -> None:
-    tqdm.write(text, file=sys.stdout)
-    sys.stdout.flush()
+    """A run goes on even if its console cannot show a character, or is no longer there."""
+    if parallel.world().rank > 0:
+        return
+    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+    try:
+        tqdm.write(text.encode(encoding, "backslashreplace").decode(encoding), file=sys.stdout)
+        sys.stdout.flush()
+    except OSError:
+        with open(os.devnull, "w") as nowhere:
+            os.dup2(nowhere.fileno(), sys.stdout.fileno())
 
 
 def describe(trainer: Trainer) -> list[str]:
@@ -28,44 +38,46 @@ def describe(trainer: Trainer) -> list[str]:
     with backend.use(settings):
         memory = footprint.expected_bytes(config, rows.stop - rows.start) / footprint.GIB
     attention = settings.attention_for(model.width // model.heads, model.dropout > 0)
-    gemm = getattr(settings.gemm, "__name__", settings.gemm)
-    return [
-        f"model    {model.family}, {parameters:,} parameters, vocabulary {trainer.corpus.tokenizer.vocab_size:,}"
+    gemm, world = getattr(settings.gemm, "__name__", settings.gemm), trainer.world
+    lines = [
+        f"model    {type(trainer.model).__name__.lower()}, {parameters:,} parameters, "
+        f"vocabulary {trainer.corpus.tokenizer.vocab_size:,}"
         + (f", from {model.init}" if model.init else ""),
-        f"data     {len(trainer.corpus.train):,} tokens; {config.train.steps:,} steps see {tokens:,}, "
-        f"which is {tokens / len(trainer.corpus.train):.2f} passes",
+        f"data     {len(trainer.corpus.train):,} tokens; {config.train.steps:,} steps see "
+        f"{tokens:,}, which is {tokens / len(trainer.corpus.train):.2f} passes",
         f"compute  {settings.device}, {settings.precision}, gemm {gemm}, attention {attention}, "
         f"{'fused' if settings.fused else 'unfused'}, {'graph' if settings.graph else 'no graph'}",
         f"memory   about {memory:.2f} GiB, with accumulate {len(trainer.pieces)}",
-        *(f"note     {note}" for note in settings.notes),
     ]
+    if trainer.all_reduce:
+        lines.append(f"ranks    {world.size}, all-reduce by {trainer.all_reduce}")
+    notes = list(settings.notes)
+    if settings.device == "cpu" and world.local_size > 1 and "OMP_NUM_THREADS" not in os.environ:
+        notes.append("each rank uses every core, which is slow: set OMP_NUM_THREADS to its share")
+    if max(config.optim.decay_steps, config.optim.warmup) <= trainer.steps < config.train.steps:
+        notes.append(f"the rate stays at {config.optim.final_lr:g}: optim.decay_steps is reached")
+    return lines + [f"note     {note}" for note in notes]
 
 
 class Report(contextlib.ExitStack):
     def __init__(self, run: Run) -> None:
         super().__init__()
         self.run, self.trainer, self.config = run, run.trainer, run.trainer.config
-        self.trainer.corpus.tokenizer.encode(
-            self.config.train.prompt
-        )  # refuse it now, not at the end
-        self.board = (
-            self.enter_context(_tensorboard(run)) if self.config.train.tensorboard else None
-        )
-        say(
-            "\n".join(
-                [
-                    f"run      {run.folder}",
-                    *describe(self.trainer),
-                    *(f"note     {n}" for n in run.notes),
-                ]
-            )
-        )
-        layout = "{percentage:3.0f}%|{bar}| {n_fmt}/{total_fmt}, {remaining} left{postfix}"
+        self.first_step, self.board, leads = self.trainer.steps, None, run.world.rank == 0
+        if self.config.train.tensorboard and leads:
+            from tensorboardX import SummaryWriter
+
+            # An absolute path, or it would take a folder called s3: for a bucket.
+            place = str((run.folder / folder.BOARD).absolute())
+            self.board = self.enter_context(SummaryWriter(place, purge_step=self.first_step + 1))
+        since = f", from step {self.first_step:,}" if self.first_step else ""
+        notes = [f"note     {note}" for note in run.notes]
+        say("\n".join([f"run      {run.folder}{since}", *describe(self.trainer), *notes]))
         bar = tqdm(
             total=self.config.train.steps,
-            initial=self.trainer.steps,
-            bar_format=layout,
-            disable=None,
+            initial=self.first_step,
+            bar_format="{percentage:3.0f}%|{bar}| {n_fmt}/{total_fmt}, {remaining} left{postfix}",
+            disable=None if leads else True,  # None: only on a terminal
             dynamic_ncols=True,
         )
         self.bar = self.enter_context(bar)
@@ -85,7 +97,8 @@ class Report(contextlib.ExitStack):
         self.bar.set_postfix_str(summary, refresh=False)
         if "val_loss" in line:
             say(
-                f"step {line['step']:,}: {summary}, val loss {line['val_loss']:.3f}, {line['val_bits_per_byte']:.3f} bits per byte"
+                f"step {line['step']:,}: {summary}, val loss {line['val_loss']:.3f}, "
+                f"{line['val_bits_per_byte']:.3f} bits per byte"
             )
         elif self.bar.disable and line["step"] % (10 * max(self.config.train.log_every, 1)) == 0:
             say(f"step {line['step']:,}: {summary}")  # a log file gets no bar
@@ -96,65 +109,52 @@ class Report(contextlib.ExitStack):
 
     def sample(self) -> None:
         trainer, train = self.trainer, self.config.train
-        if train.sample_tokens:
-            with backend.use(trainer.settings):
-                options: Any = dict(
-                    tokens=train.sample_tokens,
-                    top_k=40,
-                    seed=train.seed,
-                    context=self.config.model.context,
-                )
-                text = "".join(
-                    generate(trainer.model, trainer.corpus.tokenizer, train.prompt, **options)
-                )
-            say(f"--- sample at step {trainer.steps:,} ---\n{train.prompt}{text}\n---")
+        if not train.sample_tokens:
+            return
+        with backend.use(trainer.settings):
+            pieces = generate(
+                trainer.model,
+                trainer.corpus.tokenizer,
+                train.prompt,
+                tokens=train.sample_tokens,
+                top_k=40,
+                seed=train.seed,
+                context=self.config.model.context,
+            )
+            say(f"--- sample at step {trainer.steps:,} ---\n{train.prompt}{''.join(pieces)}\n---")
 
     def finish(self) -> None:
-        self.bar.close()
-        plot(self.run)
-        folder, steps = _quoted(str(self.run.folder)), self.config.train.steps
-        launcher = f"{_quoted(sys.executable)} -m xtrain"
-        if self.trainer.steps < steps:
-            say(
-                f"Stopped and saved at step {self.trainer.steps:,}. To go on:\n  {launcher}.train {folder}"
-            )
-            return
-        self.sample()
-        say(f"The curves are in {self.run.folder / PLOT}. To sample, or to train for longer:")
-        say(f"  {launcher}.sample {folder}\n  {launcher}.train {folder} train.steps={2 * steps}")
+        path, steps, ranks = self.run.folder, self.config.train.steps, self.run.world.size
+        name = str(path.absolute() if str(path).startswith("-") else path)
+        again = f"mpiexec -n {ranks} " * (ranks > 1) + _command("train", name)
+        if self.trainer.steps < steps:  # said first, as whoever stopped us may not wait for long
+            say(f"Stopped and saved at step {self.trainer.steps:,}. To go on:\n  {again}")
+            return plot(path)
+        plot(path)
+        if self.first_step == steps:
+            say(f"Nothing to train: the run has already reached train.steps = {steps}.")
+        else:
+            self.sample()
+        say(f"The curves are in {path / folder.PLOT}. To sample, or to train for longer:")
+        say(f"  {_command('sample', name)}\n  {again} train.steps={min(2 * steps, 10**9)}")
 
 
-def _quoted(word: str) -> str:
-    return (
-        f'"{word}"'
-        if sys.platform == "win32" and " " in word
-        else word
-        if sys.platform == "win32"
-        else shlex.quote(word)
-    )
+def _command(name: str, argument: str) -> str:
+    join = subprocess.list2cmdline if sys.platform == "win32" else shlex.join
+    return join([sys.executable, "-m", f"xtrain.{name}", argument])
 
 
-def _tensorboard(run: Run) -> Any:
-    try:
-        from tensorboardX import SummaryWriter
-    except ImportError:
-        raise XtrainError(
-            "train.tensorboard = true needs the extra: pip install tensorboardX"
-        ) from None
-    return SummaryWriter(str(run.folder / "tensorboard"), purge_step=run.trainer.steps + 1)
-
-
-def plot(run: Run) -> None:
+def plot(path: Path) -> None:
     from matplotlib.figure import Figure  # slow to import, and needed only now
 
     figure = Figure(figsize=(7, 4), layout="constrained")
     axes = figure.subplots()
     for key, label, style in [("loss", "training", "-"), ("val_loss", "validation", "o-")]:
-        if points := [(line["step"], line[key]) for line in run.lines if key in line]:
+        if points := folder.curve(path, key):
             axes.plot(*zip(*points, strict=True), style, label=label, linewidth=1.2, markersize=4)
     axes.set(xlabel="step", ylabel="loss (nats per token)")
     axes.grid(alpha=0.3)
     if axes.lines:
         axes.legend()
-    with replace_atomically(run.folder / PLOT) as temporary:
-        figure.savefig(temporary, dpi=120)
+    figure.savefig(picture := io.BytesIO(), format="png", dpi=120)
+    folder.write(path / folder.PLOT, picture.getvalue())

@@ -1,133 +1,176 @@
-"""A run folder: making one, opening one again, and what is written into it."""
+"""A trainer tied to a run folder: starting a run, continuing one, and saving it."""
 
 import contextlib
-import itertools
-import json
+import importlib.util
 import math
 import os
+import shlex
 import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import filelock
-from msgspec.structs import replace
+import msgspec
 
-from xtrain import backend, checkpoint
-from xtrain.config import Config, apply_overrides, config_to_dict, config_to_toml, load_config
-from xtrain.data import prepare
-from xtrain.data.sources import BUILTIN, is_url
+from xtrain import backend, checkpoint, folder, parallel, resume
+from xtrain.config import (
+    Config,
+    RunConfig,
+    _parse_overrides,
+    apply_overrides,
+    config_to_toml,
+    load_config,
+)
 from xtrain.errors import XtrainError
-from xtrain.files import replace_atomically
+from xtrain.folder import BEST, CONFIG, LAST, ORIGIN
 from xtrain.pretrained import read_model
 from xtrain.trainer import Trainer
 
-CONFIG, METRICS, PLOT = "config.toml", "metrics.jsonl", "loss.png"
-LAST, BEST = "checkpoint.safetensors", "best.safetensors"
-# What a checkpoint's tensors and tokenizer depend on. Every other key may change on resume.
-FIXED = ("model.", "optim.name", "data.tokenizer", "data.vocab_size", "train.seed")
-FREE = ("model.dropout", "model.balance")
-
 
 class Run(contextlib.ExitStack):
-    """A trainer and the folder that it writes to, which is locked until the `with` ends."""
+    """The folder is locked until the `with` ends. Of several ranks, only the first writes to it."""
 
     def __init__(self, source: Config | str | Path, overrides: Sequence[str], **parts: Any) -> None:
         super().__init__()
+        self.world, self.parts = parallel.world(), {k: v for k, v in parts.items() if v is not None}
+        self.own = sorted(self.parts.keys() & {"model", "optimizer", "corpus"})
+        self._unused_keys = ("data.path", "data.val_path", "data.tokenizer") * (
+            "corpus" in self.own
+        )
         self.notes: list[str] = []
-        self.lines: list[dict[str, Any]] = []  # of metrics.jsonl
-        self.best, self.saved_step, earlier = math.inf, 0, 0.0
-        began = time.perf_counter()
+        self.best, self.saved_step, self._began = math.inf, 0, time.perf_counter()
+        path = None if isinstance(source, Config) else Path(os.path.expanduser(source))
         try:
-            if not isinstance(source, Config) and Path(source, CONFIG).expanduser().is_file():
-                earlier = self._reopen(Path(source).expanduser(), overrides, parts)
+            if path and self.world.first(lambda: folder.holds_run(path)):
+                self._reopen(path, overrides)
+            elif isinstance(source, Config):
+                self._create(apply_overrides(source, overrides), "run")
             else:
-                self._create(source, overrides, parts)
-            self._began = began - earlier
+                _refuse_near_miss(Path(os.path.expanduser(source)))
+                self._create(load_config(source, overrides), Path(source).stem)
             if not self.trainer.config.train.profile:
-                self._write(CONFIG, config_to_toml(self.trainer.config))
-                self._write(METRICS, "".join(json.dumps(line) + "\n" for line in self.lines))
+                self.trainer.config.run = RunConfig(dir=str(self.folder))
+                self.world.first(self._write_files)
         except BaseException:
             self.close()
             raise
 
-    def _create(self, source: Config | str | Path, overrides: Sequence[str], parts: Any) -> None:
-        config = (
-            apply_overrides(source, overrides)
-            if isinstance(source, Config)
-            else load_config(source, overrides)
-        )
-        name = "run" if isinstance(source, Config) else Path(source).stem
-        self.folder = Path(config.run.dir).expanduser()
-        if config.run.dir:
-            self._refuse_to_clobber()
-        # Whatever can be refused comes before the folder is made, so that a mistake leaves none.
-        self.trainer = _start(_anchored(config), parts)
-        if config.train.profile:
-            return
-        self.folder = self.folder if config.run.dir else _new_folder(name)
-        self.folder.mkdir(parents=True, exist_ok=True)
-        self._lock()
-        self._refuse_to_clobber()
-        self._name_folder()
+    def _create(self, config: Config, name: str) -> None:
+        """Every refusal comes before the folder is made, so that a mistake leaves none."""
+        self.folder = Path(os.path.expanduser(config.run.dir) or Path("runs", name))
+        config = resume.anchored(config)
+        if not config.train.profile:
+            self.world.first(lambda: self._check_place(config))
+        self._start(config)
 
-    def _reopen(self, folder: Path, overrides: Sequence[str], parts: Any) -> float:
-        """Returns the seconds that the run had taken so far."""
-        self.folder = folder
-        self._lock()
-        for leftover in folder.glob(".*.partial*"):  # from a save that was killed
-            leftover.unlink()
-        config = load_config(folder / CONFIG, overrides)
-        if config.run.dir != load_config(folder / CONFIG).run.dir:
-            raise XtrainError("run.dir cannot change when a run continues. Copy the folder instead")
-        config, seconds = _anchored(config), 0.0
-        if (folder / LAST).exists():
-            saved = checkpoint.load(folder / LAST)
-            _check_unchanged(saved.config, config)
-            if config.train.steps < saved.step:
-                raise XtrainError(
-                    f"train.steps = {config.train.steps}, but {folder} is at step {saved.step}"
-                )
-            self._restore(config, saved, parts)
-            seconds = saved.seconds
-        else:  # stopped before its first save
-            self.trainer = _start(config, parts)
-        self._name_folder()
-        if (folder / BEST).exists():
-            self.best = checkpoint.load(folder / BEST).val_loss or math.inf
-        self.lines = _lines_up_to(folder / METRICS, self.trainer.steps)
-        return seconds
+        def claim() -> Path:
+            path = self.folder if config.run.dir else folder.make_unused(self.folder)
+            self.enter_context(folder.locked(path))
+            folder.check_new(path)  # another run may have come and gone meanwhile
+            return path
 
-    def _restore(self, config: Config, saved: checkpoint.Checkpoint, parts: Any) -> None:
-        corpus = parts.get("corpus") or prepare(config.data, config.model.context, saved.tokenizer)
-        if corpus.fingerprint != saved.corpus:
-            self.notes.append("the corpus is not the one that this run has trained on so far")
-        self.trainer = trainer = Trainer(config, **parts | {"corpus": corpus})
-        with backend.use(trainer.settings):
-            trainer.model.load_state_dict(saved.weights)
-            trainer.optimizer.load_state_dict(saved.optimizer)
-        trainer.steps = self.saved_step = saved.step
+        if not config.train.profile:
+            self.folder = self.world.first(claim)
 
-    def _lock(self) -> None:
+    def _check_place(self, config: Config) -> None:
+        if os.path.abspath(self.folder) in (config.data.path, config.data.val_path):
+            raise XtrainError(f"run.dir = {config.run.dir!r} is the data's folder. Choose another")
+        folder.check_new(self.folder if config.run.dir else self.folder / "new")
+
+    def _start(self, config: Config) -> None:
+        """Step 0, with fresh weights or those of `model.init`."""
+        if not config.model.init:
+            return self._build(config)
+        start = self.world.in_turn(lambda: read_model(config.model.init))
+        config = msgspec.structs.replace(config, model=start.config_for_tuning(config.model))
+        self._build(config, tokenizer=start.tokenizer)
+        with backend.use(self.trainer.settings):
+            self.trainer.model.load_state_dict(start.weights)
+
+    def _build(self, config: Config, **more: Any) -> None:
+        if config.train.tensorboard and not importlib.util.find_spec("tensorboardX"):
+            raise XtrainError("train.tensorboard = true needs: pip install tensorboardX")
+        self.trainer = Trainer(config, **self.parts | more)
         try:
-            self.enter_context(filelock.FileLock(self.folder / ".lock", timeout=0))
-        except filelock.Timeout:
-            raise XtrainError(f"another process is training in {self.folder}") from None
+            if config.train.sample_tokens:
+                self.trainer.corpus.tokenizer.encode(config.train.prompt)
+        except XtrainError as error:
+            raise XtrainError(f"train.prompt: {error}") from None
 
-    def _refuse_to_clobber(self) -> None:
-        for name in (CONFIG, METRICS, LAST, BEST, PLOT):
-            if (self.folder / name).exists():
+    def _reopen(self, path: Path, overrides: Sequence[str]) -> None:
+        self.folder = path
+        self.world.first(lambda: self.enter_context(folder.locked(path)))
+        has = self.world.first(lambda: {name for name in (CONFIG, LAST) if (path / name).exists()})
+        best = self.world.first(self._read_best)
+        saved = checkpoint.load(path / LAST, own_model=True) if LAST in has else None
+        if saved and CONFIG not in has:
+            config = apply_overrides(saved.config, overrides)
+        else:
+            config = load_config(path / CONFIG, overrides)
+        named, config = _parse_overrides(overrides), resume.anchored(config)
+        if os.path.realpath(os.path.expanduser(named.get("run.dir", path))) != str(path.resolve()):
+            raise XtrainError("run.dir cannot change when a run continues. Copy the folder instead")
+        if saved:
+            resume.check_unchanged(saved, config)
+        self.world.first(lambda: self._check_origin(config, saved, named))
+        if saved:
+            self._restore(config, saved)
+        else:  # it was stopped before its first save
+            self._start(config)
+        self.best = best.get(self.trainer.corpus.fingerprint, math.inf)
+
+    def _read_best(self) -> dict[str, float]:
+        """The lowest validation loss so far, under the corpus that it was measured on."""
+        try:
+            if (self.folder / BEST).exists():
+                best = checkpoint.load(self.folder / BEST, own_model=True)
+                return {} if best.val_loss is None else {best.corpus: best.val_loss}
+        except XtrainError as error:
+            self.notes.append(f"{error}. The next evaluation replaces it")
+        return {}
+
+    def _check_origin(
+        self, config: Config, saved: checkpoint.Checkpoint | None, named: Any
+    ) -> None:
+        origin = folder.origin(self.folder)
+        for part in {*origin.own, *(saved.own if saved else [])} - set(self.own):
+            if part != "corpus" or "data.path" not in named:
                 raise XtrainError(
-                    f"run.dir = {str(self.folder)!r} already holds {name}. Choose another folder, or continue a run with: xtrain train FOLDER"
+                    f"{self.folder} was trained with a custom {part}. "
+                    f"Continue it from Python: train(folder, {part}=...)"
                 )
+        receipts = resume.receipts(config, bool(saved), skip=[*named, *self._unused_keys])
+        if unknown := [words for words, proof in receipts.items() if proof not in origin.receipts]:
+            raise XtrainError(
+                f"{self.folder} names files that it has not used on this machine, or that have "
+                f"been replaced. If it should use them, add to the command: {shlex.join(unknown)}"
+            )
 
-    def _name_folder(self) -> None:
+    def _restore(self, config: Config, saved: checkpoint.Checkpoint) -> None:
+        self._build(config, tokenizer=saved.tokenizer)
+        trainer = self.trainer
+        try:
+            with backend.use(trainer.settings):
+                trainer.model.load_state_dict(saved.weights)
+                trainer.optimizer.load_state_dict(saved.optimizer)
+        except XtrainError as error:
+            raise XtrainError(f"cannot continue from {self.folder / LAST}: {error}") from None
+        trainer.steps = self.saved_step = saved.step
+        self._began -= saved.seconds
+        if trainer.corpus.fingerprint != saved.corpus:
+            self.notes.append("the corpus is not the one that this run has trained on so far")
+
+    def _write_files(self) -> None:
+        """config.toml comes last: with it, the folder is a run that can be continued."""
         config = self.trainer.config
-        self.trainer.config = replace(config, run=replace(config.run, dir=str(self.folder)))
-
-    def _write(self, name: str, text: str) -> None:
-        with replace_atomically(self.folder / name) as temporary:
-            temporary.write_text(text, "utf-8")
+        receipts = resume.receipts(config, self.saved_step > 0, skip=self._unused_keys)
+        origin = folder.Origin(self.own, list(receipts.values()))
+        folder.tidy(self.folder, self.trainer.steps)
+        folder.write(self.folder / ORIGIN, msgspec.json.encode(origin))
+        with contextlib.suppress(XtrainError):
+            if load_config(self.folder / CONFIG) == config:
+                return  # and the user's comments stay
+        folder.write(self.folder / CONFIG, config_to_toml(config).encode())
 
     @property
     def seconds(self) -> float:
@@ -135,91 +178,38 @@ class Run(contextlib.ExitStack):
 
     def log(self, line: dict[str, Any]) -> None:
         """Add a line to the metrics, and keep the weights if they are the best so far."""
-        if not math.isfinite(line.get("val_loss", 0)):
-            raise XtrainError(
-                f"training diverged at step {line['step']}: the validation loss is not finite. Try a lower optim.lr"
-            )
-        self.lines.append(line := line | {"seconds": round(self.seconds, 3)})
-        with (self.folder / METRICS).open("a", encoding="utf-8") as file:
-            file.write(json.dumps(line, allow_nan=False) + "\n")
-        if line.get("val_loss", math.inf) < self.best:
-            self.best = line["val_loss"]
-            self._save(BEST, with_optimizer=False, val_loss=self.best)
+        if self.world.rank == 0:
+            folder.log(self.folder, line | {"seconds": round(self.seconds, 3)})
+            if line.get("val_loss", math.inf) < self.best:
+                self.best = line["val_loss"]
+                self._save(BEST, self.best)
 
     def save(self) -> None:
-        self._save(LAST, with_optimizer=True)
+        self.world.first(lambda: self._save(LAST))
         self.saved_step = self.trainer.steps
 
-    def _save(self, name: str, with_optimizer: bool, val_loss: float | None = None) -> None:
+    def _save(self, name: str, val_loss: float | None = None) -> None:
         trainer = self.trainer
         with backend.use(trainer.settings):
-            tensors = (
-                trainer.model.state_dict(),
-                trainer.optimizer.state_dict() if with_optimizer else {},
+            saved = checkpoint.Checkpoint(
+                config=trainer.config,
+                tokenizer=trainer.corpus.tokenizer,
+                step=trainer.steps,
+                weights=trainer.model.state_dict(),
+                optimizer=trainer.optimizer.state_dict() if name == LAST else {},
+                corpus=trainer.corpus.fingerprint,
+                seconds=self.seconds,
+                val_loss=val_loss,
+                own=self.own,
             )
-        facts = trainer.corpus.fingerprint, self.seconds, val_loss
-        saved = checkpoint.Checkpoint(
-            trainer.config, trainer.corpus.tokenizer, trainer.steps, *tensors, *facts
-        )
         checkpoint.save(self.folder / name, saved)
 
 
-def _start(config: Config, parts: Any) -> Trainer:
-    """A trainer at step 0, with fresh weights or those of `model.init`."""
-    if not config.model.init:
-        return Trainer(config, **parts)
-    start = read_model(config.model.init)
-    config = replace(config, model=start.config_for_tuning(config.model))
-    corpus = parts.get("corpus") or prepare(config.data, config.model.context, start.tokenizer)
-    trainer = Trainer(config, **parts | {"corpus": corpus})
-    with backend.use(trainer.settings):
-        trainer.model.load_state_dict(start.weights)
-    return trainer
-
-
-def _anchored(config: Config) -> Config:
-    """Make the data's paths absolute, so that the run continues from any working directory."""
-
-    def absolute(path: str) -> str:
-        return (
-            path
-            if path in ("", BUILTIN) or is_url(path)
-            else os.path.abspath(os.path.expanduser(path))
+def _refuse_near_miss(path: Path) -> None:
+    if path.suffix == ".safetensors" and os.path.isfile(path):
+        raise XtrainError(
+            f"{path} is not a config. To continue a run, name its folder; "
+            f"to start from these weights, name a config and add model.init={path}"
         )
-
-    data = replace(
-        config.data, path=absolute(config.data.path), val_path=absolute(config.data.val_path)
-    )
-    return replace(config, data=data)
-
-
-def _new_folder(name: str) -> Path:
-    stem = f"{name}-{time.strftime('%Y%m%d-%H%M%S')}"
-    for number in itertools.count(1):
-        with contextlib.suppress(FileExistsError):
-            (folder := Path("runs", stem if number == 1 else f"{stem}-{number}")).mkdir(
-                parents=True
-            )
-            break
-    return folder
-
-
-def _check_unchanged(before: Config, now: Config) -> None:
-    old, new = config_to_dict(before), config_to_dict(now)
-    for section, values in new.items():
-        for key, value in values.items():
-            name = f"{section}.{key}"
-            if value != old[section][key] and name.startswith(FIXED) and name not in FREE:
-                raise XtrainError(
-                    f"{name} cannot change when a run continues: it was {old[section][key]!r}, and is now {value!r}"
-                )
-
-
-def _lines_up_to(path: Path, step: int) -> list[dict[str, Any]]:
-    """Lines after the checkpoint will be written again. A kill may have torn the last one."""
-    lines = []
-    for text in path.read_bytes().splitlines() if path.exists() else []:
-        with contextlib.suppress(ValueError, KeyError, TypeError):
-            if (line := json.loads(text))["step"] <= step:
-                lines.append(line)
-    return lines
+    if os.path.isfile(path / CONFIG):
+        raise XtrainError(f"{path} holds no run to continue. To start one, name {path / CONFIG}")

@@ -3,14 +3,15 @@
 import argparse
 import contextlib
 import signal
+import sys
 import threading
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from xtrain import cli
+from xtrain import cli, parallel
 from xtrain.config import Config
-from xtrain.profiler import profile_table
+from xtrain.errors import XtrainError
 from xtrain.report import Report, describe, say
 from xtrain.run import Run
 from xtrain.trainer import Trainer
@@ -23,14 +24,20 @@ def train(source: Config | str | Path, *overrides: str, **parts: Any) -> Trainer
 
     `parts` go to `Trainer`: your own `model`, `optimizer`, `gemm` or `corpus`.
     """
-    with Run(source, overrides, **parts) as run:
+    world = parallel.world()
+    with world.failing_together(), Run(source, overrides, **parts) as run:
         if run.trainer.config.train.profile:
+            from xtrain.profiler import profile_table
+
             say("\n".join([*describe(run.trainer), profile_table(run.trainer)]))
             return run.trainer
-        with Report(run) as report:
-            with _stop_requests() as stop:
+        with _stop_requests() as stop, Report(run) as report:
+            try:
                 _loop(run, report, stop)
-            report.finish()
+            except XtrainError as error:
+                kept = f". The checkpoint of step {run.saved_step:,} is kept" * (run.saved_step > 0)
+                raise XtrainError(f"{error}{kept}") from None
+        world.first(report.finish)
         return run.trainer
 
 
@@ -43,10 +50,11 @@ def _loop(run: Run, report: Report, stop: threading.Event) -> None:
     while trainer.steps < config.steps:
         trainer.step()
         report.bar.update()
-        last, stopping = trainer.steps == config.steps, stop.is_set()
+        last = trainer.steps == config.steps
+        stopping = any(trainer.world.gather(stop.is_set()))  # a signal may reach one rank alone
         evaluate = last or due(config.eval_every)
         save = last or stopping or due(config.save_every)
-        sample = due(config.sample_every) and not last
+        sample = due(config.sample_every) and not (last or stopping)
         if evaluate or save or sample or due(config.log_every):
             line = trainer.metrics() | report.speed()  # only here does the host wait for the GPU
             line |= trainer.evaluate() if evaluate else {}
@@ -55,7 +63,8 @@ def _loop(run: Run, report: Report, stop: threading.Event) -> None:
             if save:
                 run.save()
             if sample:
-                report.sample()
+                trainer.world.first(report.sample)
+                trainer._capture_again()
             report.restart_clock()
         if stopping:
             break
@@ -63,18 +72,24 @@ def _loop(run: Run, report: Report, stop: threading.Event) -> None:
 
 @contextlib.contextmanager
 def _stop_requests() -> Iterator[threading.Event]:
-    """Ctrl-C and SIGTERM ask for a stop after this step. A second Ctrl-C does not wait."""
-    stop = threading.Event()
+    """Ctrl-C, SIGTERM and a closed terminal ask for a stop after this step. A second Ctrl-C does
+    not wait."""
+    stop, numbers = threading.Event(), [signal.SIGINT, signal.SIGTERM]
+    if sys.platform != "win32" and signal.getsignal(signal.SIGHUP) == signal.SIG_DFL:  # no nohup
+        numbers.append(signal.SIGHUP)
 
     def request(number: int, frame: Any) -> None:
-        if stop.is_set() and number == signal.SIGINT:
+        if not stop.is_set():
+            stop.set()
+        elif number == signal.SIGINT:
             raise KeyboardInterrupt
-        stop.set()
 
     with contextlib.ExitStack() as undo:
         if threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGINT, signal.SIGTERM):
-                undo.callback(signal.signal, number, signal.signal(number, request))
+            for number in numbers:
+                undo.callback(
+                    signal.signal, number, signal.signal(number, request) or signal.SIG_DFL
+                )
         yield stop
 
 
@@ -85,8 +100,13 @@ def main(argv: Sequence[str] | None = None) -> None:
         "source", metavar="CONFIG", help="a TOML file, a preset's name, or a run folder to continue"
     )
     parser.add_argument("overrides", nargs="*", metavar="section.key=value", default=[])
-    args = parser.parse_args(argv)
-    train(args.source, *args.overrides)
+    args, dashed = parser.parse_known_args(argv)  # --optim.lr=1e-3 is an ordinary spelling too
+    try:
+        train(args.source, *args.overrides, *dashed)
+    except (XtrainError, OSError, MemoryError):
+        if parallel.world().rank > 0:  # all have failed alike, and rank 0 says why
+            sys.exit(1)
+        raise
 
 
 if __name__ == "__main__":

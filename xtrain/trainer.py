@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from msgspec.structs import replace
 
-from xtrain import backend, footprint, nn, ops, optim, randomness
+from xtrain import backend, footprint, nn, ops, optim, parallel, randomness
 from xtrain.backend.types import Destination, int32
 from xtrain.config import Config, ModelConfig, OptimConfig, config_to_dict
 from xtrain.data import Corpus, Tokenizer, prepare
@@ -25,8 +25,9 @@ __all__ = ["Trainer"]
 class Trainer:
     """A model, its optimizer and its data, on the device that `config.compute` names.
 
-    `model`, `optimizer` and `gemm` put your own in the place of ours. `config` is what was given,
-    with the vocabulary's size and the schedule's length filled in.
+    `corpus`, `tokenizer`, `model`, `optimizer` and `gemm` put your own in the place of ours.
+    `config` is what was given, with the vocabulary's size and the schedule's length filled in.
+    Under `mpiexec`, every process must make one, and call the same methods in the same order.
     """
 
     def __init__(
@@ -34,41 +35,66 @@ class Trainer:
         config: Config,
         *,
         corpus: Corpus | None = None,
+        tokenizer: Tokenizer | None = None,
         model: Callable[[ModelConfig], nn.Module] | None = None,
         optimizer: Callable[[nn.Module, OptimConfig], optim.Optimizer] | None = None,
         gemm: Callable[..., None] | None = None,
     ) -> None:
-        self.settings = backend.choose(
-            **config_to_dict(config)["compute"] | ({"gemm": gemm} if gemm else {})
-        )
-        self.corpus = corpus or prepare(config.data, config.model.context)
-        self.config = config = _filled_in(config, self.corpus.tokenizer)
-        if config.model.experts and self.settings.graph:
-            if self.settings.graph is True:
-                raise XtrainError(
-                    "compute.graph = true, but a model with experts changes shapes every step"
-                )
-            self.settings = dataclasses.replace(self.settings, graph=False)
-        self.steps = 0  # updates done
-
+        self.world, context = parallel.world(), config.model.context
+        self.rows = self.world.share(config.train.batch)  # this rank's sequences of each batch
+        rows, free = self.rows.stop - self.rows.start, self._choose_compute(config, gemm)
         with backend.use(self.settings):
-            batch = config.train.batch
-            count = footprint.pieces_that_fit(config, batch)
-            edges = [batch * i // count for i in range(count + 1)]
+            footprint.pieces_that_fit(config, rows, free)  # refuse before a long tokenization
+            self.corpus = corpus or self.world.in_turn(
+                lambda: prepare(config.data, context, tokenizer)
+            )
+            _same_on_every_rank("corpus", self.corpus.fingerprint)
+            if tokenizer and tokenizer.fingerprint != self.corpus.tokenizer.fingerprint:
+                raise XtrainError("the corpus was made with another tokenizer than the model's")
+            self.config = config = _filled_in(config, self.corpus.tokenizer)
+            self.steps = 0  # updates done
+
+            count = footprint.pieces_that_fit(config, rows, free)
+            edges = [rows * i // count for i in range(count + 1)]
             self.pieces = list(itertools.starmap(slice, itertools.pairwise(edges)))
 
-            randomness.manual_seed(config.train.seed)
+            randomness.manual_seed(config.train.seed)  # so every rank starts from the same weights
             self.model = (model or build_model)(config.model)
             kind = optimizer or {"adamw": optim.AdamW, "muon": optim.Muon}[config.optim.name]
             self.optimizer = kind(self.model, config.optim)
 
             # A replayed step reads and writes fixed addresses, so its inputs and outputs live here.
-            self._tokens = backend.empty((2, batch, config.model.context), int32)  # inputs, targets
+            self._tokens = backend.empty((2, rows, context), int32)  # inputs, targets
             self._key = backend.empty((1,), int32)
             self._count, self._loss = backend.full((), 1), backend.full((), 0)
             self._update = backend.replayable(self._learn)
-            rows = -(-batch // count)
-            self._scorer = Scorer(self.model, self.corpus.tokenizer, rows, config.model.context)
+            self._scorer = Scorer(self.model, self.corpus.tokenizer, -(-rows // count), context)
+
+    def _choose_compute(self, config: Config, gemm: Callable[..., None] | None) -> int:
+        """Set `settings` and `all_reduce`, and return the bytes of memory that are this rank's."""
+        if config.train.batch < self.world.size:
+            raise XtrainError(
+                f"train.batch = {config.train.batch}: expected at least one sequence for each "
+                f"of the {self.world.size} processes"
+            )
+        if config.compute.device != "cpu":
+            self.world.choose_card()
+        keys = config_to_dict(config)["compute"] | ({"gemm": gemm} if gemm else {})
+        self.settings = settings = backend.choose(**keys)
+        _same_on_every_rank("device", (settings.device, settings.precision, *settings.notes))
+        with backend.use(settings):
+            sharers = self.world.sharers()
+            self.all_reduce = parallel.choose_all_reduce(config.compute.all_reduce, sharers)
+            free = backend.free_memory() // sharers
+        for present, obstacle in [
+            (config.model.experts, "a model with experts changes shapes every step"),
+            (self.all_reduce == "mpi", "gradients pass through the host on their way to MPI"),
+        ]:
+            if present and settings.graph is True:
+                raise XtrainError(f"compute.graph = true, but {obstacle}")
+            if present:
+                self.settings = dataclasses.replace(settings, graph=False)
+        return free
 
     def step(self) -> None:
         """Queue one update. On a GPU this returns long before the update is done."""
@@ -77,7 +103,7 @@ class Trainer:
             train.seed, self.steps, train.batch, self.config.model.context
         )
         with backend.use(self.settings):
-            backend.write(self._tokens, np.stack([inputs, targets]))
+            backend.write(self._tokens, np.stack([inputs[self.rows], targets[self.rows]]))
             backend.write(self._count, max(1, np.count_nonzero(targets != -1)))
             backend.write(self._key, randomness.dropout_key(train.seed, self.steps))
             self.optimizer.set_clock(self.steps, optim.learning_rate(self.config.optim, self.steps))
@@ -90,7 +116,7 @@ class Trainer:
         self.optimizer.zero_grad()
         for piece in self.pieces:
             inputs, targets = Tensor(self._tokens[0, piece]), Tensor(self._tokens[1, piece])
-            with randomness.dropout_noise(self._key, piece.start):
+            with randomness.dropout_noise(self._key, self.rows.start + piece.start):
                 # Each piece divides by the whole batch's count, so the gradients simply add up.
                 loss = ops.cross_entropy(
                     self.model(inputs),
@@ -104,6 +130,11 @@ class Trainer:
                 if (extra := getattr(module, "extra_loss", None)) is not None:
                     loss = loss + extra / self.config.train.batch
             loss.backward()
+        if self.all_reduce:
+            grads = self.optimizer.flat_grads()
+            # A loss that is not finite travels in the first gradient, so that every rank stops.
+            backend.elementwise(_unless_diverged, grads[:1], self._loss, out=grads[:1])
+            self.world.all_reduce(grads, self.all_reduce)
         self.optimizer.step(self._loss)
 
     def metrics(self) -> dict[str, Any]:
@@ -111,24 +142,20 @@ class Trainer:
         with backend.use(self.settings):
             scalars = self._loss, self.optimizer.grad_norm, self.optimizer.failed_at
             loss, grad_norm, failed_at = (Tensor(x).item() for x in scalars)
+        loss = sum(self.world.gather(loss))
         if failed_at or not math.isfinite(loss):
-            raise XtrainError(
-                f"training diverged at step {int(failed_at) or self.steps}: the loss or its gradient is not finite. Try a lower optim.lr"
-            )
+            raise self._diverged(int(failed_at) or self.steps, "the loss or its gradient")
         lr = optim.learning_rate(self.config.optim, max(self.steps - 1, 0))
-        return {
-            "step": self.steps,
-            "loss": loss,
-            "lr": lr,
-            "grad_norm": grad_norm,
-        } | self._expert_load()
+        line = {"step": self.steps, "loss": loss, "lr": lr, "grad_norm": grad_norm}
+        return line | self._expert_load()
 
     def _expert_load(self) -> dict[str, Any]:
         """Each layer's shares of the tokens since the last look."""
         shares = []
         for module in self.model.modules():
-            if isinstance(module, Experts) and module.load.any():
-                shares.append((module.load / module.load.sum()).round(4).tolist())
+            if isinstance(module, Experts):
+                load = np.sum(self.world.gather(module.load), axis=0)
+                shares += [(load / load.sum()).round(4).tolist()] if load.any() else []
                 module.load[:] = 0
         return {"expert_load": shares} if shares else {}
 
@@ -136,11 +163,39 @@ class Trainer:
         """`val_loss` and `val_bits_per_byte`, or nothing if no text is held out."""
         if self.corpus.val is None:
             return {}
+        context, cap = self.config.model.context, self.config.train.eval_tokens
+        inputs, targets = self.corpus.val.windows(context, cap)
+        mine = self.world.share(len(inputs))
         with backend.use(self.settings):
-            score = self._scorer(
-                *self.corpus.val.windows(self.config.model.context, self.config.train.eval_tokens)
-            )
+            parts = self.world.gather(self._scorer(inputs[mine], targets[mine]))
+        self._capture_again()
+        score = sum(parts[1:], parts[0])
+        if not math.isfinite(score.loss):
+            raise self._diverged(self.steps, "the validation loss")
         return {"val_loss": score.loss, "val_bits_per_byte": score.bits_per_byte}
+
+    def _capture_again(self) -> None:
+        """Other work on the card can make a rank capture its step anew. NCCL wants all or none."""
+        if self.all_reduce == "nccl" and self.world.size > 1:
+            with backend.use(self.settings):
+                self._update = backend.replayable(self._learn)
+
+    def _diverged(self, step: int, what: str) -> XtrainError:
+        key = "optim.lr or optim.muon_lr" if self.config.optim.name == "muon" else "optim.lr"
+        return XtrainError(
+            f"training diverged at step {step}: {what} is not finite. Try a lower {key}"
+        )
+
+
+def _unless_diverged(grad: Any, loss: Any) -> Any:
+    return np.where(np.isfinite(loss), grad, loss)
+
+
+def _same_on_every_rank(what: str, value: Any) -> None:
+    values = parallel.world().gather(value)
+    for rank, other in enumerate(values):
+        if other != values[0]:
+            raise XtrainError(f"ranks 0 and {rank} differ in their {what}: {values[0]} and {other}")
 
 
 def _filled_in(config: Config, tokenizer: Tokenizer) -> Config:
@@ -148,7 +203,8 @@ def _filled_in(config: Config, tokenizer: Tokenizer) -> Config:
     rows = config.model.vocab_size or -(-tokenizer.vocab_size // 64) * 64
     if rows < tokenizer.vocab_size:
         raise XtrainError(
-            f"model.vocab_size = {rows}: expected at least the tokenizer's {tokenizer.vocab_size}, or 0"
+            f"model.vocab_size = {rows}: expected at least the tokenizer's "
+            f"{tokenizer.vocab_size}, or 0"
         )
     decay_steps = config.optim.decay_steps or config.train.steps
     return replace(

@@ -49,7 +49,7 @@ def split_of(shard: Path) -> str | None:
 
 
 def inside(path: Path) -> Path:
-    """A file that was found in a folder of shards, rather than named, may not lead out of it."""
+    """A file that was found in a folder, rather than named, may not lead out of it."""
     if not Path(os.path.realpath(path)).is_relative_to(os.path.realpath(path.parent)):
         raise XtrainError(f"{path} is a link that leads out of its folder: copy the file there")
     return path
@@ -68,6 +68,8 @@ def _walk(folder: str) -> list[Path]:
 
     files = []
     for parent, folders, names in os.walk(folder, onerror=refuse):
+        if parent != folder and {"config.toml", "metrics.jsonl"} <= set(names):
+            folders[:] = names[:] = []  # a run folder, such as this run's own
         folders[:] = filter(wanted, folders)
         files += [Path(parent, name) for name in names if wanted(name)]
     return [file for file in files if file.is_file()]

@@ -1,0 +1,140 @@
+"""The files of a run folder. Nothing in one is trusted: it may be torn, edited or a stranger's."""
+
+import contextlib
+import itertools
+import json
+import os
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import filelock
+import msgspec
+
+from xtrain.data.sources import inside
+from xtrain.errors import XtrainError
+from xtrain.files import replace_atomically
+
+CONFIG, METRICS, PLOT, BOARD = "config.toml", "metrics.jsonl", "loss.png", "tensorboard"
+LAST, BEST = "checkpoint.safetensors", "best.safetensors"
+ORIGIN, LOCK = ".origin.json", ".lock"
+_FILES = (CONFIG, METRICS, LAST, BEST, PLOT)
+
+
+class Origin(msgspec.Struct):
+    """What the run was given besides its config."""
+
+    own: list[str] = []  # the parts that came from Python, such as "model"
+    receipts: list[str] = []  # for the paths that its user named: see `resume.receipts`
+
+
+class _Line(msgspec.Struct):
+    step: int
+    loss: float
+    val_loss: float | None = None
+
+
+def holds_run(path: Path) -> bool:
+    """A config.toml alone may well be the user's own, and must not be written over."""
+    has = {name for name in _FILES if os.path.lexists(path / name)}
+    return LAST in has or {CONFIG, METRICS} <= has
+
+
+def check_new(path: Path) -> None:
+    """Refuse a place where no run can start, without making anything there."""
+    for name in _FILES:
+        # A run that was killed as it began leaves empty metrics, and nothing else.
+        if os.path.lexists(file := path / name) and (name != METRICS or file.lstat().st_size):
+            advice = f", or continue that run: xtrain train {path}" if holds_run(path) else ""
+            raise XtrainError(
+                f"run.dir = {str(path)!r} already holds {name}. Choose another folder{advice}"
+            )
+    parent = next(p for p in (path, *path.absolute().parents) if os.path.lexists(p))
+    if not parent.is_dir() or not os.access(parent, os.W_OK | os.X_OK):
+        problem = "is read-only" if parent.is_dir() else "is not a folder"
+        raise XtrainError(f"cannot keep a run in {path}: {parent} {problem}. Set run.dir")
+
+
+def make_unused(stem: Path) -> Path:
+    """A new folder, named for this moment, even if others are starting in the same second."""
+    name = f"{stem.name}-{time.strftime('%Y%m%d-%H%M%S')}"
+    for number in itertools.count(1):
+        path = stem.with_name(name if number == 1 else f"{name}-{number}")
+        with _writing(path), contextlib.suppress(FileExistsError):
+            path.mkdir(parents=True)
+            break
+    return path
+
+
+@contextlib.contextmanager
+def locked(path: Path) -> Iterator[None]:
+    """Make the folder if need be, and keep other runs out. If we are killed, the system unlocks."""
+    for name in (*_FILES, ORIGIN, LOCK, BOARD):
+        if inside(file := path / name).exists() and not file.is_file() and name != BOARD:
+            raise XtrainError(f"{file} is not a regular file")
+    with contextlib.ExitStack() as held:
+        with _writing(path):
+            path.mkdir(parents=True, exist_ok=True)
+            try:
+                held.enter_context(filelock.FileLock(path / LOCK, timeout=0))
+            except filelock.Timeout:
+                raise XtrainError(f"another process is training in {path}") from None
+        yield
+
+
+def tidy(path: Path, step: int) -> None:
+    """Undo what a kill left half done, and drop the lines after `step`, which will come again."""
+    with _writing(path):
+        for leftover in [
+            *path.glob(".*.partial.*"),
+            *path.glob(".tmp??????"),
+        ]:  # ours; safetensors'
+            if not leftover.is_dir():
+                leftover.unlink()
+    kept = (text + b"\n" for text, line in _lines(path) if line.step <= step)
+    write(path / METRICS, b"".join(kept))
+
+
+def write(file: Path, content: bytes) -> None:
+    with _writing(file), replace_atomically(file) as temporary:
+        temporary.write_bytes(content)
+
+
+def log(path: Path, line: dict[str, Any]) -> None:
+    """A line that does not fit on the disk is taken back, so that the file stays valid JSON."""
+    text = json.dumps(line, allow_nan=False).encode() + b"\n"
+    with _writing(path / METRICS), (path / METRICS).open("ab", buffering=0) as file:
+        end = file.tell()
+        if file.write(text) != len(text):
+            file.truncate(end)
+            raise OSError("the disk is full")
+
+
+def curve(path: Path, key: str) -> list[tuple[int, float]]:
+    """(step, value) for "loss" or "val_loss"."""
+    points = ((line.step, getattr(line, key)) for _, line in _lines(path))
+    return [(step, value) for step, value in points if value is not None]
+
+
+def origin(path: Path) -> Origin:
+    try:
+        return msgspec.json.decode((path / ORIGIN).read_bytes(), type=Origin)
+    except (OSError, ValueError, RecursionError, msgspec.MsgspecError):
+        return Origin()  # a copy may well leave out a hidden file
+
+
+def _lines(path: Path) -> Iterator[tuple[bytes, _Line]]:
+    """The whole lines of the metrics. A kill may have torn the last one."""
+    content = (path / METRICS).read_bytes() if (path / METRICS).exists() else b""
+    for text in content.removeprefix("\ufeff".encode()).splitlines():
+        with contextlib.suppress(ValueError, RecursionError, msgspec.MsgspecError):
+            yield text, msgspec.json.decode(text, type=_Line)
+
+
+@contextlib.contextmanager
+def _writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise XtrainError(f"cannot write {path}: {error.strerror or error}") from None

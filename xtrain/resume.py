@@ -1,0 +1,78 @@
+"""What a config must be like for its run to continue, on another day and from another place."""
+
+import glob
+import os
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+from xtrain.checkpoint import Checkpoint
+from xtrain.config import Config, apply_overrides, config_to_dict
+from xtrain.data.cache import digest
+from xtrain.data.sources import BUILTIN, find_files, is_url
+from xtrain.errors import XtrainError
+
+# What a checkpoint's tensors and tokenizer depend on. Every other key may change.
+FIXED = ("model.", "optim.name", "data.tokenizer", "data.vocab_size", "train.seed")
+FREE = ("model.dropout", "model.balance")
+_DATA = ("data.path", "data.val_path")
+_AT_START = ("data.tokenizer", "model.init")  # a checkpoint takes their place
+_PATHS = (*_DATA, *_AT_START, "compute.tuning")
+
+
+def check_unchanged(saved: Checkpoint, config: Config) -> None:
+    old, new = _flat(anchored(saved.config)), _flat(config)
+    for key, value in new.items():
+        if value != old[key] and key.startswith(FIXED) and key not in FREE:
+            raise XtrainError(
+                f"{key} cannot change when a run continues: it was {old[key]!r}, "
+                f"and is now {value!r}"
+            )
+    if config.train.steps < saved.step:
+        raise XtrainError(
+            f"train.steps = {config.train.steps}, but the run is already at step {saved.step}"
+        )
+
+
+def anchored(config: Config) -> Config:
+    """Make paths absolute, so that the run continues from any working directory."""
+    changes = []
+    for key, value in _paths(config).items():
+        if os.path.exists(path := os.path.expanduser(value)) or key == "compute.tuning":
+            changes.append(f"{key}={os.path.abspath(path)}")
+        elif key in _DATA and not is_url(path):  # a glob, but not by the brackets of where we are
+            pattern = os.path.join(glob.escape(os.getcwd()), path)
+            changes.append(f"{key}={os.path.normpath(pattern)}")
+    return apply_overrides(config, changes)
+
+
+def receipts(config: Config, saved: bool, skip: Collection[str]) -> dict[str, str]:
+    """For each `key=path` in use, a digest of its files' inode numbers.
+
+    A stranger cannot know those. So a folder that can show them was given these files here, and
+    one from elsewhere cannot make us read or write files of its author's choosing.
+    """
+    found = {}
+    for key, value in _paths(config).items():
+        if key in skip or (saved and key in _AT_START):
+            continue
+        if key in _DATA and not is_url(value):
+            files = find_files(value, key)
+        else:  # a tuning file gets replaced, and a URL or a hub name is no file at all
+            file = os.path.dirname(value) if key == "compute.tuning" else value
+            files = [Path(file if os.path.exists(file) else os.path.expanduser("~"))]
+        inodes = [file.stat().st_ino for file in files if file.exists()]
+        found[f"{key}={value}"] = digest(key, value, inodes)
+    return found
+
+
+def _paths(config: Config) -> dict[str, str]:
+    """The keys that name something which does not come with xtrain."""
+    ours = dict.fromkeys(_DATA, (BUILTIN,)) | {"data.tokenizer": ("byte", "char", "bpe")}
+    values = _flat(config)
+    return {key: values[key] for key in _PATHS if values[key] not in ("", *ours.get(key, ()))}
+
+
+def _flat(config: Config) -> dict[str, Any]:
+    sections = config_to_dict(config).items()
+    return {f"{name}.{key}": value for name, values in sections for key, value in values.items()}
