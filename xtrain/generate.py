@@ -7,7 +7,7 @@ import numpy as np
 
 from xtrain import backend, nn
 from xtrain.autograd import no_grad
-from xtrain.backend.types import Destination, float32
+from xtrain.backend.types import Array, Destination, float32
 from xtrain.data import Tokenizer
 from xtrain.errors import XtrainError
 from xtrain.models import Transformer
@@ -95,8 +95,14 @@ def generate_ids(
     ]:
         if not fine:
             raise XtrainError(f"{name} is {value}: expected {expected}")
-    ours = isinstance(model, Transformer)
-    context = context or model.config.longest  # type: ignore[attr-defined]
+    cache = cache and isinstance(model, Transformer)
+    if isinstance(model, Transformer):
+        context = min(context or model.config.longest, model.config.longest)
+        vocab = vocab or model.config.vocab_size
+    if context < 1:
+        raise XtrainError(f"context is {context}: expected the most tokens that the model accepts")
+    if min(prompt) < 0 or max(prompt) >= (vocab or math.inf):
+        raise XtrainError(f"the prompt's ids, {min(prompt)} to {max(prompt)}, are not all tokens")
     ids, rng = list(prompt), np.random.default_rng(seed)
 
     def draw() -> Iterator[int]:
@@ -105,9 +111,7 @@ def generate_ids(
         for _ in range(tokens):
             # Once the window slides, every position changes, and so does every cached key.
             with no_grad():
-                logits = (
-                    cached(ids) if cache and ours and len(ids) <= slots else whole(ids[-slots:])
-                )
+                logits = cached(ids) if cache and len(ids) <= slots else whole(ids[-slots:])
             ids.append(pick(logits[:vocab], temperature, top_k, top_p, rng))
             yield ids[-1]
 
@@ -117,7 +121,8 @@ def generate_ids(
 def _with_cache(model: nn.Module, slots: int) -> Callable[[list[int]], np.ndarray]:
     """The prompt in one pass, and then a replayable step for each token."""
     newest = tensor([0, 0])  # its id and its position
-    cache, logits = KVCache(slots, newest[1:]), []
+    cache = KVCache(slots, newest[1:])
+    logits: list[Array] = []  # one array, made by the first call
 
     def step() -> None:
         backend.deposit(model(newest[None, :1], cache).data, Destination(logits[0]))
@@ -139,7 +144,8 @@ def _with_cache(model: nn.Module, slots: int) -> Callable[[list[int]], np.ndarra
 
 def _without_cache(model: nn.Module, slots: int) -> Callable[[list[int]], np.ndarray]:
     """The whole window each time. Padding comes after the text, where attention cannot see it."""
-    window, logits = tensor(np.zeros((1, slots), int)), []
+    window = tensor(np.zeros((1, slots), int))
+    logits: list[Array] = []
 
     def step() -> None:
         result = model(window).data

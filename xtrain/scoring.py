@@ -1,7 +1,7 @@
 """How well a model predicts held-out text."""
 
+import dataclasses
 import math
-from typing import NamedTuple
 
 import numpy as np
 
@@ -12,10 +12,16 @@ from xtrain.data import Tokenizer
 from xtrain.tensor import Tensor
 
 
-class Score(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Score:
     nats: float  # the summed loss
     tokens: int
     text_bytes: int
+
+    def __add__(self, other: "Score") -> "Score":
+        return Score(
+            self.nats + other.nats, self.tokens + other.tokens, self.text_bytes + other.text_bytes
+        )
 
     @property
     def loss(self) -> float:

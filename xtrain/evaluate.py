@@ -1,0 +1,128 @@
+"""How well a model predicts a text: loss, perplexity and bits per byte."""
+
+import argparse
+import functools
+import json
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+from tqdm import tqdm
+
+from xtrain import backend, cli
+from xtrain.config import DataConfig
+from xtrain.data import Tokenizer, windows
+from xtrain.data.sources import find_files
+from xtrain.data.streaming import encode_documents
+from xtrain.data.text import Text
+from xtrain.errors import XtrainError
+from xtrain.models import Transformer
+from xtrain.pretrained import load_model
+from xtrain.scoring import Score, Scorer
+
+__all__ = ["evaluate"]
+
+TOKENS_AT_ONCE = 2048  # or one window, if that is longer
+
+
+def evaluate(
+    model: Transformer,
+    tokenizer: Tokenizer,
+    path: str | Path,
+    *,
+    encoding: str = "utf-8",
+    context: int = 0,
+) -> dict[str, float]:
+    """Predict every token but each document's first, once, in consecutive windows of `context`."""
+    longest = model.config.longest
+    if not 0 <= context <= longest:
+        raise XtrainError(f"--context is {context}: expected at most the model's {longest}")
+    context = context or longest
+    text = Text(find_files(str(path), "TEXT"), DataConfig(encoding=encoding).encoding, "text")
+
+    @functools.cache
+    def scorer(rows: int, length: int) -> Scorer:
+        _check_memory(model, rows, length)
+        return Scorer(model, tokenizer, rows, length)
+
+    total, most = Score(0.0, 0, 0), max(1, TOKENS_AT_ONCE // context) * context
+    with tqdm(unit=" tokens", unit_scale=True, disable=None, leave=False, delay=1) as bar:
+        for ids, wanted in _stretches(_tokens(tokenizer, text), most):
+            # A short text gets a short window. Rounding keeps the shapes few, so that they replay.
+            length = min(context, -(-(len(ids) - 1) // 64) * 64)
+            inputs, targets = windows(ids, length)[0], windows(wanted, length)[1]
+            total += scorer(*inputs.shape)(inputs, targets)
+            bar.update(len(ids) - 1)
+    if not total.tokens:
+        raise XtrainError(f"{path} has nothing to predict: a text needs at least 2 tokens")
+    if not total.loss < 700:  # its exponential would not be finite
+        raise XtrainError(f"the loss is {total.loss}: the model's weights are damaged")
+    return {
+        "loss": total.loss,
+        "perplexity": math.exp(total.loss),
+        "bits_per_byte": total.bits_per_byte,
+        "tokens": total.tokens,
+    }
+
+
+def _tokens(tokenizer: Tokenizer, text: Text) -> Iterator[tuple[np.ndarray, bool]]:
+    """(2, N): ids, above the same as targets, with -1 for a prompt's. And if a document ends."""
+    in_prompt = text.has_examples
+    for ids, last in encode_documents(tokenizer, text.pieces()):
+        yield np.stack([ids, np.full_like(ids, -1) if in_prompt else ids]), last and not in_prompt
+        if last and text.has_examples:
+            in_prompt = not in_prompt
+
+
+def _stretches(tokens: Iterable[tuple[np.ndarray, bool]], most: int) -> Iterator[np.ndarray]:
+    """Up to `most` predictions each. Within a document, one's last token is the next's first."""
+    held = nothing = np.zeros((2, 0), np.int32)
+    for more, last in tokens:
+        held = np.concatenate([held, more], 1)
+        while held.shape[1] > (1 if last else most):
+            yield held[:, : most + 1]
+            held = held[:, most:]
+        held = nothing if last else held
+
+
+def _check_memory(model: Transformer, rows: int, length: int) -> None:
+    config, settings = model.config, backend.current()
+    stored = settings.attention_for(config.width // config.heads, False) in ("loop", "batched")
+    # The scores or the logits, whichever are larger, with a softmax's temporaries.
+    needed = 3 * 4 * rows * length * max(config.heads * length * stored, config.vocab_size)
+    if needed > (free := backend.free_memory()):
+        raise XtrainError(
+            f"windows of {length:,} tokens need about {needed / 2**30:,.1f} GiB of memory, "
+            f"and {free / 2**30:,.1f} GiB is free. Lower --context"
+        )
+
+
+@cli.command
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser("xtrain evaluate", description=__doc__)
+    parser.add_argument(
+        "model", metavar="MODEL", help="a run folder, a Hugging Face folder or a hub name"
+    )
+    parser.add_argument("text", metavar="TEXT", help="a text or JSON Lines file, folder or glob")
+    parser.add_argument("--json", action="store_true", help="write one JSON object")
+    parser.add_argument("--encoding", default="utf-8", metavar="NAME", help="of TEXT (utf-8)")
+    parser.add_argument(
+        "--context", type=int, default=0, metavar="N", help="tokens in a window (the model's most)"
+    )
+    cli.add_compute_keys(parser)
+    args = parser.parse_intermixed_args(argv)
+    cli.use_compute_keys(args.compute)
+
+    find_files(args.text, "TEXT")  # a slip here should not have to wait for the model
+    model, tokenizer = load_model(args.model)
+    try:
+        result = evaluate(model, tokenizer, args.text, encoding=args.encoding, context=args.context)
+    except XtrainError as error:
+        raise XtrainError(str(error).replace("data.encoding", "--encoding")) from None
+    lines = (f"{name:<15}{round(value, 4)}" for name, value in result.items())
+    print(json.dumps(result) if args.json else "\n".join(lines))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,5 @@
+"""Hugging Face model folders, in and out. docs/huggingface.md is the manual."""
+
+from xtrain.hub.folder import download, member, read_folder, write_folder
+
+__all__ = ["download", "member", "read_folder", "write_folder"]

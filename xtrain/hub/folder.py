@@ -1,0 +1,221 @@
+"""Reading, writing and downloading a model folder. One that is read may come from anyone."""
+
+import contextlib
+import json
+import math
+import os
+import re
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+from msgspec.structs import replace
+
+from xtrain.backend import cpu
+from xtrain.backend.types import float32
+from xtrain.config import ModelConfig
+from xtrain.data import Tokenizer
+from xtrain.errors import XtrainError
+from xtrain.files import replace_atomically
+from xtrain.hub.fields import from_theirs, to_theirs
+from xtrain.hub.layout import HEAD, links
+
+CONFIG, TOKENIZER = "config.json", "tokenizer.json"
+WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
+MAX_JSON_BYTES = 16 << 20
+# Older files hold the causal mask and the rotary speeds, which follow from the config.
+_BUFFERS = re.compile(r"\.(attn\.bias|attn\.masked_bias|rotary_emb\.inv_freq)$")
+Weights = dict[str, np.ndarray]
+
+
+def member(folder: Path, name: str) -> Path:
+    """A regular file that lies inside the folder, or among the blobs of the hub's cache."""
+    path, home = folder / name, Path(os.path.realpath(folder))
+    allowed = [home]
+    if home.parent.name == "snapshots" and home.parents[1].name.startswith("models--"):
+        allowed += [home.parents[1] / "blobs", home.parents[2] / "blobs"]
+    if not any(map(Path(os.path.realpath(path)).is_relative_to, allowed)):
+        raise XtrainError(f"{path} is a link that leads out of its folder: copy the file there")
+    if not path.is_file():
+        raise XtrainError(f"{folder} has no file {name}")
+    return path
+
+
+def read_folder(folder: Path) -> tuple[ModelConfig, Weights, Tokenizer]:
+    config, fields = _read_config(folder)
+    tokenizer = Tokenizer.from_file(member(folder, TOKENIZER))
+    if tokenizer.vocab_size > config.vocab_size:
+        raise XtrainError(
+            f"{folder / TOKENIZER} has {tokenizer.vocab_size:,} tokens, "
+            f"but vocab_size in {CONFIG} is {config.vocab_size:,}"
+        )
+    # A config that was never edited may name any id. Only a special token stands for no text.
+    named = fields.get("eos_token_id")
+    ends = [i for i in (named if isinstance(named, list) else [named]) if type(i) is int]
+    ends = [i for i in ends if 0 <= i < tokenizer.vocab_size and not tokenizer.count_bytes([i])]
+    if ends and tokenizer.end_of_text not in ends:
+        tokenizer.end_of_text = ends[0]
+
+    with contextlib.ExitStack() as files:
+        homes: dict[str, tuple[Any, str]] = {}  # each tensor's file, and its name there
+        for path in _weight_files(folder):
+            with _blaming(path):
+                file = files.enter_context(safetensors.safe_open(path, "numpy"))
+                for name in file.keys():  # noqa: SIM118
+                    if homes.setdefault(_short(name), (file, name)) != (file, name):
+                        raise XtrainError(f"the tensor {name} is stored twice")
+        with _blaming(folder):
+            return config, _read_weights(config, homes), tokenizer
+
+
+def _read_config(folder: Path) -> tuple[ModelConfig, dict[str, Any]]:
+    fields = _read_json(member(folder, CONFIG))
+    with _blaming(folder / CONFIG):
+        return from_theirs(fields), fields
+
+
+def _weight_files(folder: Path) -> list[Path]:
+    if os.path.lexists(folder / WEIGHTS):
+        return [member(folder, WEIGHTS)]
+    if not os.path.lexists(folder / INDEX):
+        raise XtrainError(
+            f"{folder} has neither {WEIGHTS} nor {INDEX}. "
+            "xtrain does not open pytorch_model.bin, since a pickle can run code"
+        )
+    homes = _read_json(member(folder, INDEX)).get("weight_map")
+    names = sorted(set(map(str, homes.values() if isinstance(homes, dict) else [homes])))
+    for name in names:
+        if not re.fullmatch(r"[\w. -]{1,200}\.safetensors", name, re.ASCII):
+            raise XtrainError(
+                f"{folder / INDEX}: weight_map holds {name!r:.200}: "
+                "expected the names of .safetensors files in the same folder"
+            )
+    return [member(folder, name) for name in names]
+
+
+def _short(name: str) -> str:
+    """A model that was saved without its head lacks the first part of every name."""
+    return name.removeprefix("transformer.").removeprefix("model.")
+
+
+def _read_weights(config: ModelConfig, homes: dict[str, tuple[Any, str]]) -> Weights:
+    def read(home: tuple[Any, str]) -> np.ndarray:
+        return home[0].get_tensor(home[1])
+
+    # A tied matrix may be stored under either of its names, or both.
+    ((embedding, shape),) = next(links(config)).theirs.items()
+    if twin := homes.pop(HEAD, None) if config.tied else None:
+        homes.setdefault(_short(embedding), twin)
+        _check_header(twin, HEAD, shape)
+    # The headers alone show whether the config is true, so a false one costs no memory.
+    unused, elements = {name for name in homes if not _BUFFERS.search(f".{name}")}, 0
+    for link in links(config):
+        for name, shape in link.theirs.items():
+            _check_header(homes.get(_short(name)), name, shape)
+            unused.remove(_short(name))
+            elements += math.prod(shape)
+    if unused:
+        raise XtrainError(f"the tensor {homes[min(unused)][1]} has no place in this model")
+    if 4 * elements > (free := cpu.free_memory()):
+        raise XtrainError(
+            f"its weights take {elements / 2**28:,.1f} GiB of memory, "
+            f"and the machine has {free / 2**30:,.1f} GiB free"
+        )
+    if twin and not np.array_equal(read(twin), read(homes[_short(embedding)])):
+        raise XtrainError(f"tie_word_embeddings is true, but {HEAD} differs from {embedding}")
+    return {
+        link.ours: link.join([read(homes[_short(name)]) for name in link.theirs])
+        for link in links(config)
+    }
+
+
+def _check_header(home: tuple[Any, str] | None, name: str, shape: tuple[int, ...]) -> None:
+    if home is None:
+        raise XtrainError(f"the tensor {name} is missing")
+    header = home[0].get_slice(home[1])
+    if (found := tuple(header.get_shape())) != shape:
+        raise XtrainError(f"the tensor {name} has shape {found}, but {CONFIG} implies {shape}")
+    if (dtype := header.get_dtype()) not in ("F32", "BF16", "F16", "F64"):
+        raise XtrainError(f"the tensor {name} is {dtype}: expected F32, BF16, F16 or F64")
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    with _blaming(path):
+        if path.stat().st_size > MAX_JSON_BYTES:
+            raise XtrainError(f"it is larger than the limit of {MAX_JSON_BYTES >> 20} MiB")
+        if not isinstance(found := json.loads(path.read_bytes()), dict):
+            raise ValueError("expected a JSON object")
+        return found
+
+
+@contextlib.contextmanager
+def _blaming(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except XtrainError as error:
+        raise XtrainError(f"cannot use {path}: {error}") from None
+    except (safetensors.SafetensorError, ValueError, RecursionError) as error:
+        raise XtrainError(f"{path} is damaged, or only partly downloaded: {error}") from None
+
+
+def write_folder(folder: Path, config: ModelConfig, weights: Weights, tokenizer: Tokenizer) -> None:
+    config, end = replace(config, vocab_size=tokenizer.vocab_size), tokenizer.end_of_text
+    settings = {
+        # A model's own class would rebuild the tokenizer, rather than take the JSON as it is.
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "eos_token": None if end is None else tokenizer.decode([end]),
+        "model_max_length": config.longest,
+        "model_input_names": ["input_ids", "attention_mask"],
+        "clean_up_tokenization_spaces": False,
+    }
+    texts = {  # config.json is last, so that a folder which has it is whole
+        TOKENIZER: tokenizer.to_json(),
+        "tokenizer_config.json": json.dumps(settings, indent=2),
+        CONFIG: json.dumps(to_theirs(config, end), indent=2),
+    }
+    tensors: Weights = {}
+    for link in links(config):
+        shape = next(iter(link.theirs.values()))
+        x = weights[link.ours] if link.ours in weights else np.zeros(shape, float32)  # a bias
+        padded = link.ours in ("token_embedding.weight", "head.weight")
+        tensors |= link.split(x[: config.vocab_size] if padded else x)
+
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        with replace_atomically(folder / WEIGHTS) as temporary:
+            safetensors.numpy.save_file(tensors, temporary, {"format": "pt"})
+        for name, text in texts.items():
+            with replace_atomically(folder / name) as temporary:
+                temporary.write_text(text + "\n", "utf-8")
+        shutil.copymode(folder / CONFIG, folder / WEIGHTS)  # safetensors keeps its files private
+    except (OSError, safetensors.SafetensorError) as error:
+        for name in (WEIGHTS, *texts):
+            (folder / name).unlink(missing_ok=True)
+        raise XtrainError(f"cannot write {folder}: {error}") from None
+
+
+def download(name: str) -> Path:
+    """A model's folder in the hub's cache. One that cannot be mapped costs only its config."""
+    missing = f"there is no folder {name} in {os.getcwd()}"
+    try:
+        from huggingface_hub import hf_hub_download, snapshot_download
+    except ImportError:
+        raise XtrainError(
+            f"{missing}. If that is a model on the hub: pip install huggingface_hub"
+        ) from None
+    try:
+        folder = Path(hf_hub_download(name, CONFIG)).parent
+        _read_config(folder)
+        wanted = [CONFIG, TOKENIZER, WEIGHTS, INDEX, "model-*.safetensors"]
+        return Path(snapshot_download(name, revision=folder.name, allow_patterns=wanted))
+    except XtrainError:
+        raise
+    except Exception as error:  # which kinds, depends on the HTTP client of the day
+        reason = " ".join(str(error).split())[:400]
+        raise XtrainError(
+            f"{missing}, and no model of that name could be had from the hub ({reason})"
+        ) from None
