@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import sys
 import traceback
 from pathlib import Path
@@ -32,7 +33,10 @@ def main(*chosen: str) -> None:
     parser.add_argument("--size", choices=experiments.SIZES, help="default: $XTRAIN_SIZE or quick")
     parser.add_argument("--out", type=Path, default=Path("runs/experiments"), metavar="DIR")
     parser.add_argument("--replot", action="store_true", help="only draw again from DIR's JSON")
+    parser.add_argument("--model", help="for t09: a Hugging Face folder or a hub name")
     args = parser.parse_args()
+    if args.model:
+        os.environ["XTRAIN_MODEL"] = args.model
     try:
         names = [experiments._name(name) for name in chosen or args.names]
     except XtrainError as error:
