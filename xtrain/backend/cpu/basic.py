@@ -111,7 +111,9 @@ def add_rows(rows: Array, ids: Array, into: Destination) -> None:
 
 def launch(kernel: Any, grid: Any, block: Any, *args: Any) -> None:
     """Run a numba CUDA kernel on arrays and numbers. On the CPU, numba's simulator does it."""
-    from numba.cuda.simulator.kernel import FakeCUDAKernel
+    from numba.cuda.simulator.kernel import FakeCUDAArray, FakeCUDAKernel
 
+    # Given a bare array, the simulator copies it, and refuses a view with gaps.
+    args = tuple(FakeCUDAArray(x) if isinstance(x, np.ndarray) and x.ndim else x for x in args)
     numbers = [np.float32(x) if isinstance(x, float) else x for x in args]
     FakeCUDAKernel(getattr(kernel, "py_func", kernel), device=False)[grid, block](*numbers)

@@ -1,0 +1,53 @@
+# Every target sets up what it needs, in a virtual environment inside this folder.
+PYTHON ?= python3
+
+# cu12 or cu13, whichever fits the NVIDIA driver; empty without one.
+CUDA ?= $(shell $(PYTHON) -c "import ctypes as c; v = c.c_int(); \
+	c.CDLL('libcuda.so.1').cuDriverGetVersion(c.byref(v)); \
+	print({12: 'cu12', 13: 'cu13'}[min(v.value // 1000, 13)])" 2>/dev/null)
+# On Linux the tests compile and emulate the kernels even with no card, which needs the compiler.
+TEST_CUDA = $(or $(CUDA),$(if $(filter Linux,$(shell uname)),cu13))
+comma := ,
+TEST = .venv-test/bin
+PYTEST = OPENBLAS_NUM_THREADS=1 OMP_NUM_THREADS=1 $(TEST)/python -m pytest -n auto --maxprocesses 8
+
+.PHONY: quickstart lessons test test-gpu test-full lint
+
+quickstart: .venv/ready
+	.venv/bin/python -m xtrain.train quickstart
+
+lessons: .venv/lessons-ready
+	.venv/bin/python -m jupyterlab lessons
+
+test: .venv-test/ready
+	$(PYTEST) $(ARGS)
+
+# The tests that need a card. Here one that would be skipped fails.
+test-gpu: .venv-test/ready
+	$(PYTEST) -m "gpu and not slow" --require-gpu $(ARGS)
+
+# Also convergence, soak and model-hub tests.
+test-full: .venv-test/ready
+	$(PYTEST) -m "" $(ARGS)
+
+lint: .venv-test/ready
+	$(TEST)/ruff check .
+	$(TEST)/ruff format --check .
+	$(TEST)/mypy
+
+.venv/ready: pyproject.toml
+	$(PYTHON) -m venv .venv
+	.venv/bin/python -m pip install --quiet -e ".$(if $(CUDA),[$(CUDA)])"
+	touch $@
+
+.venv/lessons-ready: .venv/ready
+	.venv/bin/python -m pip install --quiet -e ".[lessons$(if $(CUDA),$(comma)$(CUDA))]"
+	touch $@
+
+# PyTorch is the tests' reference. It has an environment of its own, and goes in first: resolved
+# together with a CUDA extra, pip falls back to an old PyTorch and mixes CUDA versions.
+.venv-test/ready: pyproject.toml
+	$(PYTHON) -m venv .venv-test
+	$(TEST)/python -m pip install --quiet torch==2.13.0
+	$(TEST)/python -m pip install --quiet -e ".[test,lint$(if $(TEST_CUDA),$(comma)$(TEST_CUDA))]"
+	touch $@

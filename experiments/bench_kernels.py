@@ -1,0 +1,118 @@
+"""Each large kernel of a GPT-2 124M step by itself, against what the card can do.
+
+    python -m experiments.bench_kernels [--json PATH]
+
+Every kernel takes turns over four sets of operands, so that it does not find them in the L2 cache.
+"""
+
+import argparse
+import json
+from pathlib import Path
+
+import numpy as np
+
+import xtrain
+from xtrain import backend, bfloat16, float32
+from xtrain.backend import formulas, probe
+from xtrain.backend.types import Destination
+from xtrain.profiler import ceilings
+
+N, C, V = 16 * 1024, 768, 50304
+rng = np.random.default_rng(0)
+
+
+def noise(columns: int, dtype):
+    tile = backend.array(rng.standard_normal((64, columns), np.float32))
+    whole = backend.elementwise(lambda x: x, tile, out=backend.empty((N // 64, 64, columns), dtype))
+    return whole.reshape(N, columns)
+
+
+def kernels() -> dict:
+    """Each kernel's name, the bytes that it must move, and a call of it on fresh operands."""
+    x, dx, branch, weight = (
+        noise(C, float32),
+        noise(C, float32),
+        noise(C, bfloat16),
+        backend.full((C,), 1),
+    )
+    hidden, grad, bias = noise(4 * C, bfloat16), noise(4 * C, bfloat16), backend.full((4 * C,), 0)
+    logits, ids = noise(V, bfloat16), backend.array(rng.integers(0, V, N, np.int32))
+    notes = backend.norm(x, branch, None, weight, weight, 1e-5, True, bfloat16)[2]
+    sums = [Destination(backend.empty((size,), float32)) for size in (C, C, 4 * C)]
+    table = xtrain.nn.Module()
+    table.weight = xtrain.nn.Parameter(np.zeros((V, C), np.float32))
+    adamw = xtrain.optim.AdamW(table)
+    adamw.set_clock(1, 1e-3)
+    backend.elementwise(lambda x: x, x[0], out=adamw.grads.reshape(V, C))
+    return {
+        "residual and norm": (
+            12 * N * C,
+            lambda: backend.norm(x, branch, None, weight, weight, 1e-5, True, bfloat16),
+        ),
+        "its backward": (
+            16 * N * C,
+            lambda: backend.norm_backward(
+                branch, dx, notes, weight, None, True, bfloat16, *sums[:2]
+            ),
+        ),
+        "bias and GELU": (
+            16 * N * C,
+            lambda: backend.elementwise(
+                lambda x, b: formulas.gelu(x + b), hidden, bias, dtype=bfloat16
+            ),
+        ),
+        "their backward": (
+            24 * N * C,
+            lambda: backend.bias_gelu_backward(grad, hidden, bias, sums[2]),
+        ),
+        "bias gradient": (8 * N * C, lambda: backend.reduce("sum", grad, (0,), sums[2])),
+        "cross-entropy": (
+            4 * N * V,
+            lambda: backend.cross_entropy(logits, ids, backend.one(), V, logits),
+        ),
+        "gradient norm": (4 * V * C, lambda: backend.reduce("squares", adamw.grads, (0,))),
+        "AdamW": (30 * V * C, lambda: adamw.update(backend.one())),
+    }
+
+
+def seconds(calls: list) -> float:
+    """The median of replays, which leave Python out."""
+
+    def one_after_the_other() -> None:
+        for call in calls * 3:
+            call()
+
+    replay, times = backend.replayable(one_after_the_other), []
+    for _ in range(9):
+        start = backend.mark()
+        replay()
+        times.append(backend.seconds_between(start, backend.mark()))
+    return float(np.median(times[2:])) / (3 * len(calls))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("--json", type=Path)
+    args = parser.parse_args()
+    xtrain.use(device="cuda", precision="bf16")
+    copy, sets, rows = ceilings()[0], [kernels() for _ in range(4)], []
+    print(f"{probe.find_card()[0].name}: a copy moves {copy / 1e12:.2f} TB/s")
+    for name, (moved, _) in sets[0].items():
+        time = seconds([each[name][1] for each in sets])
+        rows.append(
+            {
+                "kernel": name,
+                "megabytes": moved / 1e6,
+                "ms": 1e3 * time,
+                "share": moved / time / copy,
+            }
+        )
+        print("{:<20}{:>7.0f} MB{:>8.3f} ms{:>6.0%}".format(*rows[-1].values()))
+    if args.json:
+        args.json.write_text(json.dumps({"copy_bytes_per_s": copy, "rows": rows}, indent=1) + "\n")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,95 @@
+"""Every kernel that the engine launches compiles for every card that it is meant for."""
+
+import functools
+import importlib
+import re
+
+import numpy as np
+import pytest
+
+pytest.importorskip("numba_cuda")
+from xtrain_kernels import compiler, flash  # noqa: E402
+
+import xtrain  # noqa: E402
+from tests.emulator.driver import emulated_card  # noqa: E402
+from tests.helpers import toy_config, toy_corpus  # noqa: E402
+from xtrain import ops, tensor  # noqa: E402
+from xtrain.backend.cuda import launcher  # noqa: E402
+from xtrain.trainer import Trainer  # noqa: E402
+
+SHARED_BYTES = {
+    (7, 5): 64 << 10,
+    (8, 0): 163 << 10,
+    (8, 9): 99 << 10,
+    (9, 0): 227 << 10,
+}  # a block's
+FLASH = [flash.flash_forward, flash.flash_backward_queries, flash.flash_backward_keys]
+
+
+@functools.cache
+def launches(precision):
+    """What training steps launch, noted down instead of run."""
+    seen = {}
+
+    def note(kernel, grid, block, shared_bytes, args):
+        seen[kernel, launcher._flatten(args, isinstance(kernel, compiler.Kernel), [])] = None
+
+    def step(compute, **model):
+        config = toy_config(
+            "cuda",
+            model=dict(width=128, dropout=0.1, **model),
+            compute=dict(precision=precision, **compute),
+        )
+        Trainer(config, corpus=toy_corpus()).step()
+
+    with emulated_card(), pytest.MonkeyPatch.context() as patch, np.errstate(all="ignore"):
+        patch.setattr(launcher, "_start", note)
+        step(dict(gemm="tiled"), bias=True)
+        step({}, family="llama", heads=1)
+        with xtrain.use(device="cuda", precision=precision):
+            qkv = tensor(np.ones((1, 8, 3, 64)), requires_grad=True)
+            ops.attention(qkv, 1).sum().backward()
+            ops.cross_entropy(tensor(np.ones((1, 50304)), requires_grad=True), tensor([0]))
+    return list(seen)
+
+
+def function_of(kernel):
+    return getattr(kernel, "function", kernel)
+
+
+def for_card(kernel, capability):
+    """The launches were noted on a card that is not a Hopper, which has kernels of its own."""
+    twins = {factory(size, False): factory(size, True) for factory in FLASH for size in (64, 128)}
+    return twins.get(kernel, kernel) if capability == (9, 0) else kernel
+
+
+def test_the_steps_reach_every_kernel():
+    reached = {function_of(kernel).__qualname__.partition(".")[0] for kernel, _ in launches("bf16")}
+    for name in ["dropout", "elementwise", "flash", "norm", "reduce", "rows", "softmax"]:
+        module = importlib.import_module(f"xtrain_kernels.{name}")
+        factories = {name for name, value in vars(module).items() if hasattr(value, "cache_info")}
+        assert factories <= reached
+    assert "gemm_tiled" in reached
+
+
+@pytest.mark.parametrize("capability", SHARED_BYTES, ids=str)
+def test_no_float64_and_no_more_shared_memory_than_the_card_has(capability):
+    for kernel, kinds in launches("bf16" if capability >= (8, 0) else "fp32"):
+        kernel = for_card(kernel, capability)
+        name, ptx = function_of(kernel).__qualname__, compiler.to_ptx(kernel, kinds, capability)
+        assert ".f64" not in ptx, name
+        static = sum(map(int, re.findall(r"\.shared .*\[(\d+)\];", ptx)))
+        assert static + getattr(kernel, "shared_bytes", 0) <= SHARED_BYTES[capability], name
+        assert compiler.to_cubin(ptx, capability).startswith(b"\x7fELF"), name
+
+
+def test_a_cached_kernel_is_not_compiled_again_and_variants_differ(tmp_path, monkeypatch):
+    monkeypatch.setenv("XTRAIN_CACHE", str(tmp_path))
+    kernel, kinds = launches("fp32")[0]
+    load = functools.partial(launcher._load.__wrapped__, kernel, kinds, (8, 0), 0)
+    monkeypatch.setattr(launcher.driver, "load", lambda cubin, ptx, shared_bytes: (cubin, ptx))
+    compiled = load()
+    monkeypatch.setattr(compiler, "to_ptx", None)
+    assert load() == compiled
+    everything = {*launches("fp32"), *launches("bf16")}
+    assert len({compiler.fingerprint(*launch, (8, 0)) for launch in everything}) == len(everything)
