@@ -46,6 +46,7 @@ def checksum(metadata: dict[str, str], tensors: dict[str, np.ndarray]) -> str:
     for key in sorted(metadata.keys() - {"crc32"}):
         total = zlib.crc32((key + metadata[key]).encode(), total)
     for name in sorted(tensors):
+        total = zlib.crc32(name.encode(), total)
         total = zlib.crc32(np.ascontiguousarray(tensors[name]).data, total)
     return f"{total:08x}"
 
@@ -53,9 +54,11 @@ def checksum(metadata: dict[str, str], tensors: dict[str, np.ndarray]) -> str:
 def save(path: Path, checkpoint: Checkpoint) -> None:
     tensors = {f"model.{name}": x for name, x in checkpoint.weights.items()}
     tensors |= {f"optim.{name}": x for name, x in checkpoint.optimizer.items()}
-    if not all(np.isfinite(x).all() for x in tensors.values()):
+    # Weights whose squares overflow are finite, and yet no step can follow them.
+    squares = [np.vdot(x, x) for x in checkpoint.weights.values()]
+    if not all(np.isfinite(x).all() for x in [*squares, *checkpoint.optimizer.values()]):
         raise XtrainError(
-            f"training diverged at step {checkpoint.step}: the weights are not finite. "
+            f"training diverged at step {checkpoint.step}: the weights have overflowed. "
             "Try a lower optim.lr"
         )
     metadata = {key: json.dumps(getattr(checkpoint, key)) for key in _FACTS} | {

@@ -4,6 +4,9 @@ import contextlib
 import itertools
 import json
 import os
+import shlex
+import subprocess
+import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -35,6 +38,17 @@ class _Line(msgspec.Struct):
     val_loss: float | None = None
 
 
+def quoted(words: list[str]) -> str:
+    """As they must be typed in this system's shell."""
+    return subprocess.list2cmdline(words) if sys.platform == "win32" else shlex.join(words)
+
+
+def command(name: str, path: Path) -> str:
+    """How to call `train` or `sample` on a run, even if our environment is not activated."""
+    argument = path.absolute() if str(path).startswith("-") else path
+    return quoted([sys.executable, "-m", f"xtrain.{name}", str(argument)])
+
+
 def holds_run(path: Path) -> bool:
     """A config.toml alone may well be the user's own, and must not be written over."""
     has = {name for name in _FILES if os.path.lexists(path / name)}
@@ -46,7 +60,7 @@ def check_new(path: Path) -> None:
     for name in _FILES:
         # A run that was killed as it began leaves empty metrics, and nothing else.
         if os.path.lexists(file := path / name) and (name != METRICS or file.lstat().st_size):
-            advice = f", or continue that run: xtrain train {path}" if holds_run(path) else ""
+            advice = f", or continue that run: {command('train', path)}" if holds_run(path) else ""
             raise XtrainError(
                 f"run.dir = {str(path)!r} already holds {name}. Choose another folder{advice}"
             )
@@ -86,10 +100,8 @@ def locked(path: Path) -> Iterator[None]:
 def tidy(path: Path, step: int) -> None:
     """Undo what a kill left half done, and drop the lines after `step`, which will come again."""
     with _writing(path):
-        for leftover in [
-            *path.glob(".*.partial.*"),
-            *path.glob(".tmp??????"),
-        ]:  # ours; safetensors'
+        ours, of_safetensors = path.glob(".*.partial.*"), path.glob(".tmp??????")
+        for leftover in [*ours, *of_safetensors]:
             if not leftover.is_dir():
                 leftover.unlink()
     kept = (text + b"\n" for text, line in _lines(path) if line.step <= step)

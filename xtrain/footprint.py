@@ -62,11 +62,12 @@ def pieces_that_fit(config: Config, rows: int, free: int) -> int:
     for count in divisors if asked == "auto" else [min(asked, rows)]:
         if (needed := expected_bytes(config, -(-rows // count))) <= room:
             return count
+    one_row = replace(config, train=TrainConfig(batch=1))
     if expected_bytes(config, 1) <= room:
         remedy = 'Raise train.accumulate, or set it to "auto"'
-    elif expected_bytes(replace(config, train=TrainConfig(batch=1)), 1) <= room:
+    elif expected_bytes(one_row, 1) <= room:
         remedy = "Lower train.batch"
-    elif expected_bytes(replace(config, train=TrainConfig(batch=1)), 0) <= room:
+    elif expected_bytes(replace(one_row, model=replace(config.model, context=1)), 1) <= room:
         remedy = "Lower model.context"
     else:
         remedy = "Lower model.width or model.layers"

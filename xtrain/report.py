@@ -3,13 +3,12 @@
 import contextlib
 import io
 import os
-import shlex
-import subprocess
 import sys
 import time
 from pathlib import Path
 from typing import Any
 
+import psutil
 from tqdm import tqdm
 
 from xtrain import backend, folder, footprint, parallel
@@ -29,6 +28,16 @@ def say(text: str) -> None:
     except OSError:
         with open(os.devnull, "w") as nowhere:
             os.dup2(nowhere.fileno(), sys.stdout.fileno())
+
+
+def _on_terminal() -> bool:
+    """mpiexec gives its ranks pipes, so what counts is where it sends their output itself."""
+    if parallel.world().size > 1:
+        with contextlib.suppress(OSError, psutil.Error):
+            for parent in psutil.Process().parents():
+                if parent.name().startswith(("mpiexec", "mpirun", "orterun", "prterun")):
+                    return os.readlink(f"/proc/{parent.pid}/fd/2").startswith("/dev/pts/")
+    return bool(sys.stderr and sys.stderr.isatty())
 
 
 def describe(trainer: Trainer) -> list[str]:
@@ -77,7 +86,7 @@ class Report(contextlib.ExitStack):
             total=self.config.train.steps,
             initial=self.first_step,
             bar_format="{percentage:3.0f}%|{bar}| {n_fmt}/{total_fmt}, {remaining} left{postfix}",
-            disable=None if leads else True,  # None: only on a terminal
+            disable=not (leads and _on_terminal()),
             dynamic_ncols=True,
         )
         self.bar = self.enter_context(bar)
@@ -125,8 +134,8 @@ class Report(contextlib.ExitStack):
 
     def finish(self) -> None:
         path, steps, ranks = self.run.folder, self.config.train.steps, self.run.world.size
-        name = str(path.absolute() if str(path).startswith("-") else path)
-        again = f"mpiexec -n {ranks} " * (ranks > 1) + _command("train", name)
+        launcher = "srun" if "SLURM_STEP_NUM_TASKS" in os.environ else "mpiexec"
+        again = f"{launcher} -n {ranks} " * (ranks > 1) + folder.command("train", path)
         if self.trainer.steps < steps:  # said first, as whoever stopped us may not wait for long
             say(f"Stopped and saved at step {self.trainer.steps:,}. To go on:\n  {again}")
             return plot(path)
@@ -136,12 +145,11 @@ class Report(contextlib.ExitStack):
         else:
             self.sample()
         say(f"The curves are in {path / folder.PLOT}. To sample, or to train for longer:")
-        say(f"  {_command('sample', name)}\n  {again} train.steps={min(2 * steps, 10**9)}")
-
-
-def _command(name: str, argument: str) -> str:
-    join = subprocess.list2cmdline if sys.platform == "win32" else shlex.join
-    return join([sys.executable, "-m", f"xtrain.{name}", argument])
+        more = min(2 * steps, 10**9)
+        again += f" train.steps={more}"
+        if self.config.optim.decay_steps <= steps:  # or it would go on at a rate that may be 0
+            again += f" optim.decay_steps={more}"
+        say(f"  {folder.command('sample', path)}\n  {again}")
 
 
 def plot(path: Path) -> None:

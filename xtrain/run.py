@@ -4,7 +4,6 @@ import contextlib
 import importlib.util
 import math
 import os
-import shlex
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -73,9 +72,9 @@ class Run(contextlib.ExitStack):
             self.folder = self.world.first(claim)
 
     def _check_place(self, config: Config) -> None:
+        folder.check_new(self.folder if config.run.dir else self.folder / "new")
         if os.path.abspath(self.folder) in (config.data.path, config.data.val_path):
             raise XtrainError(f"run.dir = {config.run.dir!r} is the data's folder. Choose another")
-        folder.check_new(self.folder if config.run.dir else self.folder / "new")
 
     def _start(self, config: Config) -> None:
         """Step 0, with fresh weights or those of `model.init`."""
@@ -143,7 +142,8 @@ class Run(contextlib.ExitStack):
         if unknown := [words for words, proof in receipts.items() if proof not in origin.receipts]:
             raise XtrainError(
                 f"{self.folder} names files that it has not used on this machine, or that have "
-                f"been replaced. If it should use them, add to the command: {shlex.join(unknown)}"
+                "been replaced. If it should use them, add to the command: "
+                f"{folder.quoted(unknown)}"
             )
 
     def _restore(self, config: Config, saved: checkpoint.Checkpoint) -> None:
@@ -164,7 +164,8 @@ class Run(contextlib.ExitStack):
         """config.toml comes last: with it, the folder is a run that can be continued."""
         config = self.trainer.config
         receipts = resume.receipts(config, self.saved_step > 0, skip=self._unused_keys)
-        origin = folder.Origin(self.own, list(receipts.values()))
+        earlier = folder.origin(self.folder).receipts  # a start from step 0 needs them again
+        origin = folder.Origin(self.own, sorted({*earlier, *receipts.values()}))
         folder.tidy(self.folder, self.trainer.steps)
         folder.write(self.folder / ORIGIN, msgspec.json.encode(origin))
         with contextlib.suppress(XtrainError):

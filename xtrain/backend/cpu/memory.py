@@ -1,9 +1,11 @@
 """Arrays and time on the CPU, where there is little to do."""
 
+import contextlib
 import ctypes
 import platform
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -38,9 +40,16 @@ def to_numpy(x: Array) -> np.ndarray:
 
 
 def free_memory() -> int:
+    """The machine's, or less under `ulimit -v` or a container's limit."""
     import psutil
 
-    return psutil.virtual_memory().available
+    free, process = psutil.virtual_memory().available, psutil.Process()
+    used = process.memory_info()
+    if hasattr(psutil, "RLIMIT_AS") and (cap := process.rlimit(psutil.RLIMIT_AS)[0]) > 0:
+        free = min(free, cap - used.vms)
+    with contextlib.suppress(OSError, ValueError):  # with no limit, the file says "max"
+        free = min(free, int(Path("/sys/fs/cgroup/memory.max").read_text()) - used.rss)
+    return max(free, 0)
 
 
 def trim() -> None:
