@@ -10,7 +10,7 @@ import msgspec
 from xtrain import blas
 from xtrain.backend import formulas, probe
 from xtrain.backend.cuda import driver
-from xtrain.backend.cuda.arrays import packed
+from xtrain.backend.cuda.arrays import empty, packed
 from xtrain.backend.cuda.formulas import apply_formula
 from xtrain.backend.settings import current
 from xtrain.backend.types import Array, float32
@@ -36,6 +36,10 @@ def _tf32(a: Array) -> bool:
 
 
 def gemm(a: Array, b: Array, out: Array, alpha: float, beta: float, bias: Array) -> None:
+    if a.dtype == float32 != out.dtype:  # cuBLAS can widen its result, but cannot narrow it
+        gemm(a, b, wide := empty(out.shape, float32), alpha, 0, bias)
+        apply_formula(lambda x, old: x + beta * old, [wide, out if beta else 0.0], [out], None)
+        return
     a, b = _as_operand(a), _as_operand(b)
     fusable = bias is None or (
         bias.dtype == out.dtype and bias.is_contiguous() and bias.ptr % 16 == 0
