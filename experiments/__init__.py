@@ -38,15 +38,22 @@ def _module(name: str) -> ModuleType:
     return importlib.import_module(f"experiments.{_MODULES[_name(name)]}")
 
 
-def run(name: str, size: str | None = None) -> dict[str, Any]:
-    """Check, then measure. `size` defaults to $XTRAIN_SIZE, or else to "quick"."""
+def _size(size: str | None) -> str:
     from experiments import lab
 
-    name, size = _name(name), size or os.environ.get("XTRAIN_SIZE") or "quick"
+    size = size or os.environ.get("XTRAIN_SIZE") or "quick"
     if size not in SIZES:
         raise XtrainError(f"there is no size {size!r}: expected one of {', '.join(SIZES)}")
     if size == "full" and not lab.card():
         raise XtrainError(f'the full size needs a GPU, and {lab.why_no_card()}. Use "quick"')
+    return size
+
+
+def run(name: str, size: str | None = None) -> dict[str, Any]:
+    """Check, then measure. `size` defaults to $XTRAIN_SIZE, or else to "quick"."""
+    from experiments import lab
+
+    name, size = _name(name), _size(size)
     module, began = _module(name), time.perf_counter()
     settings = (lab.card() and module.SIZES.get(f"{size} on a GPU")) or module.SIZES[size]
     compute = lab.nearest(module.COMPUTE)
@@ -102,3 +109,18 @@ def plot(results: dict[str, Any]) -> Any:
     with drawing.page(results["title"], _origin(results), notes) as figure:
         _module(results["name"]).draw(results, figure)
     return figure
+
+
+def _write(name: str, size: str | None, folder: Path, replot: bool) -> None:
+    """What the command does for one experiment."""
+    file = folder / f"{name}.json"
+    if replot:
+        results = _read(file)
+    else:
+        folder.mkdir(parents=True, exist_ok=True)
+        results = run(name, size)
+        file.write_text(json.dumps(results, indent=1) + "\n")  # first, in case drawing fails
+    results["recorded"] = folder.resolve() == RESULTS.resolve()
+    plot(results).savefig(file.with_suffix(".png"), dpi=130)
+    print(summary(results))
+    print(f"{file.with_suffix('.png')} ({results['seconds']:.1f} s)\n", flush=True)

@@ -1,28 +1,36 @@
 """Run some of the course's experiments, or all, and write NAME.json and NAME.png for each."""
 
 import argparse
-import json
+import multiprocessing
 import os
 import sys
 import traceback
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import experiments
 from xtrain import XtrainError
 
 
-def run_one(name: str, size: str | None, folder: Path, replot: bool) -> None:
-    file = folder / f"{name}.json"
-    if replot:
-        results = experiments._read(file)
-    else:
-        folder.mkdir(parents=True, exist_ok=True)
-        results = experiments.run(name, size)
-        file.write_text(json.dumps(results, indent=1) + "\n")  # first, in case drawing fails
-    results["recorded"] = folder.resolve() == experiments.RESULTS.resolve()
-    experiments.plot(results).savefig(file.with_suffix(".png"), dpi=130)
-    print(experiments.summary(results))
-    print(f"{file.with_suffix('.png')} ({results['seconds']:.1f} s)\n", flush=True)
+def run_all(names: list[str], size: str | None, folder: Path, replot: bool) -> list[str]:
+    """Returns the names of those that failed.
+
+    After a kernel's fault, the card refuses all further work from that process. So the experiments
+    run in a second process, and a failure or a crash gets the rest a new one.
+    """
+    waiting, failed = list(names), []
+    while waiting:
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as worker:
+            try:
+                while waiting:
+                    name = waiting.pop(0)
+                    worker.submit(experiments._write, name, size, folder, replot).result()
+            except Exception as error:
+                failed.append(name)
+                if not isinstance(error, XtrainError | OSError):
+                    traceback.print_exception(error.__cause__ or error)
+                print(f"{name} failed: {error}\n", file=sys.stderr, flush=True)
+    return failed
 
 
 def main(*chosen: str) -> None:
@@ -39,22 +47,17 @@ def main(*chosen: str) -> None:
         os.environ["XTRAIN_MODEL"] = args.model
     try:
         names = [experiments._name(name) for name in chosen or args.names]
+        size = None if args.replot else experiments._size(args.size)
     except XtrainError as error:
         parser.error(str(error))
-    present = [name for name in experiments.NAMES if (args.out / f"{name}.json").exists()]
-    if args.replot and not (names or present):
+    names = names or [
+        name
+        for name in experiments.NAMES
+        if not args.replot or (args.out / f"{name}.json").exists()
+    ]
+    if not names:
         parser.error(f"{args.out} holds no results to draw")
-
-    failed = []
-    for name in names or (present if args.replot else experiments.NAMES):
-        try:
-            run_one(name, args.size, args.out, args.replot)
-        except Exception as error:  # the other experiments are still worth running
-            failed.append(name)
-            if not isinstance(error, XtrainError | OSError):
-                traceback.print_exc()
-            print(f"{name} failed: {error}\n", file=sys.stderr, flush=True)
-    if failed:
+    if failed := run_all(names, size, args.out, args.replot):
         sys.exit(f"failed: {', '.join(failed)}")
 
 

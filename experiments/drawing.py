@@ -40,6 +40,19 @@ def page(title: str, origin: str, notes: list[str]) -> Iterator[Figure]:
         footer = "\n".join([origin, *lines])
         figure.supxlabel(footer, x=0.008, ha="left", fontsize=8.5, color="#50565e")
         yield figure
+        for axes in figure.axes:
+            if axes.get_yscale() == "log":
+                _plain_numbers(axes)
+
+
+def _plain_numbers(axes: Any) -> None:
+    """Over a short range, a logarithmic y axis says 20 and 50, not 2×10¹ and 5×10¹."""
+    low, high = axes.get_ylim()
+    if high / low < 1e4:
+        marks = (1,) if high / low > 300 else (1, 2, 5) if high / low > 8 else range(1, 10)
+        axes.yaxis.set_major_locator(matplotlib.ticker.LogLocator(subs=tuple(marks)))
+        axes.yaxis.set_major_formatter("{x:,.10g}")
+        axes.yaxis.set_minor_formatter(matplotlib.ticker.NullFormatter())
 
 
 def bars(
@@ -64,9 +77,9 @@ def curves(axes: Any, runs: list[dict[str, Any]], colors: Sequence[Any] = COLORS
         style = {"lw": width, "marker": dot, "ms": 2 * width + 1, "color": colors[i]}
         axes.plot(steps, run["loss"], label=run["label"], **style)
     gap = max(run["gap"] for run in runs)
-    title = f"Losses differ by at most {gap:.2g}" if len(runs) > 1 else "The loss"
-    axes.set(xlabel="step", ylabel="training loss", title=title)
-    axes.xaxis.get_major_locator().set_params(integer=True)
+    title = f"Losses differ by at most {gap:.2g}" if gap else "The losses are equal"
+    axes.set(xlabel="step", ylabel="training loss", title=title if len(runs) > 1 else "The loss")
+    axes.xaxis.get_major_locator().set_params(integer=True, nbins=6, steps=[1, 2, 5, 10])
     axes.legend()
 
 

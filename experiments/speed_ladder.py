@@ -18,7 +18,7 @@ SIZES = {
     "smoke": {"model": lab.TINY, "steps": 3, "peers": []},
     "quick": {"model": lab.SMALL, "steps": 30, "peers": ["eager"]},
     "quick on a GPU": {"model": LONG, "steps": 12, "peers": ["eager"]},
-    "full": {"model": LONG, "steps": 50, "peers": ["eager", "reduce-overhead"]},
+    "full": {"model": LONG, "steps": 30, "peers": ["eager", "reduce-overhead"]},
 }
 RUNGS = {
     "cuBLAS": {"gemm": "cublas"},
@@ -71,10 +71,8 @@ def pytorch(mode, model, steps, reference):
     lab.check_curve(run, reference)
 
     # PyTorch is timed on a batch that is on the device already, so that it never waits for one.
-    batch, count = (
-        [torch.tensor(x).to(compute["device"], torch.int64) for x in batch],
-        min(steps, 20),
-    )
+    batch = [torch.tensor(x).to(compute["device"], torch.int64) for x in batch]
+    count = min(steps, 20)
 
     def burst():
         for _ in range(count):
@@ -93,14 +91,9 @@ def measure(compute, model, steps, peers):
     for mode in peers:
         try:
             others.append(run := pytorch(mode, model, steps, runs[-1]))
-        except (
-            AssertionError,
-            ImportError,
-            RuntimeError,
-        ) as error:  # no CUDA in it, or no compiler
-            left_out.append(
-                f"{PEERS[mode]}, which failed: {str(error).strip().partition(chr(10))[0]}"
-            )
+        except Exception as error:  # it may lack CUDA or a compiler, and our rungs still stand
+            reason = str(error).strip().partition("\n")[0]
+            left_out.append(f"{PEERS[mode]}, which failed: {type(error).__name__}: {reason}")
         else:
             run["gap"] = float(np.abs(np.subtract(run["loss"], runs[0]["loss"])).max())
     return {"runs": runs, "peers": others, "left_out": left_out}
@@ -128,7 +121,7 @@ def draw(results, figure):
     left.get_yticklabels()[len(runs) - 1].set_fontweight("bold")
     left.xaxis.set_major_formatter(matplotlib.ticker.EngFormatter(sep=""))
     left.set(xlabel="tokens per second (and the gain over the rung before)")
-    left.set_title(f"{rates[len(runs) - 1] / rates[0]:,.0f}× from the first rung to the last")
+    left.set_title(f"{rates[len(runs) - 1] / rates[0]:,.1f}× from the first rung to the last")
     if peers:
         left.axhline(len(runs) - 0.5, color=drawing.GREY, lw=0.6, ls=":")
     drawing.curves(right, runs + peers, colors)

@@ -100,13 +100,15 @@ def report(results):
 def draw(results, figure):
     axes, rungs, side = figure.subplots(), results["rungs"], results["settings"]["side"]
     labels = [f"{row['rung']}\n{row['dtype']}" for row in rungs]
-    texts = [f"{row['share']:.1%}\n{row['gflops']:,.1f} GFLOP/s" for row in rungs]
+    digits = int(min(row["gflops"] for row in rungs) < 100)
+    texts = [f"{row['share']:.1%}\n{row['gflops']:,.{digits}f} GFLOP/s" for row in rungs]
     drawing.bars(axes, labels, [100 * row["share"] for row in rungs], texts)
     axes.axvline(100, color=drawing.GREY, ls="--", label=results["library"], zorder=0)
     axes.set(
         xlabel=f"% of {results['library']} in the same precision",
         title=f"{side:,} × {side:,} matrices",
     )
+    axes.set_xlim(0, max(120, axes.get_xlim()[1]))
     axes.legend(loc="upper right")
 
 

@@ -14,8 +14,8 @@ from xtrain.generate import generate
 # The fast path, to save time. Its phases come later, and none changes what the model computes.
 COMPUTE = lab.named(precision="bf16", gemm="cublas", attention="flash", fused=True, graph=True)
 SIZES = {
-    "smoke": {"model": lab.TINY, "steps": 3, "lr": 3e-3, "tokens": 2},
-    "quick": {"model": lab.SMALL | {"tokenizer": "bpe"}, "steps": 200, "lr": 3e-3, "tokens": 50},
+    "smoke": {"model": lab.TINY, "steps": 3, "lr": 3e-3, "tokens": 4},
+    "quick": {"model": lab.SMALL | {"tokenizer": "bpe"}, "steps": 200, "lr": 1.5e-3, "tokens": 50},
     "full": {
         "model": lab.LARGE | {"tokenizer": "bpe", "batch": 32},
         "steps": 500,

@@ -15,7 +15,7 @@ SIZES = {
     "smoke": {"model": lab.TINY, "steps": 2},
     "quick": {"model": lab.SMALL, "steps": 20},
     "quick on a GPU": {"model": lab.LARGE | {"batch": 16}, "steps": 20},
-    "full": {"model": lab.LARGE, "steps": 12},
+    "full": {"model": lab.LARGE, "steps": 10},
 }
 
 

@@ -25,6 +25,7 @@ SIZES = {
     "quick": {"model": lab.SMALL, "steps": 60, "mpi": True},
     "full": {"model": lab.LARGE | {"batch": 16}, "steps": 40, "mpi": True},
 }
+PATIENCE = 120  # seconds. Ranks that cannot reach each other would wait for ever
 
 
 def find_mpiexec():
@@ -40,7 +41,9 @@ def two_processes(config):
         file.write_text(config_to_toml(config), "utf-8")
         command = [find_mpiexec(), "-n", "2", sys.executable, "-m", "xtrain.train", file]
         options = [f"run.dir={run}", "train.log_every=1", "train.sample_tokens=0"]
-        done = subprocess.run(command + options, capture_output=True, text=True, errors="replace")
+        done = subprocess.run(
+            command + options, capture_output=True, errors="replace", timeout=PATIENCE
+        )
         if done.returncode:
             raise XtrainError(f"mpiexec failed:\n{done.stderr or done.stdout}")
         lines = [json.loads(line) for line in (run / "metrics.jsonl").read_bytes().splitlines()]

@@ -14,7 +14,7 @@ COMPUTE = lab.named(precision="fp32", gemm="cublas", attention="batched", fused=
 SIZES = {
     "smoke": {"model": lab.TINY, "steps": 2},
     "quick": {"model": lab.SMALL | {"heads": 8, "context": 32, "batch": 32}, "steps": 20},
-    "full": {"model": lab.LARGE | {"batch": 16}, "steps": 10},
+    "full": {"model": lab.LARGE | {"batch": 8}, "steps": 10},
 }
 
 

@@ -112,7 +112,8 @@ def draw(results, figure):
     panels = [("ms", "milliseconds", "Time"), ("mib", "MiB", "Memory")]
     for axes, (key, unit, title) in zip(figure.subplots(1, 2), panels, strict=True):
         for label, values in results[key].items():
-            axes.loglog(lengths, values, "o-", label=f"{label}: {values[-1]:,.1f} at the longest")
+            last = f"{values[-1]:,.1f} {key.replace('mib', 'MiB')} at {lengths[-1]:,}"
+            axes.loglog(lengths, values, "o-", label=f"{label}: {last}")
         drawing.plain_ticks(axes, lengths)
         axes.set(
             xlabel="context", ylabel=unit, title=f"{title}: {heads} heads, {results['passes']}"
