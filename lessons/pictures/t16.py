@@ -1,0 +1,52 @@
+import numpy as np
+from matplotlib.figure import Figure
+from matplotlib.patches import Wedge
+
+from lessons import draw
+
+_AROUND = np.linspace(0, 2 * np.pi, 200)
+_CIRCLE = np.array([np.cos(_AROUND), np.sin(_AROUND)])
+
+
+def arrows(pairs: list[tuple[int, int]], degrees: float) -> Figure:
+    """A query and a key that both began by pointing right, at each pair of positions."""
+    figure, panels = draw.chart(len(pairs), width=8, height=2.5)
+    for axes, (query, key) in zip(panels, pairs, strict=True):
+        axes.plot(*_CIRCLE, color=draw.GREY, lw=0.6)
+        axes.add_patch(Wedge((0, 0), 0.45, key * degrees, query * degrees, fc=draw.GREEN))
+        for name, position, color in [("q", query, draw.COLORS[0]), ("k", key, draw.COLORS[1])]:
+            angle = np.radians(position * degrees)
+            tip = np.array([np.cos(angle), np.sin(angle)])
+            draw.arrow(axes, (0, 0), tip, color)
+            draw.text(axes, *tip * [1.35, 1.18], f"{name} at {position}", color=color)
+        gap = (query - key) * degrees
+        draw.text(axes, 0, -0.3, f"{gap}° apart\nscore {np.cos(np.radians(gap)):.2f}")
+        axes.set(xlim=(-1.2, 1.7), ylim=(-0.65, 1.35), aspect="equal")
+        axes.set_axis_off()
+    return figure
+
+
+def ellipses(matrix: np.ndarray) -> Figure:
+    figure, panels = draw.chart(3, width=8, height=2.4)
+    left, _, right = np.linalg.svd(matrix)
+    maps = {"inputs": np.eye(2), "after the gradient": matrix, "orthogonalized": left @ right}
+    for axes, (title, each) in zip(panels, maps.items(), strict=True):
+        axes.fill(*each @ _CIRCLE, fc=draw.PAPER, ec=draw.GREY)
+        for direction, color in zip(right, draw.COLORS, strict=False):
+            tip = each @ -direction
+            length = np.linalg.norm(tip)
+            draw.arrow(axes, (0, 0), tip, color)
+            draw.text(axes, *tip * (1 + 0.4 / length), f"{length:.2g}", color=color)
+        axes.set(xlim=(-3, 3), ylim=(-2.3, 2.3), aspect="equal")
+        axes.set_title(title, size=10)
+        axes.set_axis_off()
+    return figure
+
+
+def scores(runs: dict[str, dict[int, float]]) -> Figure:
+    figure, axes = draw.chart()
+    for label, run in runs.items():
+        axes.plot(list(run), list(run.values()), "o-", ms=4, label=label)
+    axes.set(xlabel="step", ylabel="held-out loss")
+    axes.legend(frameon=False)
+    return figure

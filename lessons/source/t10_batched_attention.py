@@ -1,0 +1,249 @@
+# %% [markdown]
+"""
+# 10. Batched attention
+
+**Two programs do exactly the same multiplications, with the same library, on the same card. How can
+one of them leave the card almost idle?**
+
+Since lesson 7, our matrix products have run on cuBLAS, which is about as fast as the hardware
+allows. But a library can only be fast on the work that it is handed, and attention, written the way
+that it is defined, hands its work over in crumbs. In this lesson we change no arithmetic at all. We
+only change how many times we ask.
+"""
+
+# %%
+import sys
+
+sys.path += [".", ".."]  # finds the course from the repository's root, or from lessons/
+
+from unittest import mock
+
+import numpy as np
+
+from lessons import check, draw, experiment, losses, recorded, show, tiny_trainer, yours
+from lessons.pictures import t10 as pictures
+from xtrain import ops
+
+# %% [markdown]
+"""
+## Count the calls
+
+For one head of one sequence, attention is two products with a softmax between them: `q @ k.T` gives
+the scores, and `weights @ v` gives the result. Heads do not talk to each other, and neither do
+sequences. So the plain way to write it is a loop.
+"""
+
+# %%
+show("xtrain/ops/attention.py:_one_head_at_a_time")
+
+# %% [markdown]
+"""
+How many products is that? The trainer lets us supply our own GEMM, so we can supply one that keeps
+a list. It is always handed **stacks**, arrays of shape `(count, rows, columns)`, and a lone matrix
+is a stack of one. Our model has one layer and 2 heads, and a batch is 8 sequences. Guess before you
+run it.
+"""
+
+
+# %%
+def products_in_a_step(attention):
+    calls = []
+
+    def gemm(a, b, out):
+        calls.append(2 * a.size * b.shape[2])  # its multiplications and additions
+        np.matmul(a, b, out=out)
+
+    tiny_trainer(f"compute.attention={attention}", gemm=gemm).step()
+    print(f"{len(calls)} calls, {sum(calls):,} operations")
+
+
+products_in_a_step("loop")
+
+# %% [markdown]
+"""
+Each product in the forward pass brings two more in backward. The model's five linear layers account
+for 15 calls, and attention for the other 8 × 2 × 2 × 3 = 96. GPT-2 has 12 layers of 12 heads, so
+with a batch of 16 its attention makes 16 × 12 × 12 × 6 = **13,824** calls a step.
+
+Small calls hurt twice. Each pays the fixed price of a launch, which we met in lesson 1. And each is
+too small to occupy the card. A GEMM gives one tile of its result to one block, and a block runs on
+one multiprocessor. With tiles of 128 × 128, the scores of a 256-token sequence are four tiles. Four
+multiprocessors work, and the other hundred or so watch, because the next launch does not start
+until this one has finished.
+"""
+
+# %%
+pictures.occupancy()
+
+# %% [markdown]
+"""
+## One call, many products
+
+The cure is to describe all the products in one call, so that the card can deal out all their tiles
+together. If the matrices have one shape and are evenly spaced in memory, that description is short.
+It is the first product, the number of products, and for each operand the distance from one matrix
+to the next. That distance is a stride like any in lesson 2, and the call is a **strided-batched
+GEMM**.
+
+Here is all that it means, on flat memory: three products of a 1 × 2 by a 2 × 1 matrix.
+"""
+
+# %%
+a, b = np.arange(6.0), np.array([1.0, 1, 10, 10, 100, 100])
+count, stride = 3, 2
+
+for i in range(count):  # on a GPU, i is a block's index, and all the turns run at once
+    at = i * stride
+    print(a[at : at + 2].reshape(1, 2) @ b[at : at + 2].reshape(2, 1))
+
+# %% [markdown]
+"""
+In NumPy and in xtrain you ask for it by giving `@` two stacks.
+"""
+
+# %%
+a.reshape(3, 1, 2) @ b.reshape(3, 2, 1)
+
+# %% [markdown]
+"""
+## Getting the heads into a stack
+
+So we want the queries as a stack with one `(T, size)` matrix for each head of each sequence. But
+the linear layer that made them wrote `(B, T, C)`: token after token, each token's row holding all
+its heads side by side.
+
+Take one sequence of 3 tokens, with 2 heads of size 2. We need the blue numbers in one matrix and
+the orange ones in another. `reshape` will gladly give us the right shape.
+"""
+
+# %%
+pictures.heads()
+
+# %% [markdown]
+"""
+It has the right shape and the wrong numbers. A reshape never changes the order of the elements: it
+only draws new lines between them. Here it has dealt half of token 0 to a different position.
+Nothing would raise an error, and the model would even train.
+
+A reshape can do two honest things: cut one axis into two, and join two axes that are *neighbours*.
+To bring axes next to each other, you transpose.
+
+### Exercise 1: to_stack
+
+Write `to_stack`, from a `Tensor` of shape `(B, T, C)` to one of shape `(B * heads, T, size)`, where
+`size = C // heads`. The stack holds all the heads of sequence 0, then those of sequence 1, and so
+on. You need `x.reshape(...)` and `x.transpose(i, j)`, which exchanges two axes. Write down the
+shape after each step.
+"""
+
+
+# %%
+def to_stack(x, heads):
+    raise NotImplementedError  # about two lines
+
+
+# %%
+check("t10.to_stack", to_stack)
+
+# %% [markdown]
+"""
+### Exercise 2: attend
+
+Now write causal attention with no loop. `q`, `k` and `v` are stacks, `(B * heads, T, size)`. Return
+`(B, T, C)`, with each token's heads side by side again, as the next linear layer expects.
+
+`ops.softmax(scores, scale=..., causal=True)` scales the scores, hides the future and normalises
+each row. Use `@` exactly twice. Beware of `.T`, which reverses *all* the axes of a stack.
+"""
+
+
+# %%
+def attend(q, k, v, heads):
+    raise NotImplementedError  # about five lines
+
+
+# %%
+check("t10.attend", attend)
+
+# %% [markdown]
+"""
+You wrote no backward pass, and need none: the tape knows the gradient of each step that you used,
+and the gradient of a batched product is two batched products.
+
+So your attention can train a model. As in lesson 8, `mock.patch.object` replaces a function for the
+length of a `with` block, which lets us slip yours into the real trainer.
+"""
+
+# %%
+stack, attend_stacks = yours("t10.to_stack"), yours("t10.attend")
+
+
+def attention(qkv, heads, dropout):
+    B, T, _, size = qkv.shape
+    q, k, v = (stack(x.reshape(B, T, -1), heads) for x in ops.split(qkv, [heads] * 3, 2))
+    return attend_stacks(q, k, v, heads)
+
+
+curves = {"the loop": losses(tiny_trainer("compute.attention=loop"), 30)}
+with mock.patch.object(ops, "attention", attention):
+    curves["yours"] = losses(tiny_trainer(), 30)
+    products_in_a_step("batched")
+draw.curves(curves, same=True)
+
+# %% [markdown]
+"""
+The same number of operations, the same curve, and attention's 96 calls have become 6. It stays 6 a
+layer however large the batch. Every speed-up from here on must pass this test: its curve lies on
+the curve of the slow version that we already trust.
+
+## The real thing
+
+The engine's version is yours. (It has `-1` in two places where you might expect the length. That is
+for lesson 16, where several heads share their keys.)
+"""
+
+# %%
+show("xtrain/ops/attention.py:_all_heads_at_once")
+
+# %% [markdown]
+"""
+Two costs hide in these lines. A transpose is free, since it only exchanges strides. But after it,
+the step from one head to the next is short and the step to the next sequence is long, so no single
+stride describes the stack, and the `reshape` has to make a copy. And `scores` is now one array of B
+× heads × T × T numbers. Remember that one for lesson 14.
+
+## Predict, then measure
+
+The experiment trains one model from one seed, with `compute.attention = "loop"` and then
+`"batched"`.
+
+1. On a GPU, will batching gain a few percent, a factor of two, or a factor of ten or more?
+2. On a CPU, a few cores are kept busy by even a small product. Is there anything left to gain?
+3. If you doubled the batch, what would happen to the loop's tokens per second?
+"""
+
+# %%
+experiment("t10")
+
+# %%
+recorded("t10")
+
+# %% [markdown]
+"""
+Look at the losses first, because a speed means nothing until they agree. Then divide the loop's
+time for a step by its number of products, which is 6 × layers × heads × batch. If the answer is
+some tens of microseconds, you are looking at the time that Python takes to ask, and the card's
+speed hardly enters into it. Twice the batch is then twice the calls and twice the time, with no
+gain in tokens per second. The CPU pays that same price for asking, but there the arithmetic is slow
+enough to matter as well.
+
+## What to keep
+
+- A GPU wants few calls, each with enough tiles for every multiprocessor.
+- Independent products of one shape are one strided-batched GEMM.
+- `reshape` redraws the lines and `transpose` changes the order. The right shape proves nothing.
+- A faster version must reproduce the slower one's curve.
+
+There are still hundreds of launches in a step, and they are all different, so they cannot be
+batched. [Lesson 11](t11_graphs.ipynb) gets rid of their price anyway.
+"""

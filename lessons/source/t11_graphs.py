@@ -1,0 +1,287 @@
+# %% [markdown]
+"""
+# 11. A memory pool and CUDA graphs
+
+**Python is slow, and our whole trainer is Python. How can it keep a GPU busy?**
+
+The usual answers are to rewrite it in C++, or to hand it to a compiler. Ours is lazier. A training
+step does the same things in the same order every time, so we will let Python do them once, take a
+recording, and play the recording from then on. It takes about forty lines. The interesting part is
+what has to be true of a program before a recording of it is any good.
+"""
+
+# %%
+import sys
+
+sys.path += [".", ".."]  # finds the course from the repository's root, or from lessons/
+
+import weakref
+from unittest import mock
+
+import numpy as np
+
+from lessons import check, experiment, recorded, show, tiny_trainer, yours
+from lessons.pictures import t11 as pictures
+from xtrain import backend
+from xtrain.backend import cpu
+
+# %% [markdown]
+"""
+## Two workers and a queue
+
+A launch does not wait for its kernel. It puts the kernel on a queue, called a **stream**, and
+returns. The card takes kernels from the other end, in order. So the **host**, which is the CPU that
+runs Python, and the card work at the same time, and a step takes as long as the slower of the two.
+
+Say that Python needs 20 microseconds to get from one launch to the next. If a kernel runs for
+longer than that, the queue never empties and Python costs nothing at all. If it runs for 5, the
+card spends three quarters of its life waiting, and a faster card would only wait more.
+"""
+
+# %%
+pictures.timelines()
+
+# %% [markdown]
+"""
+The third timeline is where we are going. A **CUDA graph** is a recording of launches. Making one is
+called **capture**: you tell the stream to write down what it is given instead of running it. Then
+one call **replays** the lot.
+
+But what is written down? Not Python, and not tensors. For each launch it is only the kernel and its
+arguments, and an array argument is only an **address**, the number of its first byte in the card's
+memory. A recording is useless unless those addresses stay ours. So memory comes first.
+
+## Memory that stays put
+
+Memory on the card is handed out by NVIDIA's **driver**, the program that runs the card. Asking it
+is slow. Giving memory back is worse, since the driver first waits for the queue to empty, in case
+some kernel still needs it. And a step makes and drops arrays all the time.
+
+But it makes the *same sizes* every step. So we never give anything back. A **pool** keeps each
+freed piece on a shelf marked with its size, and goes to the driver only when the right shelf is
+empty.
+"""
+
+# %%
+pictures.pool()
+
+# %% [markdown]
+"""
+### Exercise 1: Pool
+
+Write the two methods. `take(size)` returns the address of a piece of exactly `size` bytes that
+nobody else is using, and calls `self.allocate(size)`, the driver, only if it must. `give_back` says
+that the piece is free.
+"""
+
+
+# %%
+class Pool:
+    def __init__(self, allocate):
+        self.allocate = allocate
+        self.idle = {}  # size -> a list of addresses
+
+    def take(self, size):
+        raise NotImplementedError  # about three lines
+
+    def give_back(self, address, size):
+        raise NotImplementedError  # one line
+
+
+# %%
+check("t11.Pool", Pool)
+
+# %% [markdown]
+"""
+Let us put it under the real trainer. Each time the engine asks for an empty array, we take a piece
+from your pool, and `weakref.finalize` gives it back when Python drops the array. Our pretend driver
+only keeps a list.
+"""
+
+# %%
+from_driver, requests = [], []
+
+
+def allocate(size):
+    from_driver.append(size)
+    return sum(from_driver) - size  # the next free address
+
+
+def empty(shape, dtype):
+    array = np.empty(shape, dtype)
+    requests.append(address := pool.take(array.nbytes))
+    weakref.finalize(array, pool.give_back, address, array.nbytes)
+    return array
+
+
+pool, trainer = yours("t11.Pool")(allocate), tiny_trainer()
+with mock.patch.object(cpu, "empty", empty):
+    for step in range(1, 5):
+        asked, allocated = len(requests), len(from_driver)
+        trainer.step()
+        asked, allocated = len(requests) - asked, len(from_driver) - allocated
+        print(f"step {step}: {asked} arrays, {allocated} from the driver")
+
+# %% [markdown]
+"""
+After the first step the driver is never called again. Here is the engine's pool.
+"""
+
+# %%
+show("xtrain/backend/cuda/memory.py:Pool", stop="def _grow")
+
+# %% [markdown]
+"""
+Something should bother you. Python runs ahead of the card, so it may drop an array, and the pool
+may hand out its memory again, while a kernel that reads it is still in the queue. Why is that safe?
+Because whatever writes to that memory next joins the same queue, further back.
+
+## A recording
+
+We can build a graph on the CPU, and make all the classic mistakes in comfort. Every
+`backend.elementwise` ends in a call to `apply_formula`, the CPU's stand-in for a launch. To
+capture, we swap that for a function that only takes notes.
+"""
+
+
+# %%
+def capture(function):
+    launches = []
+    with mock.patch.object(cpu, "apply_formula", lambda *launch: launches.append(launch)):
+        function()
+
+    def replay():
+        for launch in launches:
+            cpu.apply_formula(*launch)
+
+    return replay
+
+
+x = np.ones(3, np.float32)
+lr = 0.5
+
+
+def shrink():
+    print("Python is running")
+    backend.elementwise(lambda x, lr: x - lr * x, x, lr, out=x)
+
+
+replay = capture(shrink)
+print("after capture:", x)
+for _ in range(2):
+    replay()
+    print("after a replay:", x)
+
+# %% [markdown]
+"""
+Capture ran the Python and did none of the work. Replay did the work and ran none of our function:
+the `print` never came back. Now let the schedule take the learning rate to zero, which should stop
+`x` from changing.
+"""
+
+# %%
+lr = 0.0
+replay()
+x
+
+# %% [markdown]
+"""
+It halved again. The launch was recorded with the number 0.5, and knows nothing of a variable called
+`lr`. There is no error, only a run whose learning rate never decays. Three rules follow.
+
+1. **Whatever changes lives in an array**, and changes in place. The graph holds the address, and
+   finds the new value there.
+2. **All the work is launches.** A Python counter or an `if` runs once, at capture, and never again.
+3. **The host reads nothing.** During capture no result exists yet, so there is nothing to read.
+
+### Exercise 2: descend
+
+This update takes smaller steps as time goes on. It is correct when Python runs it, and wrong when
+it is replayed.
+
+```python
+def descend(weights, grads, lr, count):
+    count += 1
+    rate = float(lr) / np.sqrt(float(count))
+    backend.elementwise(lambda w, g: w - rate * g, weights, grads, out=weights)
+```
+
+Rewrite it so that it can be captured. All four arguments are arrays, and `lr` and `count` hold one
+number each. Between replays, the check writes new values into `grads` and `lr`.
+"""
+
+
+# %%
+def descend(weights, grads, lr, count):
+    raise NotImplementedError  # two launches
+
+
+# %%
+check("t11.descend", descend)
+
+# %% [markdown]
+"""
+## The real thing
+
+Now you can read the trainer's step and see why it looks as it does. Everything that differs between
+steps is *written into* an array that was made once: the tokens, the count of targets, the key from
+which dropout draws its masks, the step's number and its learning rate. Then comes `_update`, with
+no arguments.
+"""
+
+# %%
+show("xtrain/trainer.py:Trainer.step")
+
+# %% [markdown]
+"""
+`_update` is forward, backward, clipping and the optimizer, wrapped in the class below. Its first
+call runs **eagerly**, which means in the ordinary way, launch by launch. That compiles the kernels
+and fills the pool. The second call is captured.
+"""
+
+# %%
+show("xtrain/backend/cuda/graph.py:Replay", stop="def _is_current")
+
+# %% [markdown]
+"""
+Think what this does to lesson 4's autograd. The tape and all those small objects exist for two
+steps of a run. We could afford to write them for the reader, because their speed does not matter.
+
+The rules explain some other oddities too. Clipping multiplies by `np.minimum(clip / norm, 1)` where
+you might have written `if norm > clip`. And lesson 9's cache scores all its slots every time, so
+that one graph serves for every token.
+
+## Predict, then measure
+
+The experiment compares `compute.graph = false` with `true`. A CPU has no graphs, so there it shows
+only the problem, and the recorded result shows the cure. It also times the pool.
+
+1. A replay runs the same kernels on the same numbers. How far apart will the two loss curves be?
+2. A bigger batch launches just as many kernels, and each runs for longer. Sketch a step's time
+   against the batch, with a graph and without. Where is each line flat, and where do they meet?
+"""
+
+# %%
+experiment("t11")
+
+# %%
+recorded("t11")
+
+# %% [markdown]
+"""
+Go back to the timelines to read this. A graph makes no kernel faster. It closes the gaps between
+them, so it gains a great deal where the kernels are short, and next to nothing where the queue was
+full already.
+
+Do not write it off if the gain on a large batch looks modest. The next three lessons make the
+kernels several times shorter, and without a graph, Python would soon be the slower worker again.
+
+## What to keep
+
+- The host and the card work at once, and a step takes as long as the slower.
+- A pool makes memory free to ask for after the first step, and keeps its addresses ours.
+- A graph records kernels, addresses and numbers. Whatever changes must live in an array.
+
+The card is now never idle, so the only way forward is to give it less to do.
+[Lesson 12](t12_bf16.ipynb) throws away half of every number.
+"""

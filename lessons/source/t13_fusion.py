@@ -1,0 +1,278 @@
+# %% [markdown]
+"""
+# 13. Fusion and the roofline
+
+**Nearly all of a transformer's arithmetic is in its matrix products. So why does a step spend so
+much of its time on everything else?**
+
+Lesson 1 has the answer: everything else waits for memory. Adding a bias is one addition for each
+number, but that number makes a whole round trip to get it. In this lesson you will learn to work
+out, on paper, how long a step must take. Then you will shorten it by cancelling trips.
+"""
+
+# %%
+import sys
+
+sys.path += [".", ".."]  # finds the course from the repository's root, or from lessons/
+
+from unittest import mock
+
+import numpy as np
+from numba import cuda
+
+import xtrain
+from lessons import check, draw, experiment, losses, recorded, show, tiny_trainer, yours
+from lessons.pictures import t13 as pictures
+from xtrain import backend, ops
+from xtrain.profiler import profile
+
+# %% [markdown]
+"""
+## Three trips, or one
+
+Between its two products, an MLP adds a bias and applies a bend. GPT-2's is GELU. We will use one
+that is easier to do in your head: set the negative numbers to zero, which is called **ReLU**, and
+then square. That makes three ops, and so three kernels.
+"""
+
+# %%
+x, bias = np.float32([[1, -4], [-2, 1]]), np.float32([1, 2])
+
+shifted = backend.elementwise(lambda x, bias: x + bias, x, bias)
+positive = backend.elementwise(lambda x: np.maximum(x, 0), shifted)
+backend.elementwise(lambda x: x * x, positive)
+
+# %% [markdown]
+"""
+Follow the 1 in the top left corner. It is fetched, becomes 2, and is stored. The 2 is fetched,
+stays 2, and is stored. It is fetched once more, becomes 4, and is stored. Nobody wanted `shifted`
+or `positive`. They exist only because a thread's registers do not outlive its kernel.
+"""
+
+# %%
+pictures.trips()
+
+# %% [markdown]
+"""
+Doing several ops in one kernel is called **fusion**. The arithmetic is the same, and the traffic is
+a third. (The bias is tiny and stays in the cache, so we need not count it.)
+"""
+
+# %%
+backend.elementwise(lambda x, bias: np.maximum(x + bias, 0) ** 2, x, bias)
+
+# %% [markdown]
+"""
+## What is it worth?
+
+A kernel has two jobs, its FLOPs and its bytes, and the card works on both at once. So it cannot
+finish before the slower of the two is done. Draw that limit against lesson 3's arithmetic
+intensity, the FLOPs for each byte, and you get a shape like a roof: the **roofline**.
+
+Here it is for our round-numbered card, with its 3 trillion bytes a second. Its tensor cores, which
+lesson 12 put to work, do 600 trillion FLOPs a second.
+"""
+
+# %%
+pictures.roofline(flop_rate=600e12, bandwidth=3e12)
+
+# %% [markdown]
+"""
+No kernel can be above the line. Under the slope it is memory-bound, and only fewer bytes will help.
+Under the flat part it is **compute-bound**, and only fewer FLOPs will. The corner is at 200 FLOPs a
+byte. Our three kernels each do one FLOP for four bytes of bf16, and fusing them moves them to the
+right and so up the slope. They are still hundreds of times short of the corner, which means that we
+could fuse in much more arithmetic and pay nothing for it.
+
+### Exercise 1: least_seconds
+
+`kernels` is a list of pairs `(flops, bytes)`. They run one after another, on a card that does
+`flop_rate` FLOPs and moves `bandwidth` bytes each second. Return the least time that they can take.
+"""
+
+
+# %%
+def least_seconds(kernels, flop_rate, bandwidth):
+    raise NotImplementedError  # one line
+
+
+# %%
+check("t13.least_seconds", least_seconds)
+
+# %% [markdown]
+"""
+Now try it on the real trainer. A **profiler** watches a program and lists where its effort goes.
+Ours notes the FLOPs and bytes of every kernel in a step. Those counts do not need a GPU, so from
+your CPU we can work out what the step would cost on the round-numbered card.
+"""
+
+# %%
+estimate = yours("t13.least_seconds")
+sizes = "model.width=128", "model.context=32", "train.batch=32", "model.bias=true"
+
+for fused in ("false", "true"):
+    trainer = tiny_trainer(*sizes, "compute.precision=bf16", f"compute.fused={fused}")
+    entries = profile(trainer, repeats=1)
+    for name, is_product in [("products", True), ("the rest", False)]:
+        work = [(e.flops, e.bytes) for e in entries if (e.flops > 0) == is_product]
+        megabytes, seconds = sum(b for _, b in work) / 1e6, estimate(work, 600e12, 3e12)
+        print(f"fused = {fused:5}  {name}: {megabytes:4.0f} MB, {seconds * 1e6:5.1f} microseconds")
+
+# %% [markdown]
+"""
+There is the opening question, in numbers. Fusion leaves the products alone, and removes a large
+part of the rest. Real kernels take longer than this, small ones above all. The estimate tells you
+where to look, and when to stop: a kernel that is near the roof cannot be improved, only avoided.
+
+## Fusing the way back
+
+The tape keeps what each op's backward will need, and then runs a kernel or more for each op. A
+fused op has to do better than that, and it has a problem: its backward needs `positive`, which it
+never stored.
+
+The answer is to **recompute** it. Backward has `x` and `bias`, and working out `positive` again
+takes two FLOPs, which on the slope are free. So fusion saves memory as well as time. This trade,
+arithmetic for bytes, will carry the whole of the next lesson.
+
+### Exercise 2: BiasBend
+
+Write the op for `max(x + bias, 0) ** 2`, as in lesson 4. Each method must do all its arithmetic in
+**one** call of `backend.elementwise`, and `forward` may keep nothing but its inputs.
+
+Where `x + bias` is positive, the slope is `2 * (x + bias)`, and elsewhere it is 0. That goes for
+`x` and for `bias` alike, so return the same array twice. The tape will sum the bias's over the
+rows.
+"""
+
+
+# %%
+class BiasBend(xtrain.Op):
+    def forward(self, x, bias):
+        raise NotImplementedError
+
+    def backward(self, grad):
+        raise NotImplementedError
+
+
+# %%
+check("t13.BiasBend", BiasBend)
+
+# %% [markdown]
+"""
+Put it in the middle of the real model's MLP, and race it against its slow twin, made of three
+ordinary ops. The curves must agree, and the profiler will tell us what was saved.
+"""
+
+# %%
+bends = {
+    "three ops": lambda x, bias: ops.relu(x + bias) ** 2,
+    "one op": yours("t13.BiasBend").apply,
+}
+curves = {}
+for name, bend in bends.items():
+
+    def mlp(x, up, up_bias, down, down_bias, bend=bend):
+        return ops.linear(bend(ops.linear(x, up), up_bias), down, down_bias)
+
+    with mock.patch.object(ops, "gelu_mlp", mlp):
+        trainer = tiny_trainer("model.bias=true")
+        curves[name] = losses(trainer, 30)
+        entries = profile(trainer, repeats=1)
+    calls, moved = sum(e.calls for e in entries), sum(e.bytes for e in entries)
+    print(f"{name:9}  {calls} kernels and {moved / 1e3:,.0f} kB in a step")
+draw.curves(curves, same=True)
+
+# %% [markdown]
+"""
+## One trip, or none
+
+Our fused kernel still fetches `x`, which the product before it has only just stored. But think back
+to your GEMM in lesson 3. Just before its last line, the finished sum is in a register. Why not do
+the bias and the bend right there?
+"""
+
+
+# %%
+def gemm_then_bend(a, b, bias, c):
+    row, column = cuda.threadIdx.y, cuda.threadIdx.x
+    total = 0.0
+    for i in range(a.shape[1]):
+        total += a[row, i] * b[i, column]
+    c[row, column] = max(total + bias[column], 0) ** 2  # the only line that has changed
+
+
+c = np.zeros((2, 2), np.float32)
+backend.launch(gemm_then_bend, 1, (2, 2), x, np.eye(2, dtype=np.float32), bias, c)
+c
+
+# %% [markdown]
+"""
+The same four numbers as before, since we multiplied by the identity, and the bend has cost no
+traffic at all. Work done on a product's result on its way out is an **epilogue**.
+
+We cannot edit the last line of cuBLAS. But it has a sister library, **cuBLASLt**, with a menu of
+epilogues: a bias, GELU, GELU's slope. You describe the whole problem first, with its shapes, types
+and epilogue, and the library picks one of its many kernels by rule of thumb. The description and
+the choice together are a **plan**. Making one is slow and using one is quick, so the engine keeps
+each plan for the next step.
+
+## The real thing
+
+This is GPT-2's first product, with its bias and GELU as the epilogue. It stores the sum from before
+the GELU too, because backward needs that, and recomputing a whole product would not be free.
+"""
+
+# %%
+show("xtrain/backend/cuda/products.py:gemm_gelu")
+
+# %% [markdown]
+"""
+Ops that work along a row can be fused too, if one group of threads holds the whole row. The largest
+prize is the loss, whose input has a number for every token and every entry in the vocabulary. Here
+is the switch, and under it the slow twin. Count the passes that it makes over `x`.
+"""
+
+# %%
+show("xtrain/ops/loss.py:cross_entropy", start="backend.current().fused")
+
+# %% [markdown]
+"""
+The fused op is one kernel, which works out a row's loss and, while it has the row, its gradient as
+well. `compute.fused` also joins each addition to the residual stream with the norm that follows it,
+and has AdamW update many parameters in one launch.
+
+## Predict, then measure
+
+The experiment trains with `compute.fused = false` and `true`, measures the machine's own roof, and
+puts both steps under it.
+
+1. Which way does fusion move a step on the roofline: up, right, or both?
+2. The step's time is split into the products and the rest. Which of the two will shrink? Could the
+   other one grow?
+3. On a CPU, NumPy still evaluates a fused formula one operation at a time, though on pieces small
+   enough for the cache. Will it gain as much as a GPU?
+"""
+
+# %%
+experiment("t13")
+
+# %%
+recorded("t13")
+
+# %% [markdown]
+"""
+The same FLOPs on fewer bytes is a move to the right, and in less time is a move up. The products
+may grow a little on a GPU, since the epilogues' work now counts as theirs. And a whole step lies
+below the roof even if each of its kernels touches it, for the reason that you met in exercise 1:
+while a memory-bound kernel runs, the tensor cores stand idle, and that time is never made up.
+
+## What to keep
+
+- A kernel takes at least the longer of its FLOPs' time and its bytes' time.
+- Fusion keeps values in registers from one op to the next. It saves bytes, and no arithmetic.
+- On the slope of the roof, recomputing is cheaper than remembering.
+- An epilogue gets small ops done as a product stores its result.
+
+One very large array is still written and read back several times in every layer: attention's
+scores. [Lesson 14](t14_flash_attention.ipynb) fuses it out of existence.
+"""

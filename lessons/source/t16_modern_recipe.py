@@ -1,0 +1,296 @@
+# %% [markdown]
+"""
+# 16. A modern recipe
+
+**GPT-2 dates from 2019. If you opened up a model of today, how much of it would you recognise?**
+
+Almost all of it. The residual stream, attention and the MLP are where you left them. Four parts
+have been exchanged for better ones, in a design that is named after the model Llama, and there is a
+new optimizer, Muon. So far we have made each step cheaper. This lesson tries to make each step
+*worth* more, and asks how you would know if it did.
+"""
+
+# %%
+import sys
+
+sys.path += [".", ".."]  # finds the course from the repository's root, or from lessons/
+
+from unittest import mock
+
+import numpy as np
+
+from lessons import check, draw, experiment, losses, recorded, show, tiny_trainer, yours
+from lessons.pictures import t16 as pictures
+from xtrain import ops, optim, tensor
+
+# %% [markdown]
+"""
+## Three small changes
+
+**RMSNorm** is LayerNorm with less in it. It does not subtract the mean, and has no bias. It only
+divides a token's vector by its root mean square, the usual size of its elements. Keeping the size
+in check turns out to be the part that mattered.
+"""
+
+# %%
+x, ones = tensor([[1.0, 7.0]]), tensor([1.0, 1.0])
+print("LayerNorm:", ops.layer_norm(x, ones).numpy().round(2))  # less 4, over 3
+print("RMSNorm:  ", ops.rms_norm(x, ones).numpy().round(2))  # over √((1 + 49) / 2), which is 5
+
+# %% [markdown]
+"""
+**SwiGLU** replaces GELU in the MLP, and you have all but written it: it is lesson 4's `Gate`. The
+first product makes *two* hidden vectors. One goes through a bend much like GELU, and multiplies the
+other. So one hidden number can turn another up, down or off. Here the same three 10s meet three
+different gates.
+"""
+
+# %%
+ops.swiglu(tensor([[-6.0, 0, 2, 10, 10, 10]])).numpy().round(1)
+
+# %% [markdown]
+"""
+**Grouped-query attention** is about lesson 9's KV cache, which stores a key and a value for every
+head. Let several heads share one key and one value, while each still asks its own query. With
+`model.heads = 32` and `model.kv_heads = 8`, the cache is a quarter of the size, and the model is
+hardly worse.
+
+## Position as an angle
+
+The fourth change is deeper. GPT-2 adds a learned vector for "position 5" and another for "position
+6". But what a head usually wants to know is *how far back* a token is. GPT-2 has to learn that 5 is
+just before 6, and then learn separately that 905 is just before 906.
+
+Here is a way to get that for nothing. Take a query and a key with only two elements, so that each
+is an arrow in the plane. Their score, the dot product, depends on their lengths and on the angle
+between them. Now turn each arrow by an angle that grows with its position: say 20° for each token.
+"""
+
+# %%
+pictures.arrows(pairs=[(2, 0), (5, 3), (5, 0)], degrees=20)
+
+# %% [markdown]
+"""
+The first two pairs are in different places, but both are two tokens apart, so the angle between
+them is the same and so is the score. The third pair is further apart, and the score can tell. This
+is **RoPE**, the rotary position embedding. It has no parameters, and nothing is added to the
+residual stream.
+
+One arrow comes round to where it began every 18 tokens, like a clock with only a second hand. But a
+head of size 64 has 32 pairs of elements, and we give each pair its own speed. The fast ones tell
+neighbours apart, and the slow ones tell near from far.
+
+### Exercise 1: rotate
+
+Turning the arrow `(a, b)` anticlockwise gives `(a * cos - b * sin, b * cos + a * sin)`.
+
+`x` is a `Tensor` of shape `(..., T, size)`. Element `i` is paired with element `i + size / 2`, so
+the first half of a vector holds all the `a`s and the second half all the `b`s. `cos` and `sin` are
+`Tensor`s of shape `(T, size / 2)`, for each position and pair. Return `x` turned, in the same
+layout. You can slice a `Tensor`, and `ops.cat([first, second], -1)` joins two along their last
+axis.
+"""
+
+
+# %%
+def rotate(x, cos, sin):
+    raise NotImplementedError  # about three lines
+
+
+# %%
+check("t16.rotate", rotate)
+
+# %% [markdown]
+"""
+Give every position the very same query, and the very same key. Without RoPE all the scores would be
+equal. With it, look along the diagonals.
+"""
+
+# %%
+turn = yours("t16.rotate")
+angles = np.outer(np.arange(5), [0.5, 0.05])  # 5 positions; a fast pair and a slow one
+cos, sin = tensor(np.cos(angles)), tensor(np.sin(angles))
+q, k = (turn(tensor(np.ones((5, 4))), cos, sin) for _ in "qk")
+np.tril((q @ k.T).numpy()).round(2)
+
+# %% [markdown]
+"""
+Each diagonal is one distance, and has one score. The values are not turned: position decides where
+a head looks, and not what it finds there. Here is the engine's Llama, whole, and then a run with
+your `rotate` in the place of its own.
+"""
+
+# %%
+show("xtrain/models/llama.py:Llama")
+
+
+# %%
+def rope(qkv, heads, cos, sin):
+    qk, v = ops.split(qkv, [2 * heads, heads], 2)
+    return ops.cat([turn(qk.transpose(1, 2), cos, sin).transpose(1, 2), v], 2)
+
+
+curves = {"the engine's RoPE": losses(tiny_trainer("model.family=llama"), 30)}
+with mock.patch.object(ops, "rope", rope):
+    curves["yours"] = losses(tiny_trainer("model.family=llama"), 30)
+draw.curves(curves, same=True)
+
+# %% [markdown]
+"""
+## An optimizer that knows about matrices
+
+AdamW sees a weight matrix as a bag of separate numbers. But a matrix *does* something: it takes
+vectors in and gives vectors out. So does an update to it, and we can ask what that does.
+
+Any matrix turns a circle of inputs into an ellipse. The half-lengths of the ellipse's axes are its
+**singular values**: how much it stretches each of a set of perpendicular directions. Here is a 2 ×
+2 gradient with singular values 3 and 0.3.
+"""
+
+# %%
+gradient = np.array([[2.4, -0.18], [1.8, 0.24]])
+pictures.ellipses(gradient)
+
+# %% [markdown]
+"""
+A step along this gradient changes the layer ten times as much in one direction as in the other.
+Real gradients are far more lopsided. Look at one from our own model, for the first matrix of its
+MLP.
+"""
+
+# %%
+trainer = tiny_trainer("model.family=llama")
+losses(trainer, 20)
+real = trainer.model.blocks[0].mlp.up.weight.grad.numpy()
+stretches = np.linalg.svd(real, compute_uv=False)
+print("the first 8 of 32, over the largest:", (stretches[:8] / stretches[0]).round(3))
+
+# %% [markdown]
+"""
+A few directions take nearly the whole step. The learning rate must be small enough for those, and
+so the rest hardly move, though they may have as much to teach. **Muon** keeps the directions and
+throws away the sizes: it sets every singular value to about 1, as on the right of the picture. That
+is called **orthogonalizing** the matrix.
+
+The textbook way is to find the singular values, which is slow on a GPU. But there is a way that
+uses only matrix products. `x @ x.T @ x` has the same directions as `x`, with each singular value
+`s` made `s³`. Multiply by `x @ x.T` again, and you have `s⁵`. So we can apply a polynomial to all
+the singular values at once, without ever knowing them. We want one that pushes everything between 0
+and 1 towards 1.
+"""
+
+# %%
+s = np.array([0.01, 0.1, 0.5, 1.0])
+for _ in range(5):
+    s = 3.4445 * s - 4.7750 * s**3 + 2.0315 * s**5
+    print(s.round(2))
+
+# %% [markdown]
+"""
+A small value more than triples each time, and a large one bounces about near 1. They began a
+hundredfold apart and end within a factor of two, which is all that an optimizer needs. These three
+coefficients are Muon's own, chosen to be quick and not exact. The method is called the
+**Newton-Schulz** iteration.
+
+### Exercise 2: orthogonalize
+
+Do the same to a NumPy matrix `x`, of any shape. First divide it by `np.linalg.norm(x)`, the root of
+the sum of its squares. No singular value is larger than that, so they now all lie between 0 and 1.
+Then apply the polynomial five times, with matrix products.
+"""
+
+
+# %%
+def orthogonalize(x):
+    a, b, c = 3.4445, -4.7750, 2.0315  # a s + b s³ + c s⁵
+    raise NotImplementedError  # about five lines
+
+
+# %%
+check("t16.orthogonalize", orthogonalize)
+
+# %% [markdown]
+"""
+The rest of Muon is lesson 6's momentum: what gets orthogonalized is a running average of the
+gradient. It is used for the matrices inside the layers. Embeddings are tables and norms' weights
+are vectors, so those stay with AdamW.
+
+Now your function steers the real optimizer. This time the curves are *meant* to differ, so we
+smooth out the luck of the batches by plotting the loss on held-out text.
+"""
+
+# %%
+level = yours("t16.orthogonalize")
+
+
+def held_out_losses(name):
+    trainer, found = tiny_trainer("model.family=llama", f"optim.name={name}"), {}
+    for step in range(10, 101, 10):
+        losses(trainer, 10)
+        found[step] = trainer.evaluate()["val_loss"]
+    return found
+
+
+with mock.patch.object(optim, "orthogonalize", lambda stack: np.array([level(x) for x in stack])):
+    runs = {"AdamW": held_out_losses("adamw"), "Muon, with yours": held_out_losses("muon")}
+pictures.scores(runs)
+
+# %% [markdown]
+"""
+## The real thing
+
+The engine's version does a whole stack of matrices in lesson 10's batched products, and in bf16,
+since a rough answer is all that we want. `x @ x.T` is called the Gram matrix. For a tall `x` it
+uses `x.T @ x`, which is smaller and comes to the same thing.
+"""
+
+# %%
+show("xtrain/optim.py:orthogonalize")
+
+# %% [markdown]
+"""
+## Predict, then measure
+
+The experiment takes lesson 6's run as its baseline, and changes one thing at a time: first the
+model, and then the optimizer. It plots each run against steps, and again against seconds.
+
+1. Which will gain more, the four changes to the model together, or the optimizer?
+2. Muon adds fifteen products for each shape of matrix to every step, however small the batch. Could
+   a run win on the first plot and lose on the second?
+"""
+
+# %%
+experiment("t16")
+
+# %%
+recorded("t16")
+
+# %% [markdown]
+"""
+Find where each curve crosses the dashed line. That is what it needed to match the baseline, and the
+plot in seconds is the one that you pay for.
+
+Then be suspicious. Lessons 10 to 14 had an easy test, that the curves must coincide. A new recipe
+has none. This is one seed, one small model and one text, and nobody has searched for each recipe's
+best learning rate. Before you believe a gap, see how large a gap you get by changing only the seed,
+and tune the loser as hard as the winner. The `quickstart` preset is a Llama with Muon, so you can
+put it on trial yourself:
+
+```
+python -m xtrain.train quickstart train.seed=1
+python -m xtrain.train quickstart train.seed=2
+python -m xtrain.train quickstart train.seed=1 optim.name=adamw
+```
+
+## What to keep
+
+- A modern layer is GPT-2's with RMSNorm, a gated MLP, shared keys and values, and rotary positions.
+- Turn queries and keys by their positions, and scores depend only on distance.
+- Muon gives every direction of a matrix's update the same size, using only matrix products.
+- Judge a recipe on held-out text, against the clock, and against the luck of the seed.
+
+That is the course. You began by adding two arrays, and have now written a small version of nearly
+every part of a trainer. The method was the same each time: keep a slow version that you trust,
+count what the fast one should cost, predict, and measure. It will work just as well on the next
+idea, which can be yours.
+"""
