@@ -16,12 +16,13 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 
 from xtrain.backend import probe
 from xtrain.config import Config, load_config
-from xtrain.data import Corpus, Split, Tokenizer
+from xtrain.data import Corpus, Split, Tokenizer, prepare
 
 SMOLLM2 = """model.family=llama model.layers=30 model.heads=9 model.kv_heads=3 model.width=576
 model.hidden=1536 model.bias=false model.vocab_size=49152""".split()  # noqa: SIM905
@@ -193,8 +194,8 @@ def startup() -> list[dict]:
     with tempfile.TemporaryDirectory() as folder:
         cache, rows = Path(folder, "cache"), []
         environment = os.environ | {"XTRAIN_CACHE": str(cache)}
-        prepare = "from xtrain import data, load_config; data.prepare(load_config('gpt2-124m').data, 1024)"
-        subprocess.run([sys.executable, "-c", prepare], env=environment, check=True)
+        with mock.patch.dict(os.environ, environment):
+            prepare(load_config("gpt2-124m").data, 1024)
         for state in ("without cached kernels", "with cached kernels"):
             run = Path(folder, "run")
             command = [
@@ -272,11 +273,7 @@ def main() -> None:
             ]
         rows += new
     card = probe.ask_driver()[0]
-    machine = (
-        card.name
-        if card and args.work != ["cpu"]
-        else f"{len(os.sched_getaffinity(0)) if sys.platform == 'linux' else os.cpu_count()} CPU cores"
-    )
+    machine = card.name if card and args.work != ["cpu"] else f"{os.cpu_count()} CPU cores"
     print(machine, table(rows), sep="\n")
     if args.json:
         args.json.write_text(json.dumps({"machine": machine, "rows": rows}, indent=1) + "\n")

@@ -1,4 +1,4 @@
-"""xtrain's models and training step in plain PyTorch, for the tests and the benchmark to compare with.
+"""xtrain's models and training step in plain PyTorch, for the tests and the benchmark.
 
 Parameters have the names that they have in xtrain. It is written the way fast PyTorch trainers are:
 fused attention, fused AdamW, bf16 autocast, and the loss inside the compiled model.

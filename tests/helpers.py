@@ -59,7 +59,7 @@ def check(shapes, ours, theirs=None, dtype=xtrain.float32, positive=False, ops=1
 
 
 def toy_corpus(vocab=65):
-    """Tokens that follow each other by a rule, most of the time, so that there is something to learn."""
+    """Tokens that follow each other by a rule, most of the time: something to learn."""
     rng = np.random.default_rng(0)
     ids = np.cumsum(rng.choice([1, 1, 1, 7], 6000)) % vocab
     tokenizer = Tokenizer.from_characters(map(chr, range(48, 48 + vocab)))

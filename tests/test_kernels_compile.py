@@ -8,14 +8,13 @@ import numpy as np
 import pytest
 
 pytest.importorskip("numba_cuda")
-from xtrain_kernels import compiler, flash  # noqa: E402
-
-import xtrain  # noqa: E402
-from tests.emulator.driver import emulated_card  # noqa: E402
-from tests.helpers import toy_config, toy_corpus  # noqa: E402
-from xtrain import ops, tensor  # noqa: E402
-from xtrain.backend.cuda import launcher  # noqa: E402
-from xtrain.trainer import Trainer  # noqa: E402
+import xtrain
+from tests.emulator.driver import emulated_card
+from tests.helpers import toy_config, toy_corpus
+from xtrain import ops, tensor
+from xtrain.backend.cuda import launcher
+from xtrain.trainer import Trainer
+from xtrain_kernels import compiler, flash
 
 SHARED_BYTES = {
     (7, 5): 64 << 10,

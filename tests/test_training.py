@@ -128,8 +128,8 @@ def test_twenty_adamw_steps_match_pytorch(device, fused):
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 def test_muon_steps_match_pytorch(device, precision):
-    """PyTorch orthogonalises in bf16. Each Newton-Schulz step can triple an error in a small singular
-    value, so its own updates are a few percent from exact, and that is as close as anyone can come."""
+    """PyTorch orthogonalises in bf16. Each Newton-Schulz step can triple an error in a small
+    singular value, so its own updates are a few percent from exact, and nobody can come closer."""
     rng, shapes = np.random.default_rng(0), [(32, 16), (32, 16), (16, 48), (9, 5)]
     with xtrain.use(device=device, precision=precision):
         model = xtrain.nn.Module()

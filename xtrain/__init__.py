@@ -12,6 +12,7 @@ from xtrain.tensor import Tensor, tensor
 
 __version__ = "0.1.0"
 __all__ = [
-    "Config", "Op", "Tensor", "XtrainError", "backend", "bfloat16", "float32", "float64", "gradcheck",
-    "int32", "load_config", "manual_seed", "nn", "no_grad", "ops", "optim", "tensor", "use",
+    "Config", "Op", "Tensor", "XtrainError", "backend", "bfloat16", "float32", "float64",
+    "gradcheck", "int32", "load_config", "manual_seed", "nn", "no_grad", "ops", "optim", "tensor",
+    "use",
 ]  # fmt: skip

@@ -87,20 +87,21 @@ def backward(root: Tensor, grad: Tensor | None) -> None:
         raise RuntimeError(
             f"backward() needs a scalar or a gradient, and the shape is {root.shape}"
         )
-    grads: dict[Op, list[Array]] = {}
-    waiting: list[tuple[int, Op]] = []
+    grads: dict[Op, list[Array]] = {}  # what has reached each output of an op so far
+    waiting: list[tuple[int, Op]] = []  # a heap of those ops, the latest on top
 
     def send(edge: Edge, grad: Array) -> None:
+        """Hand a gradient to a leaf, or add it to what waits at an op."""
         if isinstance(edge.node, Tensor):
-            if (
-                edge.node.grad is None or grad is not edge.node.grad.data
-            ):  # else it is there already
+            already_there = edge.node.grad is not None and grad is edge.node.grad.data
+            if not already_there:
                 backend.deposit(_unbroadcast(grad, edge), _leaf_destination(edge.node))
             return
         op = edge.node
-        if not vars(op):
+        if not vars(op):  # `visit` has emptied it
             raise RuntimeError(
-                "backward() has been here already, and has freed what it needs; run the forward pass again"
+                "backward() has been here already, and has freed what it needs; "
+                "run the forward pass again"
             )
         if op not in grads:
             grads[op] = [None] * op._outputs
@@ -111,6 +112,7 @@ def backward(root: Tensor, grad: Tensor | None) -> None:
         grads[op][edge.output] = backend.cast(grad, edge.dtype)
 
     def visit(op: Op) -> None:
+        """Turn the gradients of an op's outputs into those of its inputs, and send them on."""
         results = op.backward(*grads.pop(op))
         results = results if isinstance(results, tuple | list) else [results]
         if len(results) < len(op._edges) and any(op._edges[len(results) :]):

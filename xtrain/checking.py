@@ -23,7 +23,7 @@ def gradcheck(function: Callable[..., Tensor], *inputs: Any) -> bool:
     points = [np.array(x, dtype) for x in inputs]
     leaves = [tensor(x, dtype, requires_grad=True) for x in points]
     output = function(*leaves)
-    # Random weights on the outputs: with equal ones, softmax's gradient would be zero, right or not.
+    # Random weights on the outputs: with equal ones, softmax's gradient is zero, right or not.
     weights = np.random.default_rng(0).standard_normal(output.shape).astype(dtype)
     output.backward(tensor(weights, dtype))
 
@@ -43,6 +43,7 @@ def gradcheck(function: Callable[..., Tensor], *inputs: Any) -> bool:
             size = 1 + abs(measured) + np.abs(above[above != below]).sum()
             if not abs(claimed[index] - measured) <= 100 * step**2 * size:
                 raise AssertionError(
-                    f"input {number} at {index}: backward gives {claimed[index]:.6g}, and finite differences give {measured:.6g}"
+                    f"input {number} at {index}: backward gives {claimed[index]:.6g}, "
+                    f"and finite differences give {measured:.6g}"
                 )
     return True

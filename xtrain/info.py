@@ -49,19 +49,16 @@ def main(argv: Sequence[str] | None = None) -> None:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             print(f"  {name} {importlib.metadata.version(name)}")
     card, why_not = probe.find_card()
-    about = "{}, compute capability {}.{}, driver for CUDA {}.{}"
-    print(
-        "GPU:",
-        about.format(card.name, *card.capability, *card.driver)
-        if card
-        else f"none, since {why_not}",
-    )
+    about = "GPU: {}, compute capability {}.{}, driver for CUDA {}.{}"
+    if card:
+        print(about.format(card.name, *card.capability, *card.driver))
+    else:
+        print("GPU: none, since", why_not)
     print("cache:", cache_dir())
     auto = backend.choose()
     attention = auto.attention_for(head_size=64, dropout=False)
-    print(
-        f"auto picks: {auto.device}, {auto.precision}, gemm {auto.gemm}, attention {attention} (for heads of 64)"
-    )
+    picks = f"{auto.device}, {auto.precision}, gemm {auto.gemm}, attention {attention}"
+    print(f"auto picks: {picks} (for heads of 64)")
     for key, values in CHOICES.items():
         for value in values:
             print(f"  {f'{key} = {value}'.lower():<21}{_verdict(key, value)}")

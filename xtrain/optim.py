@@ -27,11 +27,8 @@ def learning_rate(config: OptimConfig, step: int) -> float:
     if step < config.warmup:
         return config.lr * (step + 1) / (config.warmup + 1)
     start = max(config.warmup, config.hold * config.decay_steps * (config.schedule == "linear"))
-    done = (
-        min(max(step - start, 0) / max(config.decay_steps - start, 1), 1)
-        if config.decay_steps
-        else 0
-    )
+    length = max(config.decay_steps - start, 1)
+    done = min(max(step - start, 0) / length, 1) if config.decay_steps else 0
     left = 1 - done if config.schedule == "linear" else (1 + math.cos(math.pi * done)) / 2
     return config.final_lr + left * (config.lr - config.final_lr)
 
@@ -48,9 +45,7 @@ class Optimizer:
         self.parameters = dict(sorted(trained, key=lambda item: self.group(*item)))
         sizes = [-(-p.data.size // _ALIGNMENT) * _ALIGNMENT for p in self.parameters.values()]
         edges = list(itertools.accumulate(sizes, initial=0))
-        self.spans = dict(
-            zip(self.parameters, itertools.starmap(slice, itertools.pairwise(edges)), strict=True)
-        )
+        self.spans = {name: slice(*edges[i : i + 2]) for i, name in enumerate(self.parameters)}
         self.weights, self.grads = backend.full((edges[-1],), 0), backend.full((edges[-1],), 0)
         self.state: dict[str, tuple[Array, list[str]]] = {}
         for name, p in self.parameters.items():
@@ -69,7 +64,7 @@ class Optimizer:
         self.grad_norm, self.failed_at = backend.full((), 0), backend.full((), 0)
 
     def group(self, name: str, parameter: Parameter) -> Any:
-        """Parameters are laid out in the order of this key: matrices, which decay, then the rest."""
+        """Parameters are laid out in this key's order: matrices, which decay, then the rest."""
         return parameter.ndim < 2
 
     def view(self, flat: Array, name: str) -> Array:
@@ -115,18 +110,12 @@ class Optimizer:
 
         backend.elementwise(lambda number: number + 1, self.step_number, out=self.step_number)
         squares = backend.reduce("squares", self.flat_grads(), (0,))
-        backend.elementwise(
-            judge,
-            squares,
-            loss,
-            self.failed_at,
-            self.step_number,
-            out=(self.grad_norm, self.failed_at, scale),
-        )
+        verdict = self.grad_norm, self.failed_at, scale
+        backend.elementwise(judge, squares, loss, self.failed_at, self.step_number, out=verdict)
         self.update(scale)
 
     def update(self, scale: Array) -> None:
-        """Change the weights, by `apply`. Clipping is left to this: use `scale` times the gradient."""
+        """Change the weights, by `apply`. To clip, use `scale` times the gradient."""
         raise NotImplementedError
 
     def apply(
@@ -134,9 +123,8 @@ class Optimizer:
     ) -> None:
         """(weights, *state) = formula(weights, grads, *state, *scalars), in one pass over `part`
         of the buffers, which also writes the bf16 copy."""
-        targets = [
-            x[part] for x in (self.weights, *state, *([] if self.bf16 is None else [self.bf16]))
-        ]
+        copies = [] if self.bf16 is None else [self.bf16]
+        targets = [x[part] for x in (self.weights, *state, *copies)]
 
         def with_copy(*args: Any) -> Any:
             results = formula(*args)
@@ -169,10 +157,8 @@ class AdamW(Optimizer):
     def __init__(self, model: Module, config: OptimConfig | None = None) -> None:
         super().__init__(model, config)
         self.names = [name for name, p in self.parameters.items() if self.takes(name, p)]
-        self.mean, self.square = (
-            self.new_state("mean", self.names),
-            self.new_state("square", self.names),
-        )
+        self.mean = self.new_state("mean", self.names)
+        self.square = self.new_state("square", self.names)
 
     def takes(self, name: str, parameter: Parameter) -> bool:
         return True
@@ -194,20 +180,12 @@ class AdamW(Optimizer):
 
         rate, boost, keep = (backend.empty((), np.float32) for _ in range(3))
         backend.elementwise(scalars, self.lr, self.step_number, out=(rate, boost, keep))
-        for decays, run in itertools.groupby(
-            self.names, lambda name: self.parameters[name].ndim > 1
-        ):
-            names = list(run)
+        # Matrices decay and the rest do not, so a fused update is two passes over the buffers.
+        state = [self.mean, self.square]
+        for decays, run in itertools.groupby(self.names, lambda n: self.parameters[n].ndim > 1):
+            names, kept = list(run), keep if decays else 1.0
             for some in [names] if backend.current().fused else [[name] for name in names]:
-                self.apply(
-                    adamw,
-                    [self.mean, self.square],
-                    scale,
-                    rate,
-                    boost,
-                    keep if decays else 1.0,
-                    part=self.span(some),
-                )
+                self.apply(adamw, state, scale, rate, boost, kept, part=self.span(some))
 
 
 class Muon(AdamW):
@@ -217,9 +195,7 @@ class Muon(AdamW):
     def __init__(self, model: Module, config: OptimConfig | None = None) -> None:
         super().__init__(model, config)
         matrices = [name for name in self.parameters if name not in self.names]
-        self.momentum = self.new_state(
-            "momentum", matrices, self.mean
-        )  # AdamW leaves this part free
+        self.momentum = self.new_state("momentum", matrices, self.mean)  # a part that AdamW skips
         self.stacks = [list(names) for _, names in itertools.groupby(matrices, self._stack_key)]
 
     def takes(self, name: str, parameter: Parameter) -> bool:
@@ -250,20 +226,13 @@ class Muon(AdamW):
             rows, columns = self.parameters[names[0]].shape[-2:]
             start = self.spans[names[0]].start
             part = slice(start, start + sum(self.parameters[name].data.size for name in names))
-            x = backend.empty((part.stop - start,), backend.current().dtype)
-            momentum = self.momentum[part]
-            backend.elementwise(
-                nesterov,
-                self.grads[part],
-                momentum,
-                scale,
-                out=(momentum, x),
-                unless=self.failed_at,
-            )
+            grads, momentum = self.grads[part], self.momentum[part]
+            x = backend.empty(grads.shape, backend.current().dtype)
+            out = momentum, x
+            backend.elementwise(nesterov, grads, momentum, scale, out=out, unless=self.failed_at)
             direction = orthogonalize(x.reshape(-1, rows, columns)).reshape(-1)
-            self.apply(
-                descend, [], direction, self.lr, math.sqrt(max(1, rows / columns)), part=part
-            )
+            stretch = math.sqrt(max(1, rows / columns))
+            self.apply(descend, [], direction, self.lr, stretch, part=part)
 
 
 def orthogonalize(x: Array) -> Array:

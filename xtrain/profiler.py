@@ -14,6 +14,7 @@ from unittest import mock
 import numpy as np
 
 from xtrain import backend
+from xtrain.backend.types import Destination
 from xtrain.trainer import Trainer
 
 __all__ = ["Entry", "ceilings", "profile", "profile_table"]
@@ -115,11 +116,9 @@ def profile(trainer: Trainer, repeats: int = 10) -> list[Entry]:
             entries: dict[str, Entry] = {}
             for (*_, start), (label, moved, flops, end) in zip(spans, spans[1:], strict=False):
                 entry = entries.setdefault(label, Entry(label))
-                entry.calls, entry.bytes, entry.flops = (
-                    entry.calls + 1,
-                    entry.bytes + moved,
-                    entry.flops + flops,
-                )
+                entry.calls += 1
+                entry.bytes += moved
+                entry.flops += flops
                 entry.seconds += backend.seconds_between(start, end)
             runs.append(entries)
     for label, entry in runs[-1].items():
@@ -135,22 +134,16 @@ def _best_seconds(work: Callable[[], Any]) -> float:
 def ceilings() -> tuple[float, float]:
     """This device's measured bytes per second in a large copy, and FLOP/s in a large product."""
     n = 8192 if backend.current().device == "cuda" else 1024
-    tile = backend.cast(
-        backend.array(np.random.default_rng(0).standard_normal((256, n), np.float32)),
-        backend.current().dtype,
-    )
-    a = backend.elementwise(
-        lambda x: x, tile, out=backend.empty((n // 256, 256, n), tile.dtype)
-    ).reshape(n, n)
-    c, source = backend.empty((n, n), a.dtype), backend.full((16384 * n,), 1)
-    copy = backend.empty(source.shape, source.dtype)
-    with backend.use(
-        dataclasses.replace(backend.current(), gemm="cublas" if n == 8192 else "numpy", tuning="")
-    ):
-        product = _best_seconds(lambda: backend.matmul(a, a.T, c))
-    return 2 * copy.nbytes / _best_seconds(
-        lambda: backend.elementwise(lambda x: x, source, out=copy)
-    ), 2 * n**3 / product
+    noise = backend.array(np.random.default_rng(0).standard_normal((256, n), np.float32))
+    a, b, c = (backend.empty((n, n), backend.current().dtype) for _ in range(3))
+    for operand in a, b:  # two arrays, as NumPy would halve the work of a @ a.T
+        backend.deposit(noise, Destination(operand.reshape(-1, 256, n)))
+    library = "cublas" if backend.current().device == "cuda" else "numpy"
+    with backend.use(dataclasses.replace(backend.current(), gemm=library, tuning="")):
+        product = _best_seconds(lambda: backend.matmul(a, b.T, c))
+    source, target = (backend.full((16384 * n,), 1) for _ in range(2))
+    copy = _best_seconds(lambda: backend.deposit(source, Destination(target)))
+    return 2 * source.nbytes / copy, 2 * n**3 / product
 
 
 def profile_table(trainer: Trainer) -> str:
@@ -158,9 +151,8 @@ def profile_table(trainer: Trainer) -> str:
     with backend.use(trainer.settings):
         bandwidth, rate = ceilings()
     total = sum(entry.seconds for entry in entries)
-    lines = [
-        f"\n{'op: primitive':<56}{'calls':>6}{'ms':>9}{'share':>7}  achieved, and its share of the ceiling"
-    ]
+    heading = f"{'op: primitive':<56}{'calls':>6}{'ms':>9}{'share':>7}"
+    lines = ["", f"{heading}  achieved, and its share of the ceiling"]
     for entry in entries:
         work, unit, ceiling = (
             (entry.flops, "TFLOP/s", rate) if entry.flops else (entry.bytes, "TB/s", bandwidth)
@@ -171,9 +163,8 @@ def profile_table(trainer: Trainer) -> str:
             f"{entry.name:<56}{times}  {speed / 1e12:>8.3f} {unit:<8}{speed / ceiling:>5.0%}"
         )
     lines.append(f"{'total':<62}{1e3 * total:>9.3f}")
-    return "\n".join(
-        [
-            *lines,
-            f"measured ceilings: {bandwidth / 1e12:.3f} TB/s in a copy, {rate / 1e12:.3f} TFLOP/s in a product",
-        ]
+    lines.append(
+        f"measured ceilings: {bandwidth / 1e12:.3f} TB/s in a copy, "
+        f"{rate / 1e12:.3f} TFLOP/s in a product"
     )
+    return "\n".join(lines)

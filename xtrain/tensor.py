@@ -79,9 +79,8 @@ class Tensor:
         return bool(self.item())
 
     def __repr__(self) -> str:
-        values = (
-            self.data if isinstance(self.data, np.ndarray) else f"on the GPU, shape={self.shape}"
-        )
+        on_host = isinstance(self.data, np.ndarray)
+        values = self.data if on_host else f"on the GPU, shape={self.shape}"
         return f"Tensor({values}, dtype={self.dtype}{', requires_grad=True' * self.requires_grad})"
 
     # Everything below is a spelling of something in xtrain.ops.
@@ -128,7 +127,8 @@ class Tensor:
         return xtrain.ops.amax(self, dim, keepdim)
 
     def reshape(self, *shape: Any) -> Tensor:
-        return xtrain.ops.reshape(self, shape[0] if shape and np.iterable(shape[0]) else shape)
+        given_as_one = len(shape) == 1 and np.ndim(shape[0]) == 1
+        return xtrain.ops.reshape(self, shape[0] if given_as_one else shape)
 
     def permute(self, *dims: int) -> Tensor:
         return xtrain.ops.permute(self, dims)

@@ -83,15 +83,8 @@ def to_cubin(ptx: str, capability: Capability) -> bytes:
 def _source_digest(module: str) -> str:
     """Covers the kernel's file and the helper modules that any kernel may inline."""
     folder = Path(__file__).parent
-    names = [
-        "compiler",
-        "registers",
-        "ptx",
-        "vectors",
-        "tiles",
-        "dropout",
-        module.partition(".")[2],
-    ]
+    helpers = ["compiler", "registers", "ptx", "vectors", "tiles", "dropout"]
+    names = [*helpers, module.partition(".")[2]]
     sources = [(folder / f"{name.replace('.', '/')}.py").read_bytes() for name in names]
     return hashlib.sha256(b"".join(sources) + numba_cuda.__version__.encode()).hexdigest()
 
@@ -106,9 +99,9 @@ def _constants(function: Any) -> list[Any]:
 
 def fingerprint(target: Any, kinds: tuple[Any, ...], capability: Capability) -> str | None:
     """A name that changes whenever the machine code would. None for functions that are not ours."""
-    function, launch = target, ()
-    if isinstance(target, Kernel):
-        function, launch = target.function, (target.threads, target.resident)
+    ours = isinstance(target, Kernel)
+    function = target.function if ours else target
+    launch = (target.threads, target.resident) if ours else ()
     if not function.__module__.startswith(f"{__package__}."):
         return None
     facts = _source_digest(function.__module__), function.__qualname__, _constants(function)

@@ -98,19 +98,15 @@ def flash_forward(size: int, hopper: bool) -> Kernel:
                     spare + tile_bytes, qkv, v_at + ahead * stride, stride, length - ahead, size
                 )
 
-            scores, columns = (
-                tiles.times_transposed(q, k, size, hopper),
-                tiles.own_columns(j * SIZE),
-            )
+            scores = tiles.times_transposed(q, k, size, hopper)
+            columns = tiles.own_columns(j * SIZE)
             if j == tile:
                 scores = where(columns <= by_row(queries, SIZE), scores, -INFINITY)
 
             # The online softmax: when a row's maximum rises, all that it has gathered shrinks.
             new_top = maximum(top, across_row("max", own_share("max", scores)) * scale)
-            shrink, weights = (
-                ptx.exp2(top - new_top),
-                ptx.exp2(scores * scale - by_row(new_top, SIZE)),
-            )
+            shrink = ptx.exp2(top - new_top)
+            weights = ptx.exp2(scores * scale - by_row(new_top, SIZE))
             top, total = new_top, total * shrink + own_share("sum", weights)
             weights = drop(weights, mask, keys, columns)
             result = tiles.add_product(
@@ -180,10 +176,8 @@ def flash_backward_queries(size: int, hopper: bool) -> Kernel:
                     spare + tile_bytes, qkv, v_at + ahead * stride, stride, length - ahead, size
                 )
 
-            scores, columns = (
-                tiles.times_transposed(q, k, size, hopper),
-                tiles.own_columns(j * SIZE),
-            )
+            scores = tiles.times_transposed(q, k, size, hopper)
+            columns = tiles.own_columns(j * SIZE)
             if j == tile:
                 scores = where(columns <= by_row(queries, SIZE), scores, -INFINITY)
             weights = ptx.exp2(scores * (scale * LOG2_E) - by_row(log_total, SIZE))
@@ -213,11 +207,8 @@ def flash_backward_keys(size: int, hopper: bool) -> Kernel:
         heads: int,
         kv_heads: int,
     ) -> None:
-        job, tile, count = (
-            cuda.blockIdx.z * GROUP + cuda.blockIdx.x,
-            cuda.blockIdx.y,
-            cuda.gridDim.y,
-        )
+        job = cuda.blockIdx.z * GROUP + cuda.blockIdx.x
+        tile, count = cuda.blockIdx.y, cuda.gridDim.y
         if job >= batch * kv_heads:
             return
         sequence, first, sharing = quotient(job, kv_heads), tile * SIZE, quotient(heads, kv_heads)

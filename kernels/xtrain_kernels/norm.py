@@ -115,7 +115,7 @@ def norm(width: int, centre: bool) -> Kernel:
 
 @functools.cache
 def norm_backward(width: int, centre: bool) -> Kernel:
-    """Each block walks many rows, and leaves one row of partial sums for the weight and the bias."""
+    """Each block walks many rows, and leaves a row of partial sums for the weight and the bias."""
     threads = threads_for(width)
 
     @kernel(threads, block_reduction_bytes(threads, 2), resident=RESIDENT_THREADS // threads)

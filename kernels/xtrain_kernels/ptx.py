@@ -19,7 +19,8 @@ def _asm(text: str, outputs: str, *inputs: Any, ordered: bool = False, tied: Any
 
     `ordered` pins it in place among memory accesses. `tied` gives the outputs' starting values.
     """
-    b, values = builder(), []
+    b = builder()
+    values: list[Any] = []
     for x in inputs:
         values += [b.ptrtoint(x.value, I64)] if isinstance(x, Pointer) else x.values
     constraints = [f"={letter}" for letter in outputs] + [_LETTERS[v.type] for v in values]
@@ -204,7 +205,7 @@ _WGMMA = f"wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 {_list(0, 32)}"
 
 
 def _describe(addresses: list[Any]) -> Any:
-    """Matrix descriptors: 128-byte swizzle, and 1,024 bytes from one group of 8 rows to the next."""
+    """Matrix descriptors: 128-byte swizzle, and 1,024 bytes from one 8 rows to the next."""
     fields = 1 << 62 | 64 << 32 | 64 << 16
     return join(convert(address >> 4, I64) | fields for address in addresses)
 

@@ -1,8 +1,8 @@
 """Matrices of 64 rows for the tensor cores, handled by a block of four warps.
 
-In shared memory a tile is bfloat16, in panels of 64 columns. A panel's rows are 128 bytes, the width
-of all the banks, so a column would sit in one bank. The 16-byte chunks of each row are therefore
-shuffled by the row's number (a swizzle), and any 8 rows can be read at once.
+In shared memory a tile is bfloat16, in panels of 64 columns. A panel's rows are 128 bytes, the
+width of all the banks, so a column would sit in one bank. The 16-byte chunks of each row are
+therefore shuffled by the row's number (a swizzle), and any 8 rows can be read at once.
 
 In registers a tile is float32, in the layout that the tensor cores give. Warp w has 16 rows. Its
 lane 4g + q holds rows g and g + 8, and of every 8 columns, 2q and 2q + 1. So a Vec lists, for each

@@ -16,7 +16,7 @@ class Card(NamedTuple):
     name: str
     capability: tuple[int, int]
     driver: tuple[int, int]  # the newest CUDA that the driver supports
-    count: int  # of visible cards
+    visible: int  # how many cards there are
 
 
 def ask_driver() -> tuple[Card | None, str]:
@@ -49,9 +49,8 @@ def find_card() -> tuple[Card | None, str]:
     """The card, or None and the reason with its remedy."""
     card, why_not = ask_driver()
     if card and (problem := _problem(card)):
-        return None, "{} (driver for CUDA {}.{}) is unusable: {}".format(
-            card.name, *card.driver, problem
-        )
+        major, minor = card.driver
+        return None, f"{card.name} (driver for CUDA {major}.{minor}) is unusable: {problem}"
     return card, why_not
 
 

@@ -23,14 +23,12 @@ class KVCache:
         kv_heads = (all_heads - heads) // 2
         if layer not in self.layers:
             self.layers[layer] = backend.full((self.slots, 2 * kv_heads * size), 0, qkv.dtype)
-        backend.put_rows(
-            self.layers[layer], self.positions.data, qkv.data[0, :, heads:].reshape(T, -1)
-        )
-        k, v = (self.layers[layer].reshape(self.slots, 2, kv_heads, size)[:, i] for i in (0, 1))
+        stored, new = self.layers[layer], qkv.data[0, :, heads:].reshape(T, -1)
+        backend.put_rows(stored, self.positions.data, new)
+        k, v = (stored.reshape(self.slots, 2, kv_heads, size)[:, i] for i in (0, 1))
 
-        q = (
-            qkv.data[0, :, :heads].swapaxes(0, 1).reshape(kv_heads, -1, size)
-        )  # (kv_heads, sharing * T, size)
+        # Heads that share keys stack their queries: (kv_heads, sharing * T, size).
+        q = qkv.data[0, :, :heads].swapaxes(0, 1).reshape(kv_heads, -1, size)
         scores = backend.empty((kv_heads, q.shape[1], self.slots), np.float32)
         backend.matmul(q, k.transpose((1, 2, 0)), scores, alpha=size**-0.5)
         scores = backend.elementwise(

@@ -28,26 +28,21 @@ class Experts(nn.Module):
         (B, T, C), E, K = x.shape, self.router.shape[0], self.active
         x = x.reshape(B * T, C)
         # The router stays in float32: rounding to bf16 would make ties.
-        probabilities = ops.softmax(
-            Linear.apply(x.to(self.router.dtype), self.router, None)
-        )  # (N, E)
+        scores = Linear.apply(x.to(self.router.dtype), self.router, None)
+        probabilities = ops.softmax(scores)  # (N, E)
         chosen = _top(backend.to_numpy(probabilities.data), K)  # (N, K)
-        counts = np.bincount(
-            (chosen.reshape(B, -1) + E * np.arange(B)[:, None]).ravel(), minlength=B * E
-        ).reshape(B, E)
+        counts = np.stack([np.bincount(row, minlength=E) for row in chosen.reshape(B, -1)])
+        sizes = counts.sum(0)  # (B, E) to (E,)
 
         order = np.argsort(chosen.astype(np.int16), axis=None, kind="stable")  # (N * K,), by expert
         back = np.empty_like(order)
         back[order] = np.arange(len(order))
-        hidden = ops.grouped_linear(x[tensor(order // K)], self.up, counts.sum(0))
+        hidden = ops.grouped_linear(x[tensor(order // K)], self.up, sizes)
         hidden = ops.swiglu(hidden) if self.gated else ops.gelu(hidden)
-        y = ops.grouped_linear(hidden, self.down, counts.sum(0))[
-            tensor(back.reshape(-1, K))
-        ]  # (N, K, C)
+        y = ops.grouped_linear(hidden, self.down, sizes)[tensor(back.reshape(-1, K))]  # (N, K, C)
 
-        gates = probabilities.reshape(-1, 1)[
-            tensor(chosen + E * np.arange(B * T)[:, None])
-        ]  # (N, K, 1)
+        places = chosen + E * np.arange(B * T)[:, None]  # in the flattened probabilities
+        gates = probabilities.reshape(-1, 1)[tensor(places)]  # (N, K, 1)
         if K > 1:  # a single gate divided by itself would teach the router nothing
             gates = gates / gates.sum(1, keepdim=True)
         if self.training:
@@ -55,7 +50,7 @@ class Experts(nn.Module):
             # each on its own, so that it does not depend on how the batch is cut up.
             shares = tensor(counts * (self.balance * E / (T * K)))  # (B, E)
             self.extra_loss = (shares * probabilities.reshape(B, T, E).mean(1)).sum()
-            self.load += counts.sum(0)
+            self.load += sizes
         return (y * gates).sum(1).reshape(B, T, C)
 
 

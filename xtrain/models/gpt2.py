@@ -23,16 +23,15 @@ class MLP(nn.Module):
 
 class GPT2(Transformer):
     def __init__(self, config: ModelConfig) -> None:
-        def mlp() -> nn.Module:
-            return (
-                Experts(config, hidden_width(config), gated=False)
-                if config.experts
-                else MLP(config)
-            )
+        def norm() -> nn.LayerNorm:
+            return nn.LayerNorm(config.width, config.bias, config.norm_eps)
 
-        super().__init__(
-            config, lambda: nn.LayerNorm(config.width, config.bias, config.norm_eps), mlp
-        )
+        def mlp() -> nn.Module:
+            if config.experts:
+                return Experts(config, hidden_width(config), gated=False)
+            return MLP(config)
+
+        super().__init__(config, norm, mlp)
         self.position_embedding = nn.Embedding(config.longest, config.width)
 
     def embed(self, ids: Tensor, positions: Tensor | slice) -> tuple[Tensor, Angles]:

@@ -27,19 +27,16 @@ class GatedMLP(nn.Module):
 class Llama(Transformer):
     def __init__(self, config: ModelConfig) -> None:
         def mlp() -> nn.Module:
-            return (
-                Experts(config, hidden_width(config), gated=True)
-                if config.experts
-                else GatedMLP(config)
-            )
+            if config.experts:
+                return Experts(config, hidden_width(config), gated=True)
+            return GatedMLP(config)
 
         super().__init__(config, lambda: nn.RMSNorm(config.width, config.norm_eps), mlp)
         # Each pair of a head's elements turns at its own speed. The product of a query and a key
         # then depends only on how far apart they are.
         size = config.width // config.heads
-        angles = np.outer(
-            np.arange(config.longest), config.rope_base ** -(np.arange(0, size, 2) / size)
-        )
+        speeds = config.rope_base ** -(np.arange(0, size, 2) / size)
+        angles = np.outer(np.arange(config.longest), speeds)
         self.cos, self.sin = tensor(np.cos(angles)), tensor(np.sin(angles))  # (context, size / 2)
 
     def embed(self, ids: Tensor, positions: Tensor | slice) -> tuple[Tensor, Angles]:

@@ -82,7 +82,7 @@ class Transformer(nn.Module):
         raise NotImplementedError
 
     def forward(self, ids: Tensor, cache: KVCache | None = None) -> Tensor:
-        """With a cache, `ids` continue what it holds, and only the last position's logits return."""
+        """With a cache, `ids` continue what it holds, and only the last logits return."""
         if ids.ndim != 2 or ids.shape[1] > self.config.longest:
             raise ValueError(
                 f"ids have shape {ids.shape}, not (B, T) with T up to {self.config.longest}"

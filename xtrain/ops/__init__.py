@@ -24,8 +24,9 @@ from xtrain.ops.reductions import amax, mean, sum
 from xtrain.ops.views import cat, embedding, index, permute, reshape, split
 
 __all__ = [
-    "add", "add_norm", "amax", "attention", "bias_gelu", "cat", "cross_entropy", "divide", "dropout",
-    "embedding", "exp", "gelu", "gelu_mlp", "grouped_linear", "index", "layer_norm", "linear", "log", "matmul",
-    "mean", "multiply", "permute", "power", "relu", "reshape", "rms_norm", "rope", "sigmoid",
-    "softmax", "split", "sqrt", "subtract", "sum", "swiglu", "tanh", "where",
+    "add", "add_norm", "amax", "attention", "bias_gelu", "cat", "cross_entropy", "divide",
+    "dropout", "embedding", "exp", "gelu", "gelu_mlp", "grouped_linear", "index", "layer_norm",
+    "linear", "log", "matmul", "mean", "multiply", "permute", "power", "relu", "reshape",
+    "rms_norm", "rope", "sigmoid", "softmax", "split", "sqrt", "subtract", "sum", "swiglu", "tanh",
+    "where",
 ]  # fmt: skip

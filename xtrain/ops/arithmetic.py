@@ -45,9 +45,8 @@ class Divide(Op):
 
     def backward(self, grad: Array) -> Any:
         da = backend.elementwise(np.divide, grad, self.b)
-        return da, backend.elementwise(lambda da, y: -da * y, da, self.y) if self.needs_grad(
-            1
-        ) else None
+        db = backend.elementwise(lambda da, y: -da * y, da, self.y) if self.needs_grad(1) else None
+        return da, db
 
 
 class Where(Op):
@@ -57,11 +56,8 @@ class Where(Op):
 
     def backward(self, grad: Array) -> Any:
         yes = backend.elementwise(lambda c, g: np.where(c != 0, g, 0), self.condition, grad)
-        return (
-            None,
-            yes,
-            backend.elementwise(np.subtract, grad, yes) if self.needs_grad(2) else None,
-        )
+        no = backend.elementwise(np.subtract, grad, yes) if self.needs_grad(2) else None
+        return None, yes, no
 
 
 class Pointwise(Op):
@@ -97,9 +93,10 @@ def where(condition: Tensor, yes: Operand, no: Operand) -> Tensor:
 
 
 def power(x: Tensor, exponent: float) -> Tensor:
-    return Pointwise.apply(
-        x, lambda x: x**exponent, lambda x: exponent and exponent * x ** (exponent - 1)
-    )
+    def slope(x: Any) -> Any:
+        return exponent * x ** (exponent - 1) if exponent else 0
+
+    return Pointwise.apply(x, lambda x: x**exponent, slope)
 
 
 def exp(x: Tensor) -> Tensor:

@@ -18,16 +18,13 @@ class CrossEntropy(Op):
         self.grad = None
         if self.needs_grad(0):
             self.grad = logits if overwrite else backend.empty(logits.shape, logits.dtype)
-        return backend.reduce(
-            "sum", backend.cross_entropy(logits, targets, count, vocab, self.grad), (0,)
-        )
+        losses = backend.cross_entropy(logits, targets, count, vocab, self.grad)  # (N,)
+        return backend.reduce("sum", losses, (0,))
 
     def backward(self, grad: Array) -> Array:
-        return (
-            self.grad
-            if grad is backend.one()
-            else backend.elementwise(np.multiply, self.grad, grad)
-        )
+        if grad is backend.one():  # the usual case, and a pass over the logits saved
+            return self.grad
+        return backend.elementwise(np.multiply, self.grad, grad)
 
 
 def cross_entropy(
@@ -44,22 +41,18 @@ def cross_entropy(
     """
     if logits.shape[:-1] != targets.shape or targets.dtype != int32 or vocab > logits.shape[-1]:
         raise ValueError(
-            f"logits {logits.shape} do not fit {targets.dtype} targets {targets.shape} below {vocab or 'V'}"
+            f"logits {logits.shape} do not fit {targets.dtype} targets {targets.shape} "
+            f"below {vocab or 'V'}"
         )
-    logits, targets, vocab = (
-        logits.reshape(-1, logits.shape[-1]),
-        targets.reshape(-1),
-        vocab or logits.shape[-1],
-    )
+    vocab, wide = vocab or logits.shape[-1], accumulator(logits.dtype)
+    logits, targets = logits.reshape(-1, logits.shape[-1]), targets.reshape(-1)  # (N, V), (N,)
     if count is None:
         valid = backend.reduce("sum", backend.elementwise(lambda t: t >= 0, targets.data), (0,))
-        count = Tensor(
-            backend.elementwise(lambda n: np.maximum(n, 1), valid, dtype=accumulator(logits.dtype))
-        )
+        count = Tensor(backend.elementwise(lambda n: np.maximum(n, 1), valid, dtype=wide))
     if backend.current().fused:
         return CrossEntropy.apply(logits, targets, count, vocab, overwrite)
 
-    x = logits[:, :vocab].to(accumulator(logits.dtype))  # (N, V)
+    x = logits[:, :vocab].to(wide)  # (N, V)
     x = x - x.detach().amax(-1, keepdim=True)  # changes no probability, and keeps exp finite
     one_hot = Tensor(backend.elementwise(np.equal, targets.data[:, None], backend.arange(vocab)))
     losses = log(exp(x).sum(-1)) * one_hot.sum(-1) - (x * one_hot).sum(-1)  # (N,); 0 if ignored

@@ -36,11 +36,8 @@ class AddNorm(Op):
     def backward(self, dtotal: Array, dy: Array) -> Any:
         weight = self.recipe[0]
         dy = backend.full(dtotal.shape, 0, dtotal.dtype) if dy is None else dy
-        dweight = (
-            self.destination(2)
-            if self.needs_grad(2)
-            else Destination(backend.empty(weight.shape, weight.dtype))
-        )
+        unwanted = Destination(backend.empty(weight.shape, weight.dtype))
+        dweight = self.destination(2) if self.needs_grad(2) else unwanted
         dbias = self.destination(3) if self.needs_grad(3) else None
         dx, dbranch = backend.norm_backward(dy, dtotal, self.notes, *self.recipe, dweight, dbias)
         return dx, dbranch, dweight.array, dbias and dbias.array

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
+from types import EllipsisType
 from typing import Any
 
 import numpy as np
@@ -124,8 +125,6 @@ def index(x: Tensor, key: Any) -> Tensor:
         rows = x if x.ndim == 2 else x.reshape(x.shape[0], -1)
         return embedding(key, rows).reshape(*key.shape, *x.shape[1:])
     key = key if isinstance(key, tuple) else (key,)
-    if not all(
-        item is None or item is ... or isinstance(item, int | np.integer | slice) for item in key
-    ):
+    if not all(isinstance(item, int | np.integer | slice | EllipsisType | None) for item in key):
         raise IndexError("an array of ids must be the only index")
     return Slice.apply(x, key)

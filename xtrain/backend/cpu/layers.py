@@ -18,6 +18,11 @@ def _row_sums(x: np.ndarray) -> np.ndarray:
     return np.einsum("...i->...", x)[..., None]  # several times faster than sum() on short rows
 
 
+def _row_maxima(x: np.ndarray) -> np.ndarray:
+    starts = np.arange(0, x.size, x.shape[-1])
+    return np.maximum.reduceat(x.ravel(), starts).reshape(*x.shape[:-1], 1)  # likewise
+
+
 def _column_sums(x: np.ndarray) -> np.ndarray:
     rows = x.reshape(-1, x.shape[-1])
     return np.ones(len(rows), x.dtype) @ rows
@@ -53,7 +58,7 @@ def softmax(x: Array, scale: float, causal: bool) -> Array:
     y = widen(x) * scale
     if causal:
         y += _future(x.shape[-1])
-    y -= y.max(-1, keepdims=True)
+    y -= _row_maxima(y)
     np.exp(y, out=y)
     y *= 1 / _row_sums(y)
     return y.astype(x.dtype, copy=False)

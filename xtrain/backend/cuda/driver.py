@@ -28,7 +28,7 @@ def _call(name: str, *args: Any) -> Any:
 
 @functools.cache
 def stream() -> int:
-    """The engine's stream. The first call takes the card's primary context, which libraries share."""
+    """The engine's stream. The first call takes the card's primary context, shared by all."""
     _call("cuInit", 0)
     _call("cuCtxSetCurrent", _call("cuDevicePrimaryCtxRetain", _call("cuDeviceGet", probe.ordinal)))
     return int(_call("cuStreamCreate", cu.CUstream_flags.CU_STREAM_NON_BLOCKING))

@@ -31,11 +31,8 @@ def forward(qkv: Array, heads: int, mask: Mask | None) -> tuple[Array, Any]:
 def backward(dout: Array, saved: Any) -> Array:
     qkv, out, notes, mask, sizes = saved
     (batch, _, heads, kv_heads), tiles = sizes, notes.shape[2]
-    dout, dqkv, variant = (
-        packed(dout),
-        empty(qkv.shape, qkv.dtype),
-        (qkv.shape[3], _is_hopper()),
-    )
+    dout, dqkv = packed(dout), empty(qkv.shape, qkv.dtype)
+    variant = qkv.shape[3], _is_hopper()
     queries, keys = kernels.flash_backward_queries(*variant), kernels.flash_backward_keys(*variant)
     run(queries, _grid(batch * heads, tiles), qkv, out, dout, notes, dqkv, mask, *sizes)
     run(keys, _grid(batch * kv_heads, tiles), qkv, dout, notes, dqkv, mask, *sizes)

@@ -52,7 +52,7 @@ def _flatten(arg: Any, pointers: bool, values: list[int | float]) -> Any:
     if isinstance(arg, tuple):
         return tuple([_flatten(item, pointers, values) for item in arg])
     if isinstance(arg, float | np.floating):
-        values.append(float(arg) if abs(arg) <= _LARGEST else float(arg) * math.inf)
+        values.append(float(arg) if abs(float(arg)) <= _LARGEST else float(arg) * math.inf)
         return "float32"
     if arg is None or isinstance(arg, int | np.integer):
         values.append(int(arg or 0))

@@ -53,7 +53,7 @@ def gemm(a: Array, b: Array, out: Array, alpha: float, beta: float, bias: Array)
 
 
 def gemm_gelu(a: Array, b: Array, bias: Array, before: Array, out: Array) -> None:
-    """before = a @ b + bias and out = gelu(before), both written while the product is in registers."""
+    """before = a @ b + bias and out = gelu(before), both written straight from registers."""
     a, b, bias = _as_operand(a), _as_operand(b), packed(bias)
     if plan := _plan(a, b, out, "gelu_aux" if bias is None else "gelu_aux_bias"):
         plan.execute(a, b, out, bias=bias, aux=before)
