@@ -124,7 +124,9 @@ with mock.patch.object(cpu, "empty", empty):
 
 # %% [markdown]
 """
-After the first step the driver is never called again. Here is the engine's pool.
+After the first step the driver is never called again. Here is the engine's pool. `_grow` is our
+`allocate`, and the rest is bookkeeping, so that a graph can tell whether its addresses are still
+good.
 """
 
 # %%

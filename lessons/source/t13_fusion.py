@@ -229,7 +229,9 @@ show("xtrain/backend/cuda/products.py:gemm_gelu")
 """
 Ops that work along a row can be fused too, if one group of threads holds the whole row. The largest
 prize is the loss, whose input has a number for every token and every entry in the vocabulary. Here
-is the switch, and under it the slow twin. Count the passes that it makes over `x`.
+is the switch, and under it the slow twin, which is your cross-entropy from lesson 5. (`one_hot` has
+a 1 at each row's target and 0 elsewhere, and `detach` hides a value from the tape.) Count its
+passes over arrays as large as `x`.
 """
 
 # %%
