@@ -78,7 +78,7 @@ def test_an_ascii_console_and_locale(on_each):
     [
         ("tiny.toml data.path=empty.txt", ["empty.txt has 0 tokens", "at least 17"]),
         ("tiny.toml model.context=500", ["validation split", "has 170 tokens", "at least 501"]),
-        ("tiny.toml model.context=5000", ["training split", "at least 5,001"]),
+        ("tiny.toml model.context=2000", ["training split", "at least 2,001"]),
         ("tiny.toml data.path=nowhere", ["data.path: found no file"]),
         ("tiny.toml data.path=ids.bin data.tokenizer=byte", ["ids.bin", "300"]),
         ("tiny.toml model.vocab_size=5", ["model.vocab_size = 5", "at least the tokenizer's"]),
@@ -317,6 +317,9 @@ def test_damage_is_called_damage(on_each, capsys):
         LAST.write_bytes(damaged)
         assert "checkpoint.safetensors is damaged" in refusal("run", "train.steps=6")
         assert LAST.read_bytes() == damaged and lines("run") == expected
+
+    train("tiny.toml", "run.dir=rescued", "model.init=run/best.safetensors", "train.steps=1")
+    assert lines("rescued")[0]["loss"] < expected[0]["loss"]
 
     # Nothing else in the folder is needed to go on.
     LAST.write_bytes(whole)
