@@ -57,6 +57,8 @@ def _crash(error: Exception) -> str:
 
 def check(exercise: str, answer: Any) -> None:
     """Try an answer and print the verdict. A wrong answer does not stop the notebook."""
+    # This stands if the check is interrupted, so that a report does not enter the same loop again.
+    _latest[exercise] = answer, Verdict(exercise, "wrong", "It was stopped. Is a loop endless?")
     _latest[exercise] = answer, (verdict := grade(exercise, answer))
     print(describe(verdict))
 

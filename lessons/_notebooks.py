@@ -75,7 +75,7 @@ def build(lesson: str, size: str) -> Path:
 def _shrunk(encoded: str) -> str:
     """Diagrams have few colours, and a palette takes a third of the bytes."""
     image = Image.open(io.BytesIO(base64.b64decode(encoded))).convert("RGB")
-    image = image.quantize(128, Image.Quantize.MAXCOVERAGE, dither=Image.Dither.NONE)
+    image = image.quantize(256, Image.Quantize.MAXCOVERAGE, dither=Image.Dither.NONE)
     image.save(file := io.BytesIO(), "png", optimize=True)
     return base64.b64encode(file.getvalue()).decode()
 

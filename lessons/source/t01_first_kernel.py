@@ -69,14 +69,14 @@ out
 # %% [markdown]
 """
 We asked for four threads, so four elements were written. There is no loop anywhere. On a GPU, the
-library numba would compile this very function to the card's machine code. (CUDA is NVIDIA's name for
-this way of programming, and "card" and "device" are other words for the GPU.)
+library numba would compile this very function to the card's machine code. (CUDA is NVIDIA's name
+for this way of programming, and "card" and "device" are other words for the GPU.)
 
 ## Threads come in blocks
 
 A GPU is not one huge processor. It is about a hundred small ones, called **multiprocessors**, and
-work is dealt out to them in packets. A packet is a **block** of at most 1,024 threads. All the blocks
-of one launch make up the **grid**. Those were the two counts: 1 block, of 4 threads.
+work is dealt out to them in packets. A packet is a **block** of at most 1,024 threads. All the
+blocks of one launch make up the **grid**. Those were the two counts: 1 block, of 4 threads.
 
 So a thread's address has two parts, like a seat in a train: the carriage and the seat in it.
 
@@ -99,15 +99,16 @@ pictures.threads(elements=10, block=4)
 It is thread 2 of block 1. One whole block of 4 comes before it, so its element is 1 × 4 + 2.
 
 Now look at the right-hand end. Blocks are all the same size, so we launched 12 threads for 10
-elements, and two have nothing to do. They run anyway. If they write to `out[10]` and `out[11]`, a GPU
-will not stop them: they overwrite whatever lies next in memory, and some other array goes wrong much
-later. Nearly every kernel therefore has a **guard**, an `if` that keeps the spare threads idle.
+elements, and two have nothing to do. They run anyway. If they write to `out[10]` and `out[11]`, a
+GPU will not stop them: they overwrite whatever lies next in memory, and some other array goes wrong
+much later. Nearly every kernel therefore has a **guard**, an `if` that keeps the spare threads
+idle.
 
 ### Exercise 1: add
 
-Write the kernel that sets `out[i] = a[i] + b[i]`. It must work for any length and any size of block.
-The length is `out.shape[0]`. Then run the check below it, which will tell you what is wrong, if
-anything is.
+Write the kernel that sets `out[i] = a[i] + b[i]`. It must work for any length and any size of
+block. The length is `out.shape[0]`. Then run the check below it, which will tell you what is wrong,
+if anything is.
 """
 
 
@@ -156,8 +157,8 @@ print(f"the traffic:   {12 * n / bytes_per_second * 1e3:.2f} ms")
 """
 There is the factor of a hundred. The adders stand idle 99% of the time, waiting for numbers. Such a
 kernel is **memory-bound**: cleverer arithmetic cannot speed it up, and extra arithmetic is free.
-This also tells us how to mark it. We count the gigabytes it moves each second (GB/s), and compare that
-with a plain copy, which does nothing *but* move bytes.
+This also tells us how to mark it. We count the gigabytes it moves each second (GB/s), and compare
+that with a plain copy, which does nothing *but* move bytes.
 
 ## Neighbours should read neighbours
 
@@ -165,8 +166,8 @@ If memory is the limit, it matters how we ask for it. Two facts about the hardwa
 
 1. The threads of a block run in groups of 32, called **warps**. A warp executes one instruction for
    all its threads at once, so 32 loads go to memory together.
-2. Memory does not hand out single numbers. It hands out **sectors** of 32 bytes, eight `float32`s in
-   a row, whether you wanted all eight or only one.
+2. Memory does not hand out single numbers. It hands out **sectors** of 32 bytes, eight `float32`s
+   in a row, whether you wanted all eight or only one.
 
 Here are eight threads of a warp, reading eight numbers in two ways.
 """
@@ -176,16 +177,17 @@ pictures.sectors()
 
 # %% [markdown]
 """
-The same number of useful bytes, and four times the traffic. With a wider gap it would be eight times.
-When neighbouring threads read neighbouring addresses, we say that the reads are **coalesced**. This
-is the opposite of how you would share a job among people, or among the cores of a CPU, where each
-takes one long stretch.
+The same number of useful bytes, and four times the traffic. With a wider gap it would be eight
+times. When neighbouring threads read neighbouring addresses, we say that the reads are
+**coalesced**. This is the opposite of how you would share a job among people, or among the cores of
+a CPU, where each takes one long stretch.
 
 ### Exercise 2: more elements than threads
 
-Write `scale`, which sets `out[i] = factor * x[i]`. This time the grid may be *smaller* than the array,
-so a thread needs a loop and takes several elements. Every element must be written once, and the reads
-must be coalesced: at each turn of the loop, neighbouring threads take neighbouring elements.
+Write `scale`, which sets `out[i] = factor * x[i]`. This time the grid may be *smaller* than the
+array, so a thread needs a loop and takes several elements. Every element must be written once, and
+the reads must be coalesced: at each turn of the loop, neighbouring threads take neighbouring
+elements.
 
 Think of dealing cards round a table, not of cutting the pack into piles.
 """
@@ -203,9 +205,10 @@ check("t01.scale", scale)
 """
 ## The real thing
 
-A kernel in which each output depends only on the inputs at the same place is called **elementwise**.
-A trainer needs dozens of them, and they differ only in the formula. So in xtrain you give the formula
-alone. On a CPU NumPy evaluates it, and on a GPU it becomes the body of a kernel like yours.
+A kernel in which each output depends only on the inputs at the same place is called
+**elementwise**. A trainer needs dozens of them, and they differ only in the formula. So in xtrain,
+the engine that this course takes apart, you give the formula alone. On a CPU NumPy evaluates it,
+and on a GPU it becomes the body of a kernel like yours.
 """
 
 # %%
@@ -216,11 +219,11 @@ show(backend.elementwise)
 
 # %% [markdown]
 """
-Note the words "one kernel". Done as two, `2 * a` would travel out to memory and straight back in: 20
-bytes an element instead of 12. Lesson 13 makes a great deal of this.
+Note the words "one kernel". Done as two, `2 * a` would travel out to memory and straight back in:
+20 bytes an element instead of 12. Lesson 13 makes a great deal of this.
 
-The experiment times that kernel, a copy, and the two below. The first is exercise 1. The second does
-the same sums, but with the roles of block and thread exchanged.
+The experiment times that kernel, a copy, and the two below. The first is exercise 1. The second
+does the same sums, but with the roles of block and thread exchanged.
 """
 
 # %%
@@ -236,8 +239,8 @@ Write down your guesses before you run the next cell. A wrong guess teaches more
 2. A launch costs Python some microseconds, however little the kernel does. What will that do to the
    GB/s of an array of a thousand elements?
 
-The first result is from the machine that ran this notebook. Without a GPU it can time only NumPy, and
-says what it left out. The second was recorded on a GPU, and names the card.
+The first result is from the machine that ran this notebook. Without a GPU it can time only NumPy,
+and says what it left out. The second was recorded on a GPU, and names the card.
 """
 
 # %%
@@ -249,18 +252,18 @@ recorded("t01")
 # %% [markdown]
 """
 Read the curves from the left. A thousand elements are 12 kB, which our round-numbered card moves in
-four *nano*seconds, so the time is all launch. While that is so, twice the elements take the same time,
-and the curve climbs in a straight line. It levels off only when memory has become the limit. See how
-many elements that takes, and then compare the heights at which the two first kernels level off. They
-do the same additions.
+four *nano*seconds, so the time is all launch. While that is so, twice the elements take the same
+time, and the curve climbs in a straight line. It levels off only when memory has become the limit.
+See how many elements that takes, and then compare the heights at which the two first kernels level
+off. They do the same additions.
 
-If the plain kernel falls short of the engine's, it is for the same kind of reason: each of its threads
-asks for 4 bytes at a time, and the engine's ask for 16.
+If the plain kernel falls short of the engine's, it is for the same kind of reason: each of its
+threads asks for 4 bytes at a time, and the engine's ask for 16.
 
 ## What to keep
 
-- A kernel is the body of a loop. A thread works out its `i` from its block and its place in the block,
-  and guards against the edge.
+- A kernel is the body of a loop. A thread works out its `i` from its block and its place in the
+  block, and guards against the edge.
 - Simple kernels wait for memory. Count bytes, not additions.
 - Neighbouring threads should touch neighbouring addresses.
 - A launch has a fixed price, so small kernels waste the card.

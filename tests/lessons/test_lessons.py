@@ -1,17 +1,28 @@
 """What must hold for every lesson. A new file in lessons/source/ is found by its name."""
 
 import importlib
+import json
 import re
 
 import pytest
 
 pytest.importorskip("nbclient", reason="needs the lessons extra")
 
-from lessons import _notebooks
+from nbformat import v4, writes
+
+import experiments
+from lessons import _checking, _notebooks, check, recorded, show, yours
+from lessons.__main__ import main
 from lessons._checking import exercises, grade, solution
+from xtrain import XtrainError
 
 LESSONS = list(_notebooks.SOURCES)
 EXERCISES = [exercise for lesson in LESSONS for exercise in exercises(lesson)]
+
+ONLY_THE_LESSONS_EXTRA = """
+import sys
+assert not {"torch", "transformers", "mpi4py"} & set(sys.modules)
+"""
 
 
 def mistakes(lesson):
@@ -22,12 +33,14 @@ def mistakes(lesson):
 def test_notebook_runs_with_every_exercise_blank(lesson):
     # Jupyter may start in either folder, so the lessons take turns.
     folder = _notebooks.FOLDER.parent if int(lesson[1:]) % 2 else _notebooks.FOLDER
-    report = _notebooks.examine(_notebooks.from_source(lesson), folder=folder)
+    notebook = _notebooks.from_source(lesson)
+    notebook.cells.append(v4.new_code_cell(ONLY_THE_LESSONS_EXTRA))
+    report = _notebooks.examine(notebook, folder=folder)
     assert report["errors"] == []
     assert report["total"] >= 2
-    for check in report["checks"]:
-        assert check["status"] == "blank", check
-        assert "Put your code in the place of" in check["message"]
+    for verdict in report["checks"]:
+        assert verdict["status"] == "blank", verdict
+        assert "Put your code in the place of" in verdict["message"]
 
 
 @pytest.mark.parametrize("exercise", EXERCISES)
@@ -70,3 +83,84 @@ def test_notebook_is_in_step_with_its_source(lesson):
     assert any("image/png" in output.get("data", {}) for cell in code for output in cell.outputs)
     assert _notebooks.blemishes(built) == []
     assert path.stat().st_size < 400_000
+
+
+def test_index_links_every_notebook():
+    index = (_notebooks.FOLDER / "README.md").read_text(encoding="utf-8")
+    linked = re.findall(r"^\| \d+ \| \[.+?\]\((.+?)\)", index, re.MULTILINE)
+    assert linked == [_notebooks.notebook_path(lesson).name for lesson in LESSONS]
+
+
+def test_instructor_gets_every_exercise_and_error_as_json(tmp_path, capsys):
+    cells = [
+        "import sys; sys.path += ['..']\nfrom lessons import check",
+        "from lessons.solutions.t06 import adamw\ncheck('t06.adamw', adamw)",
+        "1 / 0",
+        "def merge(tokens, pair):  # and its check cell was deleted\n    return tokens[99]",
+    ]
+    path = tmp_path / "Zoë's copy (1).ipynb"
+    path.write_text(writes(v4.new_notebook(cells=list(map(v4.new_code_cell, cells)))), "utf-8-sig")
+    assert main(["check", str(path), "--json"]) == 1
+    report = json.loads(capsys.readouterr().out)
+    assert (report["lesson"], report["passed"], report["total"]) == ("t06", 1, 3)
+    assert [verdict["status"] for verdict in report["checks"]] == ["passed", "blank", "wrong"]
+    assert "The line: return tokens[99]" in report["checks"][2]["message"]
+    assert report["errors"] == [{"cell": 3, "error": "ZeroDivisionError: division by zero"}]
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [
+        (None, "cannot read"),
+        ("print(1)", "is not a Jupyter notebook"),
+        ("[]", "is not a Jupyter notebook"),
+        ("{}", "is not a Jupyter notebook"),
+        (writes(v4.new_notebook()), "is not a lesson"),
+    ],
+    ids=["missing", "script", "list", "object", "empty notebook"],
+)
+def test_check_refuses_what_is_not_a_lesson(tmp_path, capsys, content, words):
+    path = tmp_path / "work.ipynb"
+    if content:
+        path.write_text(content)
+    assert main(["check", str(path)]) == 2
+    assert words in capsys.readouterr().err
+
+
+def test_only_an_answer_that_passed_goes_into_the_trainer(monkeypatch):
+    monkeypatch.setattr(_checking, "_latest", {})
+
+    def mine(tokens, pair):
+        return solution("t06.merge")(tokens, pair)
+
+    check("t06.merge", mine)
+    assert yours("t06.merge") is mine
+    check("t06.merge", lambda tokens, pair: tokens)
+    assert yours("t06.merge") is solution("t06.merge")
+
+
+def test_interrupted_check_is_reported_and_not_run_again(monkeypatch):
+    monkeypatch.setattr(_checking, "_latest", {})
+    calls = []
+
+    def merge(tokens, pair):
+        if not calls:
+            calls.append(tokens)
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        check("t06.merge", merge)
+    assert "endless" in _checking.verdicts("t06", {"merge": merge})[-1].message
+
+
+def test_show_refuses_source_that_has_moved():
+    with pytest.raises(XtrainError, match="does not define Trainer.fly"):
+        show("xtrain/trainer.py:Trainer.fly")
+    with pytest.raises(XtrainError, match="has no part from 'no such line'"):
+        show("xtrain/trainer.py:Trainer.step", start="no such line")
+
+
+def test_missing_recording_is_said_and_not_raised(monkeypatch, tmp_path, capsys):
+    monkeypatch.setattr(experiments, "RESULTS", tmp_path)
+    recorded("t01")
+    assert "no recorded GPU result" in capsys.readouterr().out

@@ -1,0 +1,340 @@
+# %% [markdown]
+"""
+# 6. Training
+
+**The gradient says which way is downhill. How far should you step?**
+
+Any one answer is too far for some weights and too timid for others, and what is right at the start
+of a run is wrong at its end. In this lesson you write the rule that most language models are
+trained with, and it trains the real model. On the way we settle what the model should read, how to
+tell whether it has learned anything, and how to make it write.
+"""
+
+# %%
+import sys
+
+sys.path += [".", ".."]  # finds the course from the repository's root, or from lessons/
+
+from collections import Counter
+from itertools import pairwise
+
+import numpy as np
+
+from lessons import check, draw, experiment, losses, recorded, show, tiny_trainer, yours
+from lessons.pictures import t06 as pictures
+from xtrain import optim
+from xtrain.generate import generate
+
+# %% [markdown]
+"""
+## One step size does not fit all
+
+The part of a trainer that turns gradients into new weights is the **optimizer**. The simplest is
+**gradient descent**: `w -= lr * gradient`, where `lr` is a small number called the **learning
+rate**.
+
+Try it on two weights, with the loss `a² / 2 + 100 b² / 2`. This is a valley, gentle along `a` and
+steep across `b`. The gradient is `(a, 100 b)`, and the bottom is at (0, 0).
+"""
+
+
+# %%
+def gradient(w):
+    return w * [1, 100]
+
+
+def descend(lr, steps=30):
+    path = [np.array([-1.0, 0.2])]
+    for _ in range(steps):
+        path.append(path[-1] - lr * gradient(path[-1]))
+    return np.array(path)
+
+
+for lr in (0.001, 0.019, 0.025):
+    a, b = descend(lr)[-1]
+    print(f"lr = {lr}: after 30 steps, a = {a:.2f} and b = {b:,.2f}")
+
+# %% [markdown]
+"""
+Check it by hand. Each step multiplies `a` by `1 - lr` and `b` by `1 - 100 lr`. Above 0.02, `b`
+overshoots the bottom by more than it started with, and flies off: training **diverges**. So the
+steep direction sets the rate, and at that rate the gentle one crawls. A transformer is such a
+valley in millions of directions. The embedding of a rare token, for one, gets far smaller gradients
+than a matrix that every token passes through.
+
+## Give each weight its own
+
+The trouble is that the step is proportional to the gradient's size. So divide by that size.
+**Adam** keeps two running averages for each weight, and mixes a little of each new gradient `g`
+into them:
+
+```
+mean   = 0.9  * mean   + 0.1  * g        which way has it been pointing lately?
+square = 0.99 * square + 0.01 * g * g    how large has it been?
+```
+
+The step is `lr * mean / sqrt(square)`. Multiply all of a weight's gradients by 100, and that does
+not change. If they keep pointing one way, the ratio is near 1, and the weight moves by `lr`. If
+they flip about, they cancel in `mean` but not in `square`, and it hardly moves. The first average
+is also called **momentum**, and the two factors, 0.9 and 0.99, are the **betas**.
+
+There is a flaw at the start. Both averages begin at 0, so for a while they are too small. Feed in a
+gradient that is always 1:
+"""
+
+# %%
+mean = 0
+for t in range(1, 5):
+    mean = 0.9 * mean + 0.1 * 1
+    print(f"step {t}: mean = {mean:.4f}, and 1 - 0.9**{t} = {1 - 0.9**t:.4f}")
+
+# %% [markdown]
+"""
+We know exactly how much too small, so we can divide by it. That is the **bias correction** (bias as
+in statistics, and not a `Linear`'s).
+
+One more ingredient makes it **AdamW**. At each step, every weight shrinks by the small share
+`lr * decay`. This **weight decay** lets a weight stay large only while the gradients keep asking
+for it. It acts on the weight directly. Added to the gradient instead, it would be divided by
+`sqrt(square)` like everything else.
+
+### Exercise 1: adamw
+
+Write one step, for NumPy arrays. `t` counts from 1.
+
+1. Update `mean` and `square`, with betas of 0.9 and 0.99.
+2. Correct each, by dividing by `1 - beta**t`.
+3. Multiply `w` by `1 - lr * decay`, and take off
+   `lr * corrected_mean / (sqrt(corrected_square) + 1e-8)`.
+
+Return the new `w`, `mean` and `square`. The averages are carried to the next step *uncorrected*.
+"""
+
+
+# %%
+def adamw(w, g, mean, square, t, lr, decay):
+    raise NotImplementedError  # about five lines
+
+
+# %%
+check("t06.adamw", adamw)
+
+# %%
+my_adamw = yours("t06.adamw")
+
+path, mean, square = [np.array([-1.0, 0.2])], np.zeros(2), np.zeros(2)
+for t in range(1, 31):
+    w, mean, square = my_adamw(path[-1], gradient(path[-1]), mean, square, t, 0.04, 0)
+    path.append(w)
+
+pictures.valley({"gradient descent, lr = 0.019": descend(0.019), "Adam, lr = 0.04": np.array(path)})
+
+# %% [markdown]
+"""
+Each dot is a step. Adam sets off at 45°, since to it the two directions are alike, and its swings
+across the valley do not hold up its progress along it. The price is memory: two more numbers for
+every weight.
+
+## Change it as you go
+
+A batch is a small sample of the text, so its gradient is the true one plus noise. Far from the
+bottom that hardly matters. Near it, noise is most of what is left, and the weights jitter at a
+distance set by the learning rate. So we **decay** the rate towards the end. And in the first steps
+`square` rests on very few gradients, while the model changes fast, so we also begin gently, with a
+**warm-up**. The whole plan is the **schedule**.
+"""
+
+# %%
+pictures.schedule(peak=0.01, floor=0.001, warmup=10, total=100)
+
+# %% [markdown]
+"""
+### Exercise 2: schedule
+
+Return the rate for `step`, which counts from 0.
+
+- Before step `warmup`, it is `peak * (step + 1) / (warmup + 1)`, so that even the first step moves.
+- From step `warmup` to step `total`, it falls from `peak` to `floor` along half a cosine wave. As
+  `x` goes from 0 to 1, `(1 + cos(π x)) / 2` goes from 1 to 0.
+- After that it stays at `floor`.
+"""
+
+
+# %%
+def schedule(step, peak, floor, warmup, total):
+    raise NotImplementedError  # about four lines
+
+
+# %%
+check("t06.schedule", schedule)
+
+# %% [markdown]
+"""
+## Your optimizer, in the real trainer
+
+xtrain's `Optimizer` lays all the weights end to end in one flat array, and their gradients in
+another. Each parameter is a view of its part, as in lesson 2. A subclass asks for more such arrays,
+and writes `update`.
+
+It is handed one number, `scale`. Now and then a batch gives a freakishly large gradient, which
+would spoil the averages for hundreds of steps. So the trainer measures the length of the whole
+gradient, its **norm**, and if that is above 1, `scale` brings it down to 1. This is **clipping**.
+(The norm is lesson 3's "size of the correction".)
+"""
+
+# %%
+my_schedule = yours("t06.schedule")
+
+
+class Mine(optim.Optimizer):
+    def __init__(self, model, config):
+        super().__init__(model, config)
+        self.flat = self.weights, self.grads, self.new_state("mean"), self.new_state("square")
+
+    def update(self, scale):
+        t, config = int(self.step_number), self.config
+        lr = my_schedule(t - 1, config.lr, config.min_lr, config.warmup, config.decay_steps)
+        for name in self.parameters:
+            w, g, mean, square = (self.view(x, name) for x in self.flat)
+            decay = config.weight_decay if w.ndim > 1 else 0  # a norm's weights should stay near 1
+            w[:], mean[:], square[:] = my_adamw(w, scale * g, mean, square, t, lr, decay)
+
+
+settings = "optim.lr=0.003", "train.steps=400"
+trainer = tiny_trainer(*settings, optimizer=Mine)
+curves = {"xtrain's AdamW": losses(tiny_trainer(*settings), 50), "yours": losses(trainer, 50)}
+print(f"largest gap: {np.ptp(list(curves.values()), axis=0).max():.0e}")
+draw.curves(curves, same=True)
+
+# %% [markdown]
+"""
+One curve lies on the other. The engine's version differs only in working out the corrections once,
+rather than for each weight. The inner function is a formula for lesson 1's `elementwise`, so on a
+GPU it is one kernel.
+"""
+
+# %%
+show("xtrain/optim.py:AdamW.update", stop="rate, boost, keep = ")
+
+# %% [markdown]
+"""
+## Has it learned anything?
+
+Lesson 5 showed that a low loss may mean only a good memory. So the last tenth of the text is **held
+out**: the model never trains on it, and the loss there, the **validation loss**, is the one to
+believe.
+
+If the training loss keeps falling while that one rises, the model is overfitting. More text is the
+best cure. Another is **dropout**, which sets a random share of the activations to zero in each
+training step, so that the model cannot lean on any one of them.
+"""
+
+# %%
+losses(trainer, 350)  # the rest of its schedule
+{name: round(value, 2) for name, value in trainer.evaluate().items()}
+
+# %% [markdown]
+"""
+The second figure is the same surprise in another unit, **bits per byte** of text. Plain text takes
+8, so the model could be used to compress it by that ratio.
+
+To make the model write, give it the start of a text, a **prompt**. Draw one token at random by the
+probabilities of the last position, append it, and repeat. This is **sampling**. Dividing the logits
+by a **temperature** first controls the daring: near 0 the likeliest token always wins, and at 1 the
+model's own doubts are taken at face value.
+"""
+
+# %%
+tokenizer = trainer.corpus.tokenizer
+for temperature in (0, 0.6, 1.5):
+    pieces = generate(trainer.model, tokenizer, "def ", tokens=50, temperature=temperature, seed=0)
+    print(f"{temperature:3}", ascii("def " + "".join(pieces)))
+
+# %% [markdown]
+"""
+Too cold, and it falls into a rut. Too hot, and it is noise. In between are letters and spaces in
+about the right proportions, which is what a second or two of training buys.
+
+## Better tokens
+
+Bytes are a wasteful thing to read. The model spends a whole pass on the `n` of `retur`, and its
+context fills up after a few words. Whole words would be better, but no list holds them all.
+**Byte-pair encoding**, or BPE, finds a middle way. Start with bytes. Find the pair of neighbours
+that is commonest in the text, and make it a new token. Repeat until the vocabulary is as large as
+you like. Common words end up as one token, and anything else can still be spelled.
+
+### Exercise 3: merge
+
+`tokens` is a list of strings. Return a new list in which each occurrence of `pair`, taken from left
+to right, is joined into one string. Merging `("a", "a")` in `a a a b` gives `aa a b`.
+"""
+
+
+# %%
+def merge(tokens, pair):
+    raise NotImplementedError  # about seven lines
+
+
+# %%
+check("t06.merge", merge)
+
+# %%
+my_merge, tokens = yours("t06.merge"), list("abracadabra_abracadabra_cabra")
+for _ in range(6):
+    print(f"{len(tokens)} tokens:", *tokens)
+    tokens = my_merge(tokens, Counter(pairwise(tokens)).most_common(1)[0][0])
+
+# %% [markdown]
+"""
+The list of merges, with the code that applies it, is a **tokenizer**. A larger token is harder to
+guess, so losses under different tokenizers cannot be compared. Bits per byte can, and that is what
+the unit is for.
+
+## The real thing
+
+You have now met every part of a training step, and here it is. The `pieces` and the `all_reduce`
+are lesson 8's: until then there is one piece, the whole batch.
+"""
+
+# %%
+show("xtrain/trainer.py:Trainer._learn")
+
+# %% [markdown]
+"""
+Around that is a loop that logs, evaluates, and saves the weights and the optimizer's averages in a
+**checkpoint**, from which a stopped run can go on. To see it all at work, run
+`python -m xtrain.train quickstart` in a terminal.
+
+## Predict, then measure
+
+The experiment trains one model on BPE tokens three times: with gradient descent, with AdamW at a
+constant rate, and with AdamW on a schedule. Each starts from the same **seed**, the number that
+fixes all the random choices.
+
+1. Put the three in order of their final bits per byte.
+2. Will the scheduled run lead from the start? Its rate is never above the constant one's.
+"""
+
+# %%
+experiment("t06")
+
+# %%
+recorded("t06")
+
+# %% [markdown]
+"""
+Compare two gaps: the one between gradient descent and AdamW, and the one between the two AdamW
+runs. A schedule gives up speed early and late in exchange for safety and a quiet finish, so judge
+it only at the end. In a run so short that noise never became the limit, it may not pay at all.
+
+## What to keep
+
+- AdamW divides each weight's average gradient by its typical size, so the learning rate is about
+  how far a weight moves.
+- Warm up, decay, and clip.
+- Believe only held-out text, and compare tokenizers in bits per byte.
+- Writing is guessing the next token, again and again.
+
+The trainer is whole. Most of its arithmetic is matrix products, and [lesson 7](t07_cublas.ipynb)
+hands those to a specialist.
+"""

@@ -1,0 +1,261 @@
+# %% [markdown]
+"""
+# 7. cuBLAS
+
+**NVIDIA's matrix product reads its matrices column by column. Ours are stored row by row. What does
+it cost to convert them?**
+
+Nothing at all, if you ask the question the right way round. In lesson 3 you saw how much work goes
+into a fast GEMM, and cuBLAS has had that work done again for every card and many shapes. It would
+be foolish not to use it. But it speaks a dialect from the 1970s, and if you misspeak, it often
+returns a perfectly plausible wrong answer. This lesson teaches the dialect.
+"""
+
+# %%
+import sys
+
+sys.path += [".", ".."]  # finds the course from the repository's root, or from lessons/
+
+from collections import Counter
+
+import numpy as np
+
+from lessons import check, draw, experiment, losses, recorded, show, tiny_trainer, yours
+from lessons.column_major import addresses, gemm, pointer
+from lessons.pictures import t07 as pictures
+
+# %% [markdown]
+"""
+## Is it worth it?
+
+Before speeding anything up, count. In a `Linear`, each weight meets each token once, for a
+multiplication and an addition. Lesson 4 showed that backward does two more products of the same
+size. So training costs about **6 FLOPs for each weight, for each token**. A layer of width C has 4
+C² weights in its attention and 8 C² in its MLP. Everything elementwise, by contrast, grows only
+with C. Suppose, generously, that it comes to 500 FLOPs for each number of the residual stream.
+"""
+
+# %%
+for C in (32, 384, 768, 4096):
+    products, rest = 6 * 12 * C * C, 500 * C
+    print(f"width {C:4}: the products are {products / (products + rest):.1%} of the arithmetic")
+
+# %% [markdown]
+"""
+## A matrix, as BLAS sees it
+
+**BLAS**, the Basic Linear Algebra Subprograms, is a list of routines with agreed names and
+arguments. NumPy calls one implementation of it, and cuBLAS is another. It was designed for Fortran,
+which stores a matrix column after column: **column-major**.
+
+BLAS has no array objects. You give it a **pointer**, the address of the first element, and the
+sizes. Of lesson 2's two strides, the one down a column is always 1. The other, from one column to
+the next, is yours to give, and is called the **leading dimension**, or `ld`.
+
+Here is a GEMM with that interface, which runs on any machine. A flat NumPy array plays the pointer.
+"""
+
+# %%
+show(gemm, addresses)
+
+# %% [markdown]
+"""
+Let us hand it two row-major matrices, and hope. They are square, so every size is 2 and there is
+nothing to mix up.
+"""
+
+# %%
+a, b = np.array([[1, 2], [3, 4]]), np.array([[0, 1], [0, 0]])
+c = np.zeros((2, 2), int)
+
+gemm(2, 2, 2, pointer(a), 2, pointer(b), 2, pointer(c), 2)
+print("we got", c.tolist())
+print("a @ b ", (a @ b).tolist())
+print("b @ a ", (b @ a).tolist())
+
+# %% [markdown]
+"""
+No error, and the wrong product. But it is wrong in an interesting way. To see why, look at what
+BLAS makes of our memory.
+"""
+
+# %%
+pictures.two_readings()
+
+# %% [markdown]
+"""
+## The swap
+
+Our rows are its columns. *Whatever row-major matrix we hand over, BLAS sees the transpose.* The
+same goes for the result: whatever it writes, we read the transpose.
+
+We could transpose both inputs beforehand and the result afterwards, which is three copies of the
+slowest kind from lesson 2. Or we can use a rule of linear algebra:
+
+$$(AB)^T = B^T A^T$$
+
+We want to read $AB$, so BLAS must write $(AB)^T$. For that it must multiply $B^T$ by $A^T$. And
+those are exactly what it sees when we hand it `b` and `a`, untouched. All three transposes are
+free, and the whole conversion is to *pass the operands in the other order*.
+
+### Exercise 1: multiply
+
+`a`, `b` and `c` are pointers to contiguous row-major matrices, of shapes (m, k), (k, n) and (m, n).
+Make `c` hold `a @ b`, with one call to `gemm`, no flags and no copies. Write down the shape of each
+matrix *as BLAS sees it*, and the sizes and leading dimensions will follow.
+"""
+
+
+# %%
+def multiply(gemm, m, n, k, a, b, c):
+    raise NotImplementedError  # one line
+
+
+# %%
+check("t07.multiply", multiply)
+
+# %% [markdown]
+"""
+## Views for free
+
+A trainer's operands are seldom so tidy. A `Linear` computes `x @ weight.T`, backward needs
+`a.T @ dc`, and one head's queries are a few columns of a wider matrix. We do not want to copy any
+of them, and BLAS has two ways to help.
+
+The leading dimension may be *longer* than a column, and then BLAS skips the gap. That takes care of
+slices. And each input has a flag, `trans`, which says "what is stored is the transpose of what I
+mean". That takes care of `.T`.
+"""
+
+# %%
+pictures.views()
+
+# %% [markdown]
+"""
+After the swap, BLAS should see the transpose of each of our operands. A view whose rows are gapless
+gives it that by itself. In a view whose *columns* are gapless, BLAS sees the very matrix that we
+do, so it needs the flag. If neither stride is 1, BLAS has no words for it.
+
+### Exercise 2: describe
+
+Given the `strides` of a matrix, counted in elements, return `(trans, ld)` for the swapped call, or
+`None` if it will have to be copied. Both axes are longer than 1. Notice that you are not given the
+shape.
+"""
+
+
+# %%
+def describe(strides):
+    raise NotImplementedError  # about five lines
+
+
+# %%
+check("t07.describe", describe)
+
+# %% [markdown]
+"""
+## Your translation, in the real trainer
+
+Here are two GEMMs for the trainer. The first makes every operand contiguous, and calls your
+`multiply`. The second asks your `describe`, and copies only if it must. Each operand takes its own
+flag and leading dimension along when it changes places.
+"""
+
+# %%
+my_multiply, my_describe, seen = yours("t07.multiply"), yours("t07.describe"), Counter()
+
+
+def with_copies(stack_a, stack_b, stack_c):
+    for a, b, c in zip(stack_a, stack_b, stack_c, strict=True):
+        my_multiply(gemm, *c.shape, len(b), pointer(a.copy()), pointer(b.copy()), pointer(c))
+
+
+def operand(x):
+    found = my_describe((x.strides[0] // x.itemsize, x.strides[1] // x.itemsize))
+    seen["copied" if found is None else "with the flag" if found[0] else "as they are"] += 1
+    return (pointer(x), *found) if found else (pointer(x.copy()), False, x.shape[1])
+
+
+def with_views(stack_a, stack_b, stack_c):
+    (_, m, k), n = stack_a.shape, stack_b.shape[2]
+    for a, b, c in zip(stack_a, stack_b, stack_c, strict=True):
+        (a, trans_a, lda), (b, trans_b, ldb) = operand(a), operand(b)
+        gemm(n, m, k, b, ldb, a, lda, pointer(c), n, trans_b, trans_a)
+
+
+ways = {"NumPy": None, "with copies": with_copies, "with views": with_views}
+curves = {name: losses(tiny_trainer(gemm=way), 20) for name, way in ways.items()}
+print("operands:", dict(seen))
+draw.curves(curves, same=True)
+
+# %% [markdown]
+"""
+Three ways, one curve, and the last of them copied nothing.
+
+## The real thing
+
+In `xtrain.blas`, a `Matrix` is a pointer, two sizes, a leading dimension, and which way it is
+stored. Its `op` is the flag. The swap is two lines: if the result is row-major, transpose the whole
+equation. Each `.T` changes only the description.
+"""
+
+# %%
+show("xtrain/blas/_layout.py:Matrix", stop="def fill")
+show("xtrain/blas/_gemm.py:column_major")
+
+# %% [markdown]
+"""
+And this is `describe` deciding whether to copy, with the cases that we spared you: an axis of
+length 1 may have any stride, and a broadcast row has a stride too *short* to be a leading
+dimension.
+"""
+
+# %%
+show("xtrain/backend/cuda/products.py:_as_operand")
+
+# %% [markdown]
+"""
+The real routine computes `c = alpha * a @ b + beta * c`. With `beta = 1` a product is added to what
+is there already, which is lesson 4's `+=` for gradients at no extra launch.
+
+Remember how our first try failed: square matrices, no error. That is why cuBLAS is tested here on
+shapes whose three sizes all differ, and why lesson 3's kernel stays in the engine as the oracle.
+One setting, `compute.gemm`, chooses between `"tiled"` and `"cublas"`, and nothing else changes.
+
+## Predict, then measure
+
+The experiment trains one model from one seed with each. Without a GPU, it compares lesson 3's loops
+on the CPU with NumPy's BLAS.
+
+1. Look up in lesson 3 how many times faster the library's product was. Will a whole step gain as
+   much?
+2. Will the two loss curves be equal to the last digit?
+"""
+
+# %%
+experiment("t07")
+
+# %%
+recorded("t07")
+
+# %% [markdown]
+"""
+The products are nearly all of the *arithmetic*, but not of the *time*, because the rest is
+memory-bound. Say that they took 90% of a step, and become ten times faster. Then 90 + 10 turns into
+9 + 10: the step gains a factor of about five, and half of what remains is everything that we had
+thought negligible. This is **Amdahl's law**, and it sets the plot of lessons 10 to 14, in which
+each cure uncovers the next complaint.
+
+Any gap between the losses comes from rounding. The two add the same products in different orders,
+and in floating point `(x + y) + z` is not quite `x + (y + z)`. So from here on, "the same" means
+that the curves lie on each other, and not that every bit agrees.
+
+## What to keep
+
+- Training costs about 6 FLOPs a weight a token, nearly all in matrix products.
+- BLAS sees a row-major matrix as its transpose. Swap the operands, and m with n.
+- A flag and a leading dimension describe any view that has a stride of 1.
+- Test a product on sizes that all differ.
+
+One card now works hard. [Lesson 8](t08_data_parallel.ipynb) brings in a second.
+"""

@@ -1,0 +1,46 @@
+import numpy as np
+from numba import cuda
+
+from lessons.solutions import t03 as right
+
+
+def b_by_rows(a, b, c):
+    column, row = cuda.grid(2)
+    if row < c.shape[0] and column < c.shape[1]:
+        c[row, column] = sum(a[row, i] * b[column, i] for i in range(a.shape[1]))
+
+
+def tiled_with(mistake):
+    def tiled(a, b, c):
+        a_tile = cuda.shared.array((4, 4), np.float32)
+        b_tile = cuda.shared.array((4, 4), np.float32)
+        (m, k), n, (column, row) = a.shape, b.shape[1], cuda.grid(2)
+        y, x, total = cuda.threadIdx.y, cuda.threadIdx.x, 0
+        if mistake == "leaves" and (row >= m or column >= n):
+            return
+        for start in range(0, k // 4 * 4 if mistake == "whole tiles" else k, 4):
+            if mistake != "stale":
+                a_tile[y, x] = b_tile[y, x] = 0
+            if mistake == "no guard" or (row < m and start + x < k):
+                a_tile[y, x] = a[row, start + x]
+            if start + y < k and column < n:
+                b_tile[y, x] = b[start + y, column]
+            cuda.syncthreads()
+            total += sum(a_tile[y, i] * b_tile[i, x] for i in range(4))
+            if mistake != "one barrier":
+                cuda.syncthreads()
+        if row < m and column < n:
+            c[row, column] = total
+
+    return tiled
+
+
+WRONG = [
+    ("naive", b_by_rows, "b is read transposed"),
+    ("tiled", right.naive, "the sum reads global memory"),
+    ("tiled", tiled_with("one barrier"), "a missing cuda.syncthreads()"),
+    ("tiled", tiled_with("whole tiles"), "a missed edge tile"),
+    ("tiled", tiled_with("no guard"), "a missed edge"),
+    ("tiled", tiled_with("stale"), "Store zeros there"),
+    ("tiled", tiled_with("leaves"), "must still fetch its share"),
+]
