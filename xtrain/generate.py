@@ -12,6 +12,7 @@ from xtrain.data import Tokenizer
 from xtrain.errors import XtrainError
 from xtrain.models import Transformer
 from xtrain.models.cache import KVCache
+from xtrain.models.experts import Experts
 from xtrain.tensor import Tensor, tensor
 
 __all__ = ["generate", "generate_ids"]
@@ -118,6 +119,12 @@ def generate_ids(
     return draw()
 
 
+def _replayable(model: nn.Module, step: Callable[[], None]) -> Callable[[], None]:
+    """Experts change shapes with every token, so there is no point in trying to capture them."""
+    routed = any(isinstance(module, Experts) for module in model.modules())
+    return step if routed and backend.current().graph == "auto" else backend.replayable(step)
+
+
 def _with_cache(model: nn.Module, slots: int) -> Callable[[list[int]], np.ndarray]:
     """The prompt in one pass, and then a replayable step for each token."""
     newest = tensor([0, 0])  # its id and its position
@@ -127,7 +134,7 @@ def _with_cache(model: nn.Module, slots: int) -> Callable[[list[int]], np.ndarra
     def step() -> None:
         backend.deposit(model(newest[None, :1], cache).data, Destination(logits[0]))
 
-    replay = backend.replayable(step)
+    replay = _replayable(model, step)
 
     def predict(ids: list[int]) -> np.ndarray:
         if logits:
@@ -152,7 +159,7 @@ def _without_cache(model: nn.Module, slots: int) -> Callable[[list[int]], np.nda
         logits[:] = logits or [backend.empty(result.shape, float32)]
         backend.deposit(result, Destination(logits[0]))
 
-    replay = backend.replayable(step)
+    replay = _replayable(model, step)
 
     def predict(ids: list[int]) -> np.ndarray:
         backend.write(window.data, np.pad(ids, (0, slots - len(ids))))
