@@ -23,7 +23,7 @@ SIZES = {
         "tokens": 100,
     },
 }
-LINE, PROMPT = "def forward(self, x): return x + 1", "def "
+LINE, PROMPT = "def forward(self, x): return x + 1", "def"
 
 
 class GradientDescent(optim.Optimizer):

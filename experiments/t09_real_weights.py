@@ -54,7 +54,7 @@ SIZES = {
         "steps": 30,
     },
 }
-PROMPT, TEXT = "def ", argparse.__file__  # it is tuned on one file of the standard library
+PROMPT, TEXT = "def add(a, b):", argparse.__file__  # it is tuned on one file of the standard library
 
 
 def write_stand_in(folder, shape):

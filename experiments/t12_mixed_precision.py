@@ -76,7 +76,9 @@ def draw(results, figure):
         steps = np.arange(len(run["loss"])) + 1
         right.plot(steps, run["loss"], color=color, label=f"{label}: {run['changed']:.0%} move")
     right.set(xlabel="step", title=f"At a learning rate of {SMALL_RATE:g}")
-    right.legend()
+    low, high = right.get_ylim()
+    right.set_ylim(low, high + (high - low) / 5)  # room for the legend
+    right.legend(loc="upper right")
 
 
 if __name__ == "__main__":
