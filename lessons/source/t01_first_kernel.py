@@ -255,7 +255,8 @@ Read the curves from the left. A thousand elements are 12 kB, which our round-nu
 four *nano*seconds, so the time is all launch. While that is so, twice the elements take the same
 time, and the curve climbs in a straight line. It levels off only when memory has become the limit.
 See how many elements that takes, and then compare the heights at which the two first kernels level
-off. They do the same additions.
+off. They do the same additions. (A hump on the way means that those arrays fit in a small, fast
+memory inside the processor. Lesson 2 comes back to it.)
 
 If the plain kernel falls short of the engine's, it is for the same kind of reason: each of its
 threads asks for 4 bytes at a time, and the engine's ask for 16.

@@ -257,7 +257,7 @@ recorded("t02")
 """
 For the second question, think in sectors. Skipping a row skips whole sectors, which are never
 fetched. Skipping every other column fetches every sector, and throws half of each away. A CPU also
-fetches memory in pieces, so the same reasoning holds there.
+fetches memory in pieces, though one core may be too slow for the waste to show much.
 
 And `x.T`? Count sectors and you expect the worst, but both machines keep recently fetched sectors
 in a small, fast memory called a **cache**. If another thread wants the rest of a sector soon

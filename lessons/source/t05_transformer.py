@@ -316,8 +316,10 @@ Given enough steps, the model that sees one batch learns it by heart, and learns
 about Python. That is **overfitting**. As a goal it is useless, but it is the best first test of any
 new model: one that *cannot* overfit a single batch has a bug.
 
-In the squares, look for a stripe just under the diagonal, which is a head that fetches the byte
-before, and for columns, which are bytes that many later positions consult. Nobody asked for either.
+An untrained head takes a plain average, so every dark spot in the squares was learned. A stripe
+just under the diagonal would be a head that fetches the byte before, and a column is a byte that
+many later positions consult. Crisp patterns take longer to form than a laptop's minute, so look at
+the recorded ones too.
 
 ## What to keep
 

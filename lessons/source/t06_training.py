@@ -312,7 +312,7 @@ constant rate, and with AdamW on a schedule. Each starts from the same **seed**,
 fixes all the random choices.
 
 1. Put the three in order of their final bits per byte.
-2. Will the scheduled run lead from the start? Its rate is never above the constant one's.
+2. The scheduled run's rate is never above the constant one's. Can it ever be ahead?
 """
 
 # %%
@@ -324,8 +324,9 @@ recorded("t06")
 # %% [markdown]
 """
 Compare two gaps: the one between gradient descent and AdamW, and the one between the two AdamW
-runs. A schedule gives up speed early and late in exchange for safety and a quiet finish, so judge
-it only at the end. In a run so short that noise never became the limit, it may not pay at all.
+runs. Smaller steps can be ahead, because full-sized ones, taken blindly at the start, do damage
+that must then be undone. The decay is a different bargain: it gives up speed for a quiet finish. In
+a run so short that noise never became the limit, the constant rate may catch up.
 
 ## What to keep
 

@@ -282,9 +282,9 @@ recorded("t08")
 # %% [markdown]
 """
 The gap is drawn on a scale of powers of ten. Two ranks differ from one by rounding, which training
-can slowly magnify. The rank that skips the sum is much further off, and yet it learns quite well.
-That is the danger: a broken all-reduce gives a falling loss, and wastes every card but one. Only a
-comparison with one rank shows it.
+can slowly magnify. The rank that skips the sum is much further off, and yet its last loss in the
+table shows that it learns quite well. That is the danger: a broken all-reduce gives a falling loss,
+and wastes every card but one. Only a comparison with one rank shows it.
 
 ## What to keep
 
