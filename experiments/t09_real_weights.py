@@ -54,7 +54,8 @@ SIZES = {
         "steps": 30,
     },
 }
-PROMPT, TEXT = "def add(a, b):", argparse.__file__  # it is tuned on one file of the standard library
+PROMPT = "def add(a, b):"
+TEXT = argparse.__file__  # it is tuned on one file of the standard library
 
 
 def write_stand_in(folder, shape):
