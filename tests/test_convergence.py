@@ -60,7 +60,6 @@ def test_the_fast_path_ends_within_a_percent_of_unfused_fp32(preset, request):
         print(preset, switches, "training and validation loss:", losses)
         return losses
 
-    plain = loss_after_300_steps(
-        "compute.precision=fp32", "compute.fused=false", "compute.attention=batched"
-    )
+    unfused = "compute.precision=fp32", "compute.fused=false", "compute.attention=batched"
+    plain = loss_after_300_steps(*unfused, "train.accumulate=4")  # leaves memory for other tests
     assert loss_after_300_steps("compute.precision=bf16") == pytest.approx(plain, rel=0.01)

@@ -104,7 +104,7 @@ class World:
     def choose_card(self) -> None:
         """The ranks of a machine take its cards in turn. Call it before any card is used."""
         if self.mpi and (card := probe.ask_driver()[0]):
-            probe.ordinal = self.local_rank % card.count
+            probe.ordinal = self.local_rank % card.visible
 
     def sharers(self) -> int:
         """The most ranks that work in one memory: a machine's, or a card's."""
