@@ -303,11 +303,14 @@ recorded("t09")
 
 # %% [markdown]
 """
-Compare the gain with your count of positions. With the cache, every matrix product has a single
-row: each weight is fetched, used for one multiplication and one addition, and dropped. That is
-lesson 1's memory-bound kernel again. A GPU has so much arithmetic to spare that many of the rows we
-saved were nearly free, whereas a CPU paid for each. It is also why a service that runs a model
-answers many people in one batch.
+See first which weights each result names. Random ones take just as long as real ones, but write
+nonsense.
+
+The cached line is nearly flat, and the other climbs. Now compare the gain with your count of
+positions. With the cache, every matrix product has a single row: each weight is fetched, used for
+one multiplication and one addition, and dropped. That is lesson 1's memory-bound kernel again. A
+GPU has so much arithmetic to spare that many of the rows we saved were nearly free, whereas a CPU
+paid for each. It is also why a service that runs a model answers many people in one batch.
 
 ## What to keep
 

@@ -217,7 +217,7 @@ stride describes the stack, and the `reshape` has to make a copy. And `scores` i
 The experiment trains one model from one seed, with `compute.attention = "loop"` and then
 `"batched"`.
 
-1. On a GPU, will batching gain a few percent, a factor of two, or a factor of ten or more?
+1. On a GPU, will batching gain a few percent, a factor of two, or much more?
 2. On a CPU, a few cores are kept busy by even a small product. Is there anything left to gain?
 3. If you doubled the batch, what would happen to the loop's tokens per second?
 """
@@ -231,11 +231,11 @@ recorded("t10")
 # %% [markdown]
 """
 Look at the losses first, because a speed means nothing until they agree. Then divide the loop's
-time for a step by its number of products, which is 6 × layers × heads × batch. If the answer is
-some tens of microseconds, you are looking at the time that Python takes to ask, and the card's
-speed hardly enters into it. Twice the batch is then twice the calls and twice the time, with no
-gain in tokens per second. The CPU pays that same price for asking, but there the arithmetic is slow
-enough to matter as well.
+time for a step by its number of products. A large card needs only a few microseconds for a product
+of this size. The rest is the time that Python takes to ask, for the product and for the small ops
+around it, and the card's speed hardly enters into that. Twice the batch is then twice the calls and
+twice the time, with no gain in tokens per second. The CPU pays that same price for asking, but
+there the arithmetic is slow enough to matter as well.
 
 ## What to keep
 

@@ -271,9 +271,11 @@ recorded("t11")
 
 # %% [markdown]
 """
-Go back to the timelines to read this. A graph makes no kernel faster. It closes the gaps between
-them, so it gains a great deal where the kernels are short, and next to nothing where the queue was
-full already.
+The losses are equal to the last bit. For the times, go back to the timelines. Where the line
+without a graph is flat, you are looking at Python: the card could do many times the work, and the
+step would take no longer. A graph makes no kernel faster. It closes the gaps between them, so it
+gains a great deal where the kernels are short, and next to nothing where the queue was full
+already.
 
 Do not write it off if the gain on a large batch looks modest. The next three lessons make the
 kernels several times shorter, and without a graph, Python would soon be the slower worker again.

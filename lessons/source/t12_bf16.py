@@ -228,9 +228,14 @@ recorded("t12")
 """
 The first answer is 1 / (0.07 + 0.15), about 4.5 times, and the part that was the smaller is now two
 thirds of the step. Compare that with the recorded gain. This is lesson 7's Amdahl's law again:
-whatever you did not speed up becomes the problem. The CPU gains nothing, since it does the fp32
-work and the rounding too. Cards from before 2020, such as Colab's T4, have no bf16 either, and
-there the trainer stays in fp32 and says so.
+whatever you did not speed up becomes the problem.
+
+The curves lie close, but not exactly on each other, and they part most where the loss jumps. The
+last plot is the second trap again: with a small learning rate and no master weights, most weights
+stop moving.
+
+The CPU gains nothing, since it does the fp32 work and the rounding too. Cards from before 2020,
+such as Colab's T4, have no bf16 either, and there the trainer stays in fp32 and says so.
 
 ## What to keep
 

@@ -264,9 +264,13 @@ recorded("t13")
 # %% [markdown]
 """
 The same FLOPs on fewer bytes is a move to the right, and in less time is a move up. The products
-may grow a little on a GPU, since the epilogues' work now counts as theirs. And a whole step lies
-below the roof even if each of its kernels touches it, for the reason that you met in exercise 1:
-while a memory-bound kernel runs, the tensor cores stand idle, and that time is never made up.
+may grow a little on a GPU, since the epilogues' work now counts as theirs. If the gain is less than
+you guessed, remember Amdahl's law: only the rest could shrink, and even unfused, each softmax and
+each norm was already one kernel.
+
+A whole step lies below the roof even if each of its kernels touches it, for the reason that you met
+in exercise 1: while a memory-bound kernel runs, the tensor cores stand idle, and that time is never
+made up.
 
 ## What to keep
 

@@ -293,8 +293,9 @@ traffic, and on the slope of the roofline that is worth much more than the repea
 ## The whole ladder
 
 That was the last of our switches. Here they all are, turned on one after another for one model and
-one seed, from lesson 3's tiled kernel to this lesson's. Before you look, guess which one bought
-most.
+one seed, from lesson 3's tiled kernel to this lesson's. Beside them is the same model in PyTorch,
+the library that most people train with: once run op by op, and once through `torch.compile`, which
+fuses and captures for you. Before you look, guess which switch bought most.
 """
 
 # %%
@@ -304,7 +305,8 @@ recorded("speed_ladder")
 """
 Do not read the gains as marks of merit, since each depends on those before it. A faster kernel is
 worth little while the card waits for Python, and a graph is worth little while the kernels are
-slow. Then look at the loss curves. Through all those changes, it is the same training run.
+slow. Then look at the loss curves. Through all those changes, it is the same training run, down to
+its stumbles.
 
 ## What to keep
 

@@ -255,12 +255,15 @@ recorded("t15")
 
 # %% [markdown]
 """
-A loop pays for eight launches, each too small to fill the card, and that matters only while the
-queues are short. Once one expert's product fills the card by itself, there is nothing left for
-grouping to gain, and so the engine loops over large products and groups small ones. The dense
-product has a further advantage: it fetches one matrix, where the experts need eight. With few
-tokens for each, that traffic is most of the work. Experts are nearly free only when the batch is
-large.
+Where a line is flat, more tokens cost nothing, so it is lesson 11's floor: the price of asking,
+with no graph to hide it. The loop asks eight times and the dense product once. The grouped call is
+one launch, but Python must still describe eight products to it, so it saves only a part of that
+price.
+
+Once one expert's product fills the card by itself, grouping has nothing left to gain, and it can
+lose to the kernels that cuBLAS keeps for single large products. So the engine groups small products
+and loops over large ones. Either way, experts come near the cost of a dense layer only when their
+queues are long.
 
 ## What to keep
 
