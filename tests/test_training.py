@@ -79,6 +79,13 @@ def test_so_do_the_unfused_ones(device, name):
     )
 
 
+def test_experts_train_in_bf16(device):
+    """With every expert chosen, rounding cannot change the routing."""
+    model = dict(width=32, experts=2, active_experts=2, balance=0.5)
+    trainer = make(device, model=model, optim=dict(clip=0), compute=dict(precision="bf16"))
+    check_gradients(trainer, 4 * 2.0**-8)
+
+
 @pytest.mark.parametrize("family", ["gpt2", "llama"])
 def test_so_does_the_fast_path_in_bf16(device, family):
     """A gradient has passed through about sixteen roundings to 8 bits, which add up as √16."""

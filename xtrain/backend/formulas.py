@@ -31,15 +31,18 @@ def gelu(x: Any) -> Any:
     return y
 
 
-def gelu_backward(grad: Any, x: Any) -> Any:
-    """grad * (gate + x * gate'), where gate' = 2 gate (1 - gate) times the inner slope."""
+def gelu_and_slope(x: Any) -> tuple[Any, Any]:
+    """The slope is gate + x * gate', where gate' = 2 gate (1 - gate) times the slope of u."""
     slope = x * x
     gate = _gate(x, slope)
+    y = x * gate
     slope *= 6 * _CUBIC
     slope += 2 * _LINEAR
-    slope *= x
+    slope *= y
     slope *= 1 - gate
-    slope += 1
-    slope *= gate
-    slope *= grad
-    return slope
+    slope += gate
+    return y, slope
+
+
+def gelu_backward(grad: Any, x: Any) -> Any:
+    return grad * gelu_and_slope(x)[1]

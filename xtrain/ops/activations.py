@@ -3,6 +3,8 @@
 import math
 from typing import Any
 
+import numpy as np
+
 from xtrain import backend
 from xtrain.autograd import Op
 from xtrain.backend import formulas
@@ -14,12 +16,17 @@ from xtrain.tensor import Tensor
 
 
 class Gelu(Op):
+    """It keeps the slope in the place of x: no more memory, and one exponential instead of two."""
+
     def forward(self, x: Array) -> Array:
-        self.x = x
-        return backend.elementwise(formulas.gelu, x)
+        if not self.needs_grad(0):
+            return backend.elementwise(formulas.gelu, x)
+        y, self.slope = backend.empty(x.shape, x.dtype), backend.empty(x.shape, x.dtype)
+        backend.elementwise(formulas.gelu_and_slope, x, out=(y, self.slope))
+        return y
 
     def backward(self, grad: Array) -> Array:
-        return backend.elementwise(formulas.gelu_backward, grad, self.x)
+        return backend.elementwise(np.multiply, grad, self.slope)
 
 
 class BiasGelu(Op):

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from xtrain.backend.types import Array, Destination, accumulator
+from xtrain.backend.types import Array, Destination, accumulator, float32
 
 BLOCK = 1 << 15  # elements: a formula's temporaries of this size stay in the L2 cache
 
@@ -28,6 +28,9 @@ def apply_formula(
     formula: Callable[..., Any], args: Sequence[Any], outs: Sequence[Array], unless: Array
 ) -> None:
     if unless is not None and unless != 0:
+        return
+    if isinstance(formula, np.ufunc) and outs[0].dtype == float32:  # it needs no temporary
+        formula(*map(widen, args), out=outs[0])
         return
     for inputs, outputs in _blocks(args, outs):
         results = formula(*map(widen, inputs))
