@@ -21,7 +21,7 @@ from unittest import mock
 import numpy as np
 
 from xtrain.backend import probe
-from xtrain.config import Config, load_config
+from xtrain.config import Config, ModelConfig, load_config
 from xtrain.data import Corpus, Split, Tokenizer, prepare
 
 SMOLLM2 = """model.family=llama model.layers=30 model.heads=9 model.kv_heads=3 model.width=576
@@ -33,26 +33,16 @@ WORK = {
     "smollm2": ("gpt2-124m", SMOLLM2, 49152, 108),
     "cpu": ("shakespeare-cpu", ["compute.device=cpu"], 65, 120),
 }
+TORCH = ["torch eager", "torch compile", "torch reduce-overhead"]
 CONTESTANTS = {
-    "gpt2": [
-        "xtrain flash",
-        "xtrain cudnn",
-        "torch eager",
-        "torch compile",
-        "torch reduce-overhead",
-    ],
-    "shakespeare": [
-        "xtrain flash",
-        "xtrain unfused",
-        "torch eager",
-        "torch compile",
-        "torch reduce-overhead",
-    ],
+    "gpt2": ["xtrain flash", "xtrain cudnn", *TORCH],
+    "shakespeare": ["xtrain flash", "xtrain unfused", *TORCH],
     "smollm2": ["xtrain flash", "torch eager", "torch compile"],
     "cpu": ["xtrain batched", "torch eager"],
     "decode": ["xtrain cached", "torch generate"],
 }
 WINDOWS, WARM_UP = 12, 2
+CPU_ROUNDS = 7  # a CPU's speed drifts with its neighbours' load, so there the contestants alternate
 
 
 def config_for(work: str, *more: str) -> Config:
@@ -65,13 +55,8 @@ def config_for(work: str, *more: str) -> Config:
 def random_corpus(vocab: int) -> Corpus:
     """Ids spread over the whole vocabulary, so that no table or gradient gets off lightly."""
     ids = np.random.default_rng(0).integers(0, vocab, 1 << 22, np.int32)
-    return Corpus(
-        Tokenizer.from_characters(map(chr, range(32, 32 + vocab))),
-        Split(ids),
-        None,
-        "random",
-        Path(),
-    )
+    tokenizer = Tokenizer.from_characters(map(chr, range(32, 32 + vocab)))
+    return Corpus(tokenizer, Split(ids), None, "random", Path())
 
 
 def train_xtrain(work: str, variant: str) -> dict:
@@ -86,9 +71,7 @@ def train_xtrain(work: str, variant: str) -> dict:
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(sys.stderr):
         config = config_for(work, *switches, f"run.dir={folder}")
         train(config, corpus=corpus)
-        lines = [
-            json.loads(line) for line in Path(folder, "metrics.jsonl").read_text().splitlines()
-        ]
+        lines = list(map(json.loads, Path(folder, "metrics.jsonl").read_text().splitlines()))
     tokens = config.train.batch * config.model.context
     result = {"seconds": [tokens / line["tokens_per_s"] for line in lines], "tokens": tokens}
     # The first window holds the first step and then ordinary ones.
@@ -122,71 +105,86 @@ def train_torch(work: str, mode: str) -> dict:
     return result | ({"peak_bytes": torch.cuda.max_memory_reserved()} if device == "cuda" else {})
 
 
+def our_decoder(config: ModelConfig):
+    import xtrain
+    from xtrain.generate import generate_ids
+    from xtrain.models import build_model
+
+    xtrain.use(device="cuda", precision="bf16")
+    model = build_model(config).eval()
+    xtrain.optim.AdamW(model)  # it gives the parameters bf16 copies, as `load_model` would
+    return lambda prompt, count: list(generate_ids(model, prompt, tokens=count, temperature=0))
+
+
+def their_decoder(config: ModelConfig):
+    import torch
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    shape = LlamaConfig(
+        vocab_size=config.vocab_size,
+        hidden_size=config.width,
+        intermediate_size=config.hidden,
+        num_hidden_layers=config.layers,
+        num_attention_heads=config.heads,
+        num_key_value_heads=config.kv_heads,
+        tie_word_embeddings=True,
+        eos_token_id=None,
+    )
+    with torch.device("cuda"):
+        model = LlamaForCausalLM(shape).bfloat16().eval()
+
+    def produce(prompt: list[int], count: int) -> list[int]:
+        ids = torch.tensor([prompt], device="cuda")
+        return model.generate(ids, max_new_tokens=count, do_sample=False)[0, len(prompt) :].tolist()
+
+    return produce
+
+
 def decode(library: str) -> dict:
     """Greedy tokens after a prompt of 32, from a SmolLM2-135M-shaped model in bf16, batch 1."""
-    config, prompt, count = config_for("smollm2").model, list(range(1, 33)), 128
-    if library == "xtrain":
-        import xtrain
-        from xtrain.generate import generate_ids
-        from xtrain.models import build_model
-
-        xtrain.use(device="cuda", precision="bf16")
-        model = build_model(config).eval()
-        xtrain.optim.AdamW(model)  # it keeps the bf16 weights, as `load_model` would
-
-        def produce() -> int:
-            return len(list(generate_ids(model, prompt, tokens=count, temperature=0)))
-    else:
-        import torch
-        from transformers import LlamaConfig, LlamaForCausalLM
-
-        sizes = dict(
-            vocab_size=config.vocab_size, hidden_size=config.width, intermediate_size=config.hidden
-        )
-        counts = dict(
-            num_hidden_layers=config.layers,
-            num_attention_heads=config.heads,
-            num_key_value_heads=config.kv_heads,
-        )
-        with torch.device("cuda"):
-            theirs = (
-                LlamaForCausalLM(
-                    LlamaConfig(**sizes, **counts, tie_word_embeddings=True, eos_token_id=None)
-                )
-                .bfloat16()
-                .eval()
-            )
-            ids = torch.tensor([prompt])
-
-        def produce() -> int:
-            return len(
-                theirs.generate(ids, max_new_tokens=count, do_sample=False)[0].tolist()
-            ) - len(prompt)
-
+    produce = (our_decoder if library == "xtrain" else their_decoder)(config_for("smollm2").model)
     seconds = []
     for _ in range(WARM_UP + 3):
-        began, made = time.perf_counter(), produce()
-        seconds.append((time.perf_counter() - began) / made)
+        began, made = time.perf_counter(), produce(list(range(1, 33)), 128)
+        seconds.append((time.perf_counter() - began) / len(made))
     return {"seconds": seconds, "tokens": 1}
 
 
-def measure(work: str, contestant: str) -> dict:
+def in_a_fresh_process(work: str, contestant: str) -> dict:
     began = time.time()
     command = [sys.executable, "-m", "experiments.benchmark", work, "--worker", contestant]
     done = subprocess.run(command, capture_output=True, text=True)
-    row = {"work": work, "contestant": contestant}
     if done.returncode:
-        return row | {"error": done.stderr.strip()[-600:]}
-    raw = json.loads(done.stdout.splitlines()[-1])
-    low, median, high = np.percentile(raw["seconds"][WARM_UP:], [10, 50, 90])
-    row |= {
-        "ms": 1e3 * median,
-        "spread_ms": 1e3 * (high - low),
-        "tokens_per_s": raw["tokens"] / median,
-    }
-    if "peak_bytes" in raw:
-        row["peak_gib"] = raw["peak_bytes"] / 2**30
-    return row | ({"first_step_s": raw["first_step_at"] - began} if "first_step_at" in raw else {})
+        return {"error": done.stderr.strip()[-600:]}
+    return json.loads(done.stdout.splitlines()[-1]) | {"began": began}
+
+
+def summarize(rounds: list[dict]) -> dict:
+    if failed := [one for one in rounds if "error" in one]:
+        return failed[0]
+    windows, first = [time for one in rounds for time in one["seconds"][WARM_UP:]], rounds[0]
+    low, median, high = np.percentile(windows, [10, 50, 90])
+    row = {"ms": 1e3 * median, "spread_ms": 1e3 * (high - low)}
+    row["tokens_per_s"] = first["tokens"] / median
+    if "peak_bytes" in first:
+        row["peak_gib"] = first["peak_bytes"] / 2**30
+    if "first_step_at" in first:
+        row["first_step_s"] = first["first_step_at"] - first["began"]
+    return row
+
+
+def race(work: str, only: str) -> list[dict]:
+    """A row for each contestant. `ratio` is of tokens per second, against PyTorch's best."""
+    rounds = {name: [] for name in CONTESTANTS[work] if only in name}
+    for _ in range(CPU_ROUNDS if work == "cpu" else 1):
+        for name in rounds:
+            rounds[name].append(in_a_fresh_process(work, name))
+    rows = [{"work": work, "contestant": name} | summarize(rounds[name]) for name in rounds]
+    timed = [row for row in rows if "ms" in row]
+    if theirs := [row["ms"] for row in timed if "torch" in row["contestant"]]:
+        for row in timed:
+            row["ratio"] = min(theirs) / row["ms"]
+    return rows
 
 
 def startup() -> list[dict]:
@@ -198,27 +196,16 @@ def startup() -> list[dict]:
             prepare(load_config("gpt2-124m").data, 1024)
         for state in ("without cached kernels", "with cached kernels"):
             run = Path(folder, "run")
-            command = [
-                sys.executable,
-                "-m",
-                "xtrain.train",
-                "gpt2-124m",
-                "train.log_every=1",
-                f"run.dir={run}",
-            ]
+            keys = ["train.log_every=1", f"run.dir={run}"]
+            command = [sys.executable, "-m", "xtrain.train", "gpt2-124m", *keys]
             began, metrics = time.time(), run / "metrics.jsonl"
             with subprocess.Popen(command, env=environment, stdout=subprocess.DEVNULL) as process:
                 while not (metrics.exists() and metrics.stat().st_size):
                     if process.poll() is not None:
                         raise RuntimeError("the run ended before its first step")
                     time.sleep(0.01)
-                rows.append(
-                    {
-                        "work": "startup",
-                        "contestant": f"xtrain {state}",
-                        "first_step_s": time.time() - began,
-                    }
-                )
+                row = {"work": "startup", "contestant": f"xtrain {state}"}
+                rows.append(row | {"first_step_s": time.time() - began})
                 process.kill()
             shutil.rmtree(run)
     return rows
@@ -260,18 +247,7 @@ def main() -> None:
 
     rows = []
     for work in args.work:
-        new = (
-            startup()
-            if work == "startup"
-            else [measure(work, name) for name in CONTESTANTS[work] if args.only in name]
-        )
-        if best := max(
-            (row.get("tokens_per_s", 0) for row in new if "torch" in row["contestant"]), default=0
-        ):
-            new = [
-                row | {"ratio": row["tokens_per_s"] / best} if "ms" in row else row for row in new
-            ]
-        rows += new
+        rows += startup() if work == "startup" else race(work, args.only)
     card = probe.ask_driver()[0]
     machine = card.name if card and args.work != ["cpu"] else f"{os.cpu_count()} CPU cores"
     print(machine, table(rows), sep="\n")

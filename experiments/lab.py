@@ -102,7 +102,7 @@ def seconds(work: Callable[[], Any]) -> float:
 # ---- Training ----
 
 
-def config(compute: Json, model: Json, steps: int, **optim: Any) -> Config:
+def config(compute: Json, model: Json, steps: int, seed: int = 0, **optim: Any) -> Config:
     """`model` holds `[model]` keys, the batch, and perhaps a tokenizer."""
     shape = {key: value for key, value in model.items() if key not in ("batch", "tokenizer")}
     return config_from_dict(
@@ -114,12 +114,18 @@ def config(compute: Json, model: Json, steps: int, **optim: Any) -> Config:
                 "steps": steps,
                 "batch": model["batch"],
                 "accumulate": 1,
-                "seed": 0,
+                "seed": seed,
                 "eval_tokens": 8 * model["batch"] * model["context"],
             },
             "compute": compute,
         }
     )
+
+
+def calm_config(compute: Json, model: Json, steps: int) -> Config:
+    """For curves that should coincide. At the usual rate a short run is chaotic, and within twenty
+    steps it magnifies the last bit of a sum into a visible gap."""
+    return config(compute, model, steps, seed=1, lr=0.06 / model["width"], min_lr=0)
 
 
 def trainer(config: Config, **parts: Any) -> Trainer:
@@ -170,9 +176,8 @@ def compare(variants: dict[str, Json], model: Json, steps: int) -> list[Json]:
     runs: list[Json] = []
     for label, compute in variants.items():
         own = compute["gemm"] if callable(compute["gemm"]) else None
-        ours = trainer(
-            config(compute | {"gemm": "auto"} if own else compute, model, steps), gemm=own
-        )
+        keys = compute | {"gemm": "auto"} if own else compute
+        ours = trainer(calm_config(keys, model, steps), gemm=own)
         run = {"label": label, "compute": compute | {"gemm": own.__name__} if own else compute}
         runs.append(run := run | curve(ours, steps))
         run["gap"] = check_curve(run, runs[0])

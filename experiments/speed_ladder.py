@@ -53,7 +53,7 @@ def pytorch(mode, model, steps, reference):
     from experiments import peer
 
     compute = reference["compute"]
-    ours = lab.trainer(lab.config(compute, model, steps))
+    ours = lab.trainer(lab.calm_config(compute, model, steps))
     theirs = peer.Trainer(ours.config, compute["device"], mode, ours.corpus.tokenizer.vocab_size)
     theirs.load(ours.model.state_dict())
     run = {"label": PEERS[mode], "mode": mode, "version": str(torch.__version__)}

@@ -23,7 +23,7 @@ SIZES = {
         "tokens": 100,
     },
 }
-LINE, PROMPT = "def forward(self, x): return x + 1", "def"
+LINE, PROMPT = "def forward(self, x): return x + 1", "import os\n\n\ndef"
 
 
 class GradientDescent(optim.Optimizer):

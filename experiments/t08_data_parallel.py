@@ -54,7 +54,7 @@ def measure(compute, model, steps, mpi):
     def in_this_process(*changes):
         return lab.curve(lab.trainer(apply_overrides(config, changes)), steps)
 
-    config, left_out = lab.config(compute, model, steps), []
+    config, left_out = lab.calm_config(compute, model, steps), []
     one = {"label": "one rank", "compute": compute, "gap": 0.0} | in_this_process()
     if mpi and find_mpiexec():
         two = {"label": "two ranks"} | two_processes(config)

@@ -77,7 +77,7 @@ def find_model(source, folder):
         try:
             return read_model(source), source, []
         except XtrainError:
-            why = f"{source} could not be fetched (it needs the hub extra, and a network)"
+            why = f"{source} could not be fetched (it needs a network)"
     write_stand_in(folder, SHAPES[source])
     name = f"random weights in the shape of {source or 'a tiny GPT-2'}"
     return (

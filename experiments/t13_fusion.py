@@ -86,6 +86,8 @@ def draw_roofline(axes, results):
         roof, np.minimum(roof * bandwidth, rate) / 1e9, color="black", label="the measured roof"
     )
     axes.set(xlabel="FLOPs per byte", ylabel="GFLOP/s", title="The roofline")
+    axes.xaxis.set_major_formatter("{x:,.0f}")
+    axes.tick_params(axis="x", which="minor", labelbottom=False)
     axes.set_ylim(bottom=axes.get_ylim()[0] / 3)  # room for the legend
     axes.legend(loc="lower right")
 

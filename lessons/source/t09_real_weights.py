@@ -274,8 +274,8 @@ gone: nothing in the loss asks a model to remember. That is why fine-tuning uses
 learning rate. It must also keep the old tokenizer, since row 17 of the embedding means whatever
 token 17 meant when it was trained.
 
-For the real GPT-2, a download of about 550 MB, install the `hub` extra, put some text of your own
-in `my.txt`, and run these in a terminal.
+For the real GPT-2, a download of about 550 MB, put some text of your own in `my.txt`, and
+run these in a terminal.
 
 ```
 python -m xtrain.sample openai-community/gpt2 --prompt "The trouble with GPUs is"
@@ -287,7 +287,7 @@ python -m xtrain.export runs/tuned my-gpt2
 ## Predict, then measure
 
 The experiment makes the same round: it loads a model, samples from it with and without the cache,
-tunes it and exports it. With the `hub` extra installed, it downloads DistilGPT-2, a GPT-2 with half
+tunes it and exports it. If you are online, it downloads DistilGPT-2, a GPT-2 with half
 the layers (about 350 MB). Otherwise it uses random weights of the same shape, and says so.
 
 1. The cache cuts the positions computed by a factor of hundreds. Will it cut the *time* as much?

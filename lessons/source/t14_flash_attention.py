@@ -305,8 +305,7 @@ recorded("speed_ladder")
 """
 Do not read the gains as marks of merit, since each depends on those before it. A faster kernel is
 worth little while the card waits for Python, and a graph is worth little while the kernels are
-slow. Then look at the loss curves. Through all those changes, it is the same training run, down to
-its stumbles.
+slow. Then look at the loss curves. Through all those changes, it is the same training run.
 
 ## What to keep
 
