@@ -4,9 +4,14 @@
 
 **A GPU can do tens of trillions of additions a second. How long does it take to add two arrays?**
 
-The obvious answer is to divide one number by the other, and it is wrong by a factor of about a
+The obvious answer is to divide their length by that rate, and it is wrong by a factor of about a
 hundred. By the end of this lesson you will have written a GPU program, and you will know what it
-really waits for. Most of what makes a trainer fast, all the way to lesson 16, follows from that.
+really waits for.
+
+Why begin there? This course takes apart xtrain, a program that teaches a **language model** to
+guess how a text goes on. Such a program is called a **trainer**, and nearly all that it does is
+arithmetic on large arrays. Most of what makes a trainer fast, all the way to lesson 16, follows
+from this first lesson.
 
 You do not need a GPU. A simulator runs the same code on your own processor, the CPU: slowly, but
 with better error messages. Run each cell with Shift+Enter, starting with this one.
@@ -50,9 +55,10 @@ you **launch** it, saying how many copies you want. Each running copy is a **thr
 run the same code on the same arguments, and they differ in one way only: each can ask for its own
 number. That number takes the place of `i`.
 
-The smallest useful kernel has each thread write its number down. `backend.launch` takes the kernel,
-two counts that we will come to, and the kernel's arguments. A kernel returns nothing, so you hand
-it an array to write into.
+The smallest useful kernel has each thread write its number down. `backend` is the part of xtrain
+that runs things on a CPU or a GPU, and `backend.launch` takes the kernel, two counts that we will
+come to, and the kernel's arguments. A kernel returns nothing, so you hand it an array to write
+into.
 """
 
 
@@ -157,7 +163,7 @@ print(f"the traffic:   {12 * n / bytes_per_second * 1e3:.2f} ms")
 """
 There is the factor of a hundred. The adders stand idle 99% of the time, waiting for numbers. Such a
 kernel is **memory-bound**: cleverer arithmetic cannot speed it up, and extra arithmetic is free.
-This also tells us how to mark it. We count the gigabytes it moves each second (GB/s), and compare
+This also tells us how to judge it. We count the gigabytes it moves each second (GB/s), and compare
 that with a plain copy, which does nothing *but* move bytes.
 
 ## Neighbours should read neighbours
@@ -165,7 +171,7 @@ that with a plain copy, which does nothing *but* move bytes.
 If memory is the limit, it matters how we ask for it. Two facts about the hardware decide that.
 
 1. The threads of a block run in groups of 32, called **warps**. A warp executes one instruction for
-   all its threads at once, so 32 loads go to memory together.
+   all its threads at once, so 32 reads go to memory together.
 2. Memory does not hand out single numbers. It hands out **sectors** of 32 bytes, eight `float32`s
    in a row, whether you wanted all eight or only one.
 
@@ -207,8 +213,9 @@ check("t01.scale", scale)
 
 A kernel in which each output depends only on the inputs at the same place is called
 **elementwise**. A trainer needs dozens of them, and they differ only in the formula. So in xtrain,
-the engine that this course takes apart, you give the formula alone. On a CPU NumPy evaluates it,
-and on a GPU it becomes the body of a kernel like yours.
+which we will also call the **engine**, you give the formula alone. On a CPU NumPy evaluates it, and
+on a GPU it becomes the body of a kernel like yours. Here it is at work, and then its source, which
+`show` fetches from the engine itself.
 """
 
 # %%
@@ -219,11 +226,15 @@ show(backend.elementwise)
 
 # %% [markdown]
 """
-Note the words "one kernel". Done as two, `2 * a` would travel out to memory and straight back in:
-20 bytes an element instead of 12. Lesson 13 makes a great deal of this.
+The function makes an array for the result, unless you supply one as `out`, and hands the formula to
+the device. Real source always has options that do not concern us yet, such as `unless` here. Read
+it for the idea of the lesson, and let the rest go by.
 
-The experiment times that kernel, a copy, and the two below. The first is exercise 1. The second
-does the same sums, but with the roles of block and thread exchanged.
+Note the words "one kernel" in its description. Done as two, `2 * a` would travel out to memory and
+straight back in: 20 bytes an element instead of 12. Lesson 13 makes a great deal of this.
+
+The experiment times the engine's addition, a copy, and the two kernels below. The first solves
+exercise 1, and the second does the same sums, but with the roles of block and thread exchanged.
 """
 
 # %%
@@ -251,15 +262,20 @@ recorded("t01")
 
 # %% [markdown]
 """
+Both axes of the curves are **logarithmic**: equal distances stand for equal *factors*, so that a
+thousand and a billion fit on one plot. Many plots in this course are drawn so.
+
 Read the curves from the left. A thousand elements are 12 kB, which our round-numbered card moves in
 four *nano*seconds, so the time is all launch. While that is so, twice the elements take the same
 time, and the curve climbs in a straight line. It levels off only when memory has become the limit.
-See how many elements that takes, and then compare the heights at which the two first kernels level
-off. They do the same additions. (A hump on the way means that those arrays fit in a small, fast
-memory inside the processor. Lesson 2 comes back to it.)
+See how many elements that takes, and then compare the heights at which the first kernel and the
+scattered one level off. They do the same additions, and differ only in which thread reads what. (A
+hump on the way means that those arrays fit in a small, fast memory inside the processor. Lesson 2
+comes back to it.)
 
-If the plain kernel falls short of the engine's, it is for the same kind of reason: each of its
-threads asks for 4 bytes at a time, and the engine's ask for 16.
+If the first kernel falls short of the engine's on long arrays, it is for the same kind of reason:
+each of its threads asks for 4 bytes at a time, and the engine's ask for 16. On short arrays it is
+the engine that lags, because its Python does more before each launch.
 
 ## What to keep
 

@@ -141,9 +141,10 @@ pictures.layout(*yours("t02.sliced")((4, 1), 0, 1, 3, 1, 4, 2))  # x[1:3, 1:4:2]
 """
 ## When strides are not enough
 
-xtrain's `Tensor` has views like these. Because a view shares its memory, a write through one shows
-in all the others, and that gives us a way to tell a view from a copy. We make three tensors from
-`x`, and *then* overwrite `x` with zeros.
+xtrain's `Tensor` has views like these. It keeps its numbers in an array called `.data`, `.numpy()`
+gives them to you as a NumPy array, and `.T` is the transpose. Because a view shares its memory, a
+write through one shows in all the others, and that gives us a way to tell a view from a copy. We
+make three tensors from `x`, and *then* overwrite `x` with zeros.
 """
 
 # %%
@@ -221,7 +222,9 @@ elements, and every thread pulls in a sector of its own.
 
 On the CPU, a `Tensor` keeps its numbers in a NumPy array, which works just as above (except that
 NumPy counts strides in bytes). On a GPU there is no NumPy, and xtrain has its own array. `ptr` is
-our `start`: an address in the card's memory. None of these methods talks to the card at all.
+our `start`: an **address**, the number of a byte in the card's memory. `itemsize` is the bytes in
+one element, and `block` is the stretch of memory that all the views share (no relation to a block
+of threads). None of these methods talks to the card at all.
 """
 
 # %%
@@ -234,8 +237,9 @@ show(
 
 # %% [markdown]
 """
-The loop in `__getitem__` is exercise 2, for any number of axes. Find your three answers in it: the
-length, the stride times the step, and the stride times the first index.
+`__getitem__` is what Python calls for `x[...]`. Its first half only fills in the axes that you left
+unsaid. The loop in its second half is exercise 2, for any number of axes. Find your three answers
+in it: the length, the stride times the step, and the stride times the first index.
 
 ## Predict, then measure
 
@@ -255,6 +259,10 @@ recorded("t02")
 
 # %% [markdown]
 """
+The view's line is flat at every size, because no element moves. On a GPU the copies begin flat as
+well, which is the fixed price of lesson 1's launch, and climb once their bytes take longer than
+that.
+
 For the second question, think in sectors. Skipping a row skips whole sectors, which are never
 fetched. Skipping every other column fetches every sector, and throws half of each away. A CPU also
 fetches memory in pieces, though one core may be too slow for the waste to show much.

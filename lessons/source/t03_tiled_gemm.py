@@ -4,10 +4,10 @@
 
 **Adding two arrays left the GPU 99% idle. Is there any job that can keep it busy?**
 
-There is, and happily it is the job on which a neural network spends most of its arithmetic:
-multiplying matrices. But the obvious kernel throws the chance away. You will write the obvious one,
-see what it wastes, and write a better one. Then your kernel will do every matrix product in a step
-of the real trainer.
+There is, and happily it is the job on which a trainer spends most of its arithmetic: multiplying
+matrices. But the obvious kernel throws the chance away. You will write the obvious one, see what it
+wastes, and write a better one. Then your kernel will do every matrix product in a step of the real
+trainer.
 """
 
 # %%
@@ -157,7 +157,9 @@ with zeros, which add nothing to a sum.
 
 Finish the kernel. For each `start` in `range(0, k, TILE)`:
 
-1. Fetch one element of each tile, the one at `[y, x]`, or 0 if that lies outside the matrix.
+1. Fetch one element of each tile, the one at `[y, x]`, or 0 if that lies outside the matrix. The
+   tile of `a` covers this block's rows, from column `start` on. The tile of `b` covers this block's
+   columns, from row `start` on.
 2. Wait until the tiles are whole.
 3. Add row `y` of `a_tile` times column `x` of `b_tile` to your total.
 4. Wait again. (Why? What would a quick thread do next?)
@@ -187,7 +189,9 @@ check("t03.tiled", tiled)
 
 The next three lessons open the trainer up. For now it is a box. It holds a model that guesses the
 next character of a text, and in one **step** it scores some guesses and works out how to improve
-them. The score is called the loss.
+them. The score is called the **loss**, and lower is better. `tiny_trainer` builds the real trainer
+at a toy size. Strings such as `"model.width=4"` are its settings, and these ones make it smaller
+still, for the simulator's sake.
 
 The trainer lets us supply the function that does its matrix products. It hands over stacks of
 matrices, many of them transposed views, and we launch your kernel on each. Then we take the same
@@ -220,11 +224,14 @@ The two agree, and few of those shapes were whole numbers of tiles, so the edges
 
 ## The real thing
 
-xtrain's own tiled kernel is yours with wider tiles, an axis for the stack, and two factors, `alpha`
-and `beta`, that let it add to what `c` already holds. (Its grid is also turned, with rows along
-`blockIdx.x`, where CUDA allows far more blocks.) It is not the fastest kernel in the project. Its
-job is to be simple enough to trust, so that faster ones can be checked against it. We call it the
-**oracle**.
+xtrain's own tiled kernel is yours with wider tiles and two small extras. A grid can have a third
+direction, `.z`, and here that picks a matrix from the stack. And two factors, `alpha` and `beta`,
+let it add to what `c` already holds. (Its grid is also turned, with rows along `blockIdx.x`, where
+CUDA allows far more blocks. **NaN**, in the comment, is "not a number": the float that 0 / 0 gives,
+which spoils every sum that it enters.)
+
+It is not the fastest kernel in the project. Its job is to be simple enough to trust, so that faster
+ones can be checked against it. We call it the **oracle**.
 """
 
 # %%
@@ -247,7 +254,8 @@ the one below was waiting for.
 
 The yardstick is **cuBLAS**, NVIDIA's own library of matrix routines, and speed is in GFLOP/s,
 billions of FLOPs a second. Without a GPU, the experiment climbs the first two rungs as plain loops
-on the CPU, beside NumPy's own library of that kind, its BLAS.
+on the CPU, beside the library that NumPy itself calls for `@`. A library of this kind is called a
+BLAS.
 
 1. The first two rungs do the same arithmetic in a different order. What is the order worth: 10%,
    twice, ten times?
@@ -263,10 +271,16 @@ recorded("t03")
 
 # %% [markdown]
 """
+The first gain is lesson 1's coalescing and nothing else: the same arithmetic, with neighbours
+reading neighbours.
+
 If tiling gained less than you guessed, there are two reasons. The cache was already saving the rung
 below from much of its traffic. And look at your inner loop: it still reads two numbers for each
 multiplication. They now come from shared memory, but that has a bandwidth too. Removing one limit
 shows you the next, which is why there is a fourth rung.
+
+Take care with the fifth rung's bar. It is a share of what cuBLAS does *with the tensor cores*, a
+far higher mark, so the bar can be shorter though the kernel is much faster. Compare the GFLOP/s.
 
 ## What to keep
 

@@ -115,8 +115,11 @@ both that one rule.
 ## From numbers to tensors
 
 A Python object for each number would be hopelessly slow, so a real autograd records ops on whole
-tensors. A tensor's gradient is a tensor of the same shape, with one slope for each element. xtrain
-spells it as PyTorch does.
+tensors. A tensor's gradient is a tensor of the same shape, with one slope for each element.
+
+xtrain spells this as PyTorch does, the library that most people train with. `requires_grad=True`
+marks the tensors whose gradients we want. `.backward()`, called on a single number such as a loss,
+walks the tape, and leaves each gradient in `.grad`.
 """
 
 # %%
@@ -182,7 +185,8 @@ it is why lesson 3's trainer gave your kernel so many transposed views.
 
 In xtrain an op is a class with two methods, which work on plain arrays. `forward` keeps on `self`
 whatever `backward` will need. `backward` is given the output's gradient, and returns one gradient
-for each input.
+for each input. You run an op with `apply`, as in `Add.apply(x, y)`, which calls `forward` and puts
+the op on the tape. For tensors, `x + y` is short for that.
 """
 
 # %%
@@ -190,14 +194,19 @@ show("xtrain/ops/arithmetic.py:Add", "xtrain/ops/arithmetic.py:Multiply")
 
 # %% [markdown]
 """
-Those are the postcard's two rules. The values that ops keep for `backward` are called
-**activations**, and in training they often take more memory than the weights. This is why
-`Multiply` keeps a factor only if someone needs the other one's gradient.
+Those are the postcard's two rules: a sum hands the gradient on unchanged, and a product multiplies
+it by the *other* factor. The values that a model computes on its way to the loss are called
+**activations**. Those that ops keep for `backward` often take more memory than the weights. This is
+why `Multiply` keeps a factor only if someone needs the other one's gradient.
 
-The walk itself is below. Each op took a number when it ran, and `waiting`, a heap, always gives up
-the highest number next, which is our `reversed(tape)`. An *edge* is a pointer to where a gradient
-should go, and a *leaf* is a tensor that no op made, such as a parameter. Look for exercise 1, and
-for the `+=`.
+The walk itself is below. Start with its last two lines, and skip every `raise`. Each op took a
+number when it ran, and `waiting` is a heap, a list that here always gives up the latest op next.
+That is our `reversed(tape)`. `visit` runs one op's `backward`, and `send` hands each result to
+where that input came from, which is noted in an *edge*. It came either from another op, or from a
+*leaf*: a tensor that no op made, such as a parameter.
+
+Look for exercise 1, and for the postcard's `+=`. The `+=` is there twice: as `np.add` for an op,
+and as `deposit`, which adds to a leaf's `.grad`.
 """
 
 # %%
@@ -232,11 +241,20 @@ check("t04.Gate", Gate)
 Learning is now a short loop. Run forward, run backward, move every parameter a little way *against*
 its gradient, and repeat.
 
-Here is a model that guesses the next byte of a text from the current byte alone. A `Module` is an
-object that owns parameters. An `Embedding` is a table of them, with a row for each possible byte. A
-`Linear` multiplies by a matrix of them, here to give a score to each possible next byte. Your op
-sits in the middle, and the two tables can learn only from what your `backward` tells them. To prove
-it, we also train a twin whose `backward` has the wrong sign.
+A text is stored as bytes, numbers from 0 to 255, and in English or Python one byte is one
+character. Here is a model that guesses the next byte from the current byte alone. It is built from
+three of xtrain's parts.
+
+- A `Module` is an object that owns parameters, and whose `forward` says what to do with them. (A
+  whole tensor of adjustable numbers is also called "a parameter".)
+- An `Embedding` is a table of parameters, with a row for each possible byte. Given bytes, it looks
+  up their rows. This one has `vocab_size` rows, each of `width` numbers.
+- A `Linear`, or linear layer, multiplies each vector by a matrix of parameters. This one turns
+  `width` numbers into a score for each possible next byte.
+
+Your op sits in the middle, and the two tables can learn only from what your `backward` tells them.
+To prove it, we also train a twin whose `backward` has the wrong sign. `optim.lr` sets how far the
+parameters move in a step, and `losses` takes 60 steps and returns the loss of each.
 """
 
 # %%
@@ -293,9 +311,10 @@ recorded("t04")
 
 # %% [markdown]
 """
-A large nudge measures the curve's bend as well as its slope. A tiny one is lost in rounding. The
-best lies between, and with `float64` it is so good that a right gradient and a wrong one cannot be
-confused. (`softmax` and `gelu` are two ops that you will meet in the next lesson.)
+The plot calls the size of the nudge its "step". A large nudge measures the curve's bend as well as
+its slope. A tiny one is lost in rounding. The best lies between, and with `float64` it is so good
+that a right gradient and a wrong one cannot be confused. (`softmax` and `gelu` are two ops that you
+will meet in the next lesson.)
 
 ## What to keep
 

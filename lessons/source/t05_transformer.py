@@ -7,8 +7,8 @@
 It depends. After `bra` comes a `c` or the end, after `ca` a `d`, after `da` a `b`. Lesson 4's
 guesser sees one letter, so it cannot tell these apart however long it trains. A model has to look
 back, and where it should look differs from one sentence to the next. In this lesson you build the
-model that works out for itself where to look. It is the design of GPT-2, at a size that trains in a
-second.
+model that works out for itself where to look. It is the design of GPT-2, a well-known language
+model of 2019, at a size that trains in a second.
 """
 
 # %%
@@ -28,8 +28,8 @@ from xtrain import nn, ops
 ## The game
 
 First the rules, which so far we have left inside the trainer. Text is cut into pieces called
-**tokens**. For now a token is one character. The list of all possible tokens is the **vocabulary**,
-and a token's place in that list is its **id**.
+**tokens**. For now a token is one character, or one byte as in lesson 4. The list of all possible
+tokens is the **vocabulary**, and a token's place in that list is its **id**.
 
 The model reads a **sequence** of tokens, whose greatest length is its **context**. At *every*
 position it guesses the token that comes next. So the right answers, the **targets**, are the same
@@ -171,9 +171,9 @@ Attention is the only part in which positions talk to each other. Five smaller i
 that run side by side, called heads. Their results are laid end to end, and a `Linear` mixes them.
 
 **The MLP.** Having gathered something, a position needs to work on it. A "multi-layer perceptron"
-is two `Linear`s, out to four times the width and back. Between them sits **GELU**, an elementwise
-function that lets positive numbers through and turns negative ones to nearly 0. Without such a
-bend, two matrices in a row would just be one matrix.
+is two `Linear`s: out to a **hidden** vector of four times the width, and back. Between them sits
+**GELU**, an elementwise function that lets positive numbers through and turns negative ones to
+nearly 0. Without such a bend, two matrices in a row would just be one matrix.
 
 **The residual stream.** Neither part *replaces* a position's vector. Each computes a correction,
 which is added to it. Recall from lesson 4 that an addition hands its gradient back unchanged. So
@@ -215,7 +215,8 @@ check("t05.layer", layer)
 ## Your transformer, in the real trainer
 
 Here is the whole picture as code, with one layer and one head. In the shapes, B counts the
-sequences of the batch, T the positions, C the width and V the vocabulary.
+sequences of the batch, T the positions, C the width and V the vocabulary. Your `attend` takes one
+sequence, so we call it for each, and `ops.cat` joins the results end to end.
 
 We train it on "abracadabra " over and over, beside a twin whose attention only returns each
 position's own value. You can work out the twin's best possible loss. Five of the twelve letters are
@@ -269,8 +270,10 @@ back at.
 
 ## The real thing
 
-xtrain's attention makes the queries, keys and values of all the heads with one wide `Linear`. Pass
-over `angles`, `kv_heads`, `cache` and `dropout`, which belong to lessons 16, 9 and 6.
+xtrain's attention makes the queries, keys and values of all the heads with one wide `Linear`,
+called `qkv`. For each position it holds all the heads' queries, then their keys, then their values.
+`ops.attention` is exercise 2 for every head of every sequence, and `out` is our `mix`. Pass over
+`dropout` (lesson 6), `cache` (lesson 9), and `angles` and `kv_heads` (lesson 16).
 """
 
 # %%
@@ -278,9 +281,11 @@ show("xtrain/models/transformer.py:Attention")
 
 # %% [markdown]
 """
-Its layer is exercise 3 with the lines cut in a different place. Each addition is carried out by the
-norm that comes after it, for a reason that lesson 1 lets you guess: the sum need not travel to
-memory and back in between.
+Its layer is exercise 3 with the lines cut in a different place. `branch` is a correction that has
+not been added to the stream yet, and `after_adding` adds it and takes the norm in one go. So the
+MLP's correction is handed on, for the next layer's first norm to add. Lesson 1 lets you guess the
+reason: one kernel can do both jobs, and need not fetch the sum from memory again. Under the layer
+is the whole model's `forward`.
 """
 
 # %%
@@ -289,9 +294,9 @@ show("xtrain/models/transformer.py:Transformer.forward", start="x, angles =")
 
 # %% [markdown]
 """
-The last two lines hold one more trick. The matrix that turns a vector into logits has a row for
-each token, and so has the token embedding. By default they are the same matrix, which is called
-**tying** them.
+The last two lines hold one more trick. The matrix that turns a vector into logits (the code calls
+it the `head`, though it has nothing to do with attention's heads) has a row for each token, and so
+has the token embedding. By default they are the same matrix, which is called **tying** them.
 
 ## Predict, then measure
 
@@ -312,14 +317,16 @@ recorded("t05")
 
 # %% [markdown]
 """
-Given enough steps, the model that sees one batch learns it by heart, and learns next to nothing
-about Python. That is **overfitting**. As a goal it is useless, but it is the best first test of any
-new model: one that *cannot* overfit a single batch has a bug.
+Both curves start near log V, since a new model knows nothing. Given enough steps, the model that
+sees one batch learns it by heart, and learns next to nothing about Python. That is **overfitting**.
+As a goal it is useless, but it is the best first test of any new model: one that *cannot* overfit a
+single batch has a bug.
 
-An untrained head takes a plain average, so every dark spot in the squares was learned. A stripe
-just under the diagonal would be a head that fetches the byte before, and a column is a byte that
-many later positions consult. Crisp patterns take longer to form than a laptop's minute, so look at
-the recorded ones too.
+In each square, a row is a position and a column is what it looks at, so the upper right half is the
+masked future. An untrained head takes a plain average, so every dark spot in the squares was
+learned. A stripe just under the diagonal would be a head that fetches the byte before, and a column
+is a byte that many later positions consult. Crisp patterns take longer to form than a laptop's
+minute, so look at the recorded ones too.
 
 ## What to keep
 

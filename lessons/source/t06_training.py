@@ -139,9 +139,10 @@ every weight.
 
 A batch is a small sample of the text, so its gradient is the true one plus noise. Far from the
 bottom that hardly matters. Near it, noise is most of what is left, and the weights jitter at a
-distance set by the learning rate. So we **decay** the rate towards the end. And in the first steps
-`square` rests on very few gradients, while the model changes fast, so we also begin gently, with a
-**warm-up**. The whole plan is the **schedule**.
+distance set by the learning rate. So we **decay** the rate towards the end. (The word is the same,
+but this has nothing to do with weight decay.) And in the first steps `square` rests on very few
+gradients, while the model changes fast, so we also begin gently, with a **warm-up**. The whole plan
+is the **schedule**.
 """
 
 # %%
@@ -173,13 +174,15 @@ check("t06.schedule", schedule)
 ## Your optimizer, in the real trainer
 
 xtrain's `Optimizer` lays all the weights end to end in one flat array, and their gradients in
-another. Each parameter is a view of its part, as in lesson 2. A subclass asks for more such arrays,
-and writes `update`.
+another. Each parameter is a view of its part, as in lesson 2. A subclass asks for more such arrays
+with `new_state`, and writes `update`. Ours goes through the parameters by name, and hands each
+one's views to your `adamw`.
 
-It is handed one number, `scale`. Now and then a batch gives a freakishly large gradient, which
-would spoil the averages for hundreds of steps. So the trainer measures the length of the whole
-gradient, its **norm**, and if that is above 1, `scale` brings it down to 1. This is **clipping**.
-(The norm is lesson 3's "size of the correction".)
+`update` is handed one number, `scale`, by which to multiply the gradients. Now and then a batch
+gives a freakishly large gradient, which would spoil the averages for hundreds of steps. So the
+trainer measures the length of the whole gradient, its **norm**, and if that is above 1, `scale`
+brings it down to 1. This is **clipping**. (This norm is linear algebra's, and not a LayerNorm. It
+is lesson 3's "size of the correction".)
 """
 
 # %%
@@ -208,9 +211,10 @@ draw.curves(curves, same=True)
 
 # %% [markdown]
 """
-One curve lies on the other. The engine's version differs only in working out the corrections once,
-rather than for each weight. The inner function is a formula for lesson 1's `elementwise`, so on a
-GPU it is one kernel.
+One curve lies on the other. The engine's version differs only in working out once, in `scalars`,
+what is the same for every weight: `rate` is the learning rate with the mean's correction, `boost`
+is the square's correction, and `keep` is what weight decay leaves. `eps` is your `1e-8`. Its
+`adamw` is a formula for lesson 1's `elementwise`, so on a GPU it is one kernel.
 """
 
 # %%
@@ -235,8 +239,10 @@ losses(trainer, 350)  # the rest of its schedule
 
 # %% [markdown]
 """
-The second figure is the same surprise in another unit, **bits per byte** of text. Plain text takes
-8, so the model could be used to compress it by that ratio.
+The second figure is the same surprise in another unit. Divide a loss by log 2 and it counts bits:
+one bit is the surprise of a tossed coin. Share those among the bytes of the text, and you have
+**bits per byte**. Plain text takes 8, so a model that scores 4 could be used to compress it to half
+its size.
 
 To make the model write, give it the start of a text, a **prompt**. Draw one token at random by the
 probabilities of the last position, append it, and repeat. This is **sampling**. Dividing the logits
@@ -292,8 +298,17 @@ the unit is for.
 
 ## The real thing
 
-You have now met every part of a training step, and here it is. The `pieces` and the `all_reduce`
-are lesson 8's: until then there is one piece, the whole batch.
+You have now met every part of a training step, and here it is. Find its five moves.
+
+1. `model.train()` turns dropout on, and `zero_grad` forgets the last step's gradients, which lesson
+   4's `+=` would otherwise add to.
+2. `self.model(inputs)` is the forward pass, and gives the logits.
+3. `cross_entropy` compares them with the targets.
+4. `loss.backward()` fills in the gradients.
+5. `optimizer.step` clips them, and updates the weights.
+
+The rest can wait. The `pieces` and the `all_reduce` are lesson 8's: until then there is one piece,
+the whole batch. `compute.graph` is lesson 11's, and `extra_loss` is lesson 15's.
 """
 
 # %%
@@ -303,7 +318,8 @@ show("xtrain/trainer.py:Trainer._learn")
 """
 Around that is a loop that logs, evaluates, and saves the weights and the optimizer's averages in a
 **checkpoint**, from which a stopped run can go on. To see it all at work, run
-`python -m xtrain.train quickstart` in a terminal.
+`python -m xtrain.train quickstart` in a terminal. `quickstart` is a **preset**, a file of settings
+that comes with xtrain.
 
 ## Predict, then measure
 

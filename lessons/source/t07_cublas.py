@@ -42,17 +42,21 @@ for C in (32, 384, 768, 4096):
 
 # %% [markdown]
 """
+At any serious width, then, the products are the thing to make fast.
+
 ## A matrix, as BLAS sees it
 
 **BLAS**, the Basic Linear Algebra Subprograms, is a list of routines with agreed names and
 arguments. NumPy calls one implementation of it, and cuBLAS is another. It was designed for Fortran,
 which stores a matrix column after column: **column-major**.
 
-BLAS has no array objects. You give it a **pointer**, the address of the first element, and the
-sizes. Of lesson 2's two strides, the one down a column is always 1. The other, from one column to
-the next, is yours to give, and is called the **leading dimension**, or `ld`.
+BLAS has no array objects. You give it a **pointer**, which is the address of the first element, and
+the sizes. Of lesson 2's two strides, the one down a column is always 1. The other, from one column
+to the next, is yours to give, and is called the **leading dimension**, or `ld`.
 
-Here is a GEMM with that interface, which runs on any machine. A flat NumPy array plays the pointer.
+Here is a GEMM with that interface, which runs on any machine. A flat NumPy array plays the pointer:
+`pointer(x)` is the memory from `x`'s first element on. `lda`, `ldb` and `ldc` are the three leading
+dimensions. Pass over the `trans` flags for the moment.
 """
 
 # %%
@@ -118,9 +122,9 @@ check("t07.multiply", multiply)
 """
 ## Views for free
 
-A trainer's operands are seldom so tidy. A `Linear` computes `x @ weight.T`, backward needs
-`a.T @ dc`, and one head's queries are a few columns of a wider matrix. We do not want to copy any
-of them, and BLAS has two ways to help.
+A trainer's operands are seldom so tidy. A `Linear` keeps one row of weights for each output and
+computes `x @ weight.T`, backward needs `a.T @ dc`, and one head's queries are a few columns of a
+wider matrix. We do not want to copy any of them, and BLAS has two ways to help.
 
 The leading dimension may be *longer* than a column, and then BLAS skips the gap. That takes care of
 slices. And each input has a flag, `trans`, which says "what is stored is the transpose of what I
@@ -196,7 +200,8 @@ Three ways, one curve, and the last of them copied nothing.
 
 In `xtrain.blas`, a `Matrix` is a pointer, two sizes, a leading dimension, and which way it is
 stored. Its `op` is the flag. The swap is two lines: if the result is row-major, transpose the whole
-equation. Each `.T` changes only the description.
+equation. Each `.T` changes only the description. The `Product` that comes out is the list of
+arguments for cuBLAS.
 """
 
 # %%
@@ -207,7 +212,7 @@ show("xtrain/blas/_gemm.py:column_major")
 """
 And this is `describe` deciding whether to copy, with the cases that we spared you: an axis of
 length 1 may have any stride, and a broadcast row has a stride too *short* to be a leading
-dimension.
+dimension. (`stacked` concerns a whole stack of matrices in one call, which is lesson 10.)
 """
 
 # %%
@@ -225,7 +230,9 @@ One setting, `compute.gemm`, chooses between `"tiled"` and `"cublas"`, and nothi
 ## Predict, then measure
 
 The experiment trains one model from one seed with each. Without a GPU, it compares lesson 3's loops
-on the CPU with NumPy's BLAS.
+on the CPU with NumPy's BLAS. This table will return in later lessons: `ms` is the milliseconds for
+one step, `tokens/s` is how many tokens are trained on each second, and `loss gap` is the furthest
+that a run's loss ever gets from the first run's.
 
 1. Look up in lesson 3 how many times faster the library's product was. Will a whole step gain as
    much?
@@ -243,8 +250,8 @@ recorded("t07")
 The products are nearly all of the *arithmetic*, but not of the *time*, because the rest is
 memory-bound. Say that they took 90% of a step, and become ten times faster. Then 90 + 10 turns into
 9 + 10: the step gains a factor of about five, and half of what remains is everything that we had
-thought negligible. This is **Amdahl's law**, and it sets the plot of lessons 10 to 14, in which
-each cure uncovers the next complaint.
+thought negligible. This is **Amdahl's law**, and it is the story of lessons 10 to 14, in which each
+cure uncovers the next complaint.
 
 Any gap between the losses comes from rounding. The two add the same products in different orders,
 and in floating point `(x + y) + z` is not quite `x + (y + z)`. So from here on, "the same" means

@@ -222,7 +222,8 @@ show("xtrain/trainer.py:Trainer._learn")
 # %% [markdown]
 """
 All the gradients lie in one flat array, so one all-reduce serves the whole model. It comes before
-`optimizer.step`, because clipping needs the norm of the *whole* batch's gradient.
+`optimizer.step`, because clipping needs the norm of the *whole* batch's gradient. (The line above
+it sees to it that if one rank's loss has become infinite or NaN, they all find out.)
 
 The loop over `pieces`, which here are pieces of the batch, is data parallelism on one card. If a
 rank's share of the batch does not fit in memory, it takes a few sequences at a time, and lesson 4's
@@ -231,7 +232,9 @@ number of pieces.
 
 The messages themselves are left to two libraries. **MPI** is the standard way for processes to find
 and talk to each other. **NCCL** is NVIDIA's library for sums that go straight from card to card,
-and a ring is one of its methods.
+and a ring is one of its methods. So there are three cases below: NCCL between cards, MPI between
+CPUs, and MPI for cards without NCCL, where the gradient must be copied to the CPU and back. (The
+comment's streams and graphs are lesson 11.)
 """
 
 # %%
@@ -239,7 +242,7 @@ show("xtrain/parallel.py:World.all_reduce")
 
 # %% [markdown]
 """
-With the `mpi` extra installed, MPI's launcher starts real ranks, on CPUs as well:
+After `pip install -e ".[mpi]"`, MPI's launcher starts real ranks, on CPUs as well:
 
 ```
 mpiexec -n 2 python -m xtrain.train quickstart
@@ -281,10 +284,10 @@ recorded("t08")
 
 # %% [markdown]
 """
-The gap is drawn on a scale of powers of ten. Two ranks differ from one by rounding, which training
-can slowly magnify. The rank that skips the sum is much further off, and yet its last loss in the
-table shows that it learns quite well. That is the danger: a broken all-reduce gives a falling loss,
-and wastes every card but one. Only a comparison with one rank shows it.
+The gap is drawn on a logarithmic scale. Two ranks differ from one by rounding, which training can
+slowly magnify. The rank that skips the sum is much further off, and yet its last loss in the table
+shows that it learns quite well. That is the danger: a broken all-reduce gives a falling loss, and
+wastes every card but one. Only a comparison with one rank shows it.
 
 ## What to keep
 

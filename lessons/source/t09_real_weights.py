@@ -58,8 +58,9 @@ recite(trainer.model)
 # %% [markdown]
 """
 Most public models are shared on a site called the Hugging Face hub, as folders that its library,
-`transformers`, can read. Writing our model in that form is called **exporting** it. Let us do so,
-and then look at the result as a stranger would.
+`transformers`, can read. Writing our model in that form is called **exporting** it. `state_dict()`
+gives a model's parameters as a dictionary, from name to array. Let us write them out, and then look
+at the result as a stranger would.
 """
 
 # %%
@@ -110,7 +111,8 @@ check("t09.convert", convert)
 
 # %% [markdown]
 """
-Now build a model with random weights, and pour the file into it.
+Now build a model with random weights, and pour the file into it with `load_state_dict`. (`eval()`
+turns dropout off.)
 """
 
 # %%
@@ -140,7 +142,9 @@ No error, and a damaged model. A large one might still write passable English, a
 know. So a loader is not tested by reading its prose. It is tested by giving the same tokens to both
 programs and comparing the logits.
 
-xtrain's loader is a table of links like this one, read forwards to import and backwards to export.
+xtrain's loader is a table, read forwards to import and backwards to export. Each `Link` holds our
+name for an array, their name and shape for it, and whether to transpose it on the way. (Transposing
+a norm's vector changes nothing.) Here is the table for GPT-2.
 """
 
 # %%
@@ -156,7 +160,7 @@ last. The whole text costs 1 + 2 + ... + 1,000, about half a million positions, 
 tokens.
 
 How much of that work is new? Run the model on five tokens and then on six, and compare the first
-five positions.
+five positions. We want no gradients, so `no_grad` tells the tape not to record.
 """
 
 # %%
@@ -173,7 +177,8 @@ position has been computed it is finished for good.
 What does the *new* position need from the old ones? The norms and the MLP treat each position
 alone. Only attention looks back, and it looks at just two things: the earlier **k**eys and
 **v**alues. Keep those, for each layer, and everything else can be thrown away. That store is the
-**KV cache**.
+**KV cache**. (Lesson 2's cache was hardware. This one is an ordinary array, with the same purpose:
+to keep what will be wanted again.)
 """
 
 # %%
@@ -205,8 +210,10 @@ check("t09.attend_next", attend_next)
 
 # %% [markdown]
 """
-The real model accepts any cache that can say where we are and can `attend`. Here is one made of
-your function. Look at the loop below it: the model is never given more than **one** token.
+The real model accepts any cache that can say where we are and can `attend`: look back at lesson 5's
+`Attention`, which hands it `qkv`. Here is one made of your function, with a store of keys and
+values for each head of each layer. Look at the loop below it: the model is never given more than
+**one** token.
 """
 
 # %%
@@ -238,7 +245,9 @@ tokenizer.decode(ids)
 
 # %% [markdown]
 """
-The engine's cache does all the heads together. It differs from yours in one other way: it does not
+The engine's cache does all the heads together, and can take a whole prompt of `T` tokens at once.
+`put_rows` stores the new keys and values, and the two `matmul`s are your two products. Read
+`kv_heads` as `heads` until lesson 16. It differs from yours in one way that matters: it does not
 slice off the unwritten slots, but scores them all and sets those to minus infinity. That wastes a
 little arithmetic so that every step has the same shapes, and lesson 11 shows what that buys.
 """
@@ -287,8 +296,8 @@ python -m xtrain.export runs/tuned my-gpt2
 ## Predict, then measure
 
 The experiment makes the same round: it loads a model, samples from it with and without the cache,
-tunes it and exports it. If you are online, it downloads DistilGPT-2, a GPT-2 with half
-the layers (about 350 MB). Otherwise it uses random weights of the same shape, and says so.
+tunes it and exports it. If you are online, it downloads DistilGPT2, a GPT-2 with half the layers
+(about 350 MB). Otherwise it uses random weights of the same shape, and says so.
 
 1. The cache cuts the positions computed by a factor of hundreds. Will it cut the *time* as much?
    Think of lesson 1: for one token or for many, every weight must be fetched once.
@@ -309,8 +318,10 @@ nonsense.
 The cached line is nearly flat, and the other climbs. Now compare the gain with your count of
 positions. With the cache, every matrix product has a single row: each weight is fetched, used for
 one multiplication and one addition, and dropped. That is lesson 1's memory-bound kernel again. A
-GPU has so much arithmetic to spare that many of the rows we saved were nearly free, whereas a CPU
-paid for each. It is also why a service that runs a model answers many people in one batch.
+GPU has so much arithmetic to spare that, once a weight has been fetched, using it for many more
+rows costs next to nothing. So much of the work that the cache saves was nearly free there, whereas
+a CPU paid for every row. That is also why a service that runs a model answers many people in one
+batch.
 
 ## What to keep
 

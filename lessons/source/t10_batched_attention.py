@@ -31,6 +31,10 @@ from xtrain import ops
 For one head of one sequence, attention is two products with a softmax between them: `q @ k.T` gives
 the scores, and `weights @ v` gives the result. Heads do not talk to each other, and neither do
 sequences. So the plain way to write it is a loop.
+
+Here is the engine's. `qs`, `ks` and `vs` are lists, with one matrix for each head of each sequence,
+and `_weights` is the scaled, causal softmax. Its `mask` is not the causal one: it says which
+weights dropout sets to zero, and is `None` for us. `sharing` is 1 until lesson 16.
 """
 
 # %%
@@ -39,9 +43,9 @@ show("xtrain/ops/attention.py:_one_head_at_a_time")
 # %% [markdown]
 """
 How many products is that? The trainer lets us supply our own GEMM, so we can supply one that keeps
-a list. It is always handed **stacks**, arrays of shape `(count, rows, columns)`, and a lone matrix
-is a stack of one. Our model has one layer and 2 heads, and a batch is 8 sequences. Guess before you
-run it.
+a list. As in lesson 3, it is always handed **stacks**, arrays of shape `(count, rows, columns)`,
+and a lone matrix is a stack of one. Our model has one layer and 2 heads, and a batch is 8
+sequences. Guess before you run it.
 """
 
 
@@ -83,7 +87,7 @@ The cure is to describe all the products in one call, so that the card can deal 
 together. If the matrices have one shape and are evenly spaced in memory, that description is short.
 It is the first product, the number of products, and for each operand the distance from one matrix
 to the next. That distance is a stride like any in lesson 2, and the call is a **strided-batched
-GEMM**.
+GEMM**. (A "batch" here is any stack of products, and not only a step's sequences.)
 
 Here is all that it means, on flat memory: three products of a 1 × 2 by a 2 × 1 matrix.
 """
@@ -171,7 +175,9 @@ You wrote no backward pass, and need none: the tape knows the gradient of each s
 and the gradient of a batched product is two batched products.
 
 So your attention can train a model. As in lesson 8, `mock.patch.object` replaces a function for the
-length of a `with` block, which lets us slip yours into the real trainer.
+length of a `with` block, which lets us slip yours into the real trainer. The function that it
+replaces is given lesson 5's `qkv`, so we first use `ops.split` to cut that into queries, keys and
+values.
 """
 
 # %%
@@ -198,8 +204,9 @@ the curve of the slow version that we already trust.
 
 ## The real thing
 
-The engine's version is yours. (It has `-1` in two places where you might expect the length. That is
-for lesson 16, where several heads share their keys.)
+The engine's version is yours. (A `-1` in a `reshape` means "whatever fits". For us that is the
+length, and `groups` is `B * heads`. That changes in lesson 16, where several heads share their
+keys.)
 """
 
 # %%
@@ -231,11 +238,11 @@ recorded("t10")
 # %% [markdown]
 """
 Look at the losses first, because a speed means nothing until they agree. Then divide the loop's
-time for a step by its number of products. A large card needs only a few microseconds for a product
-of this size. The rest is the time that Python takes to ask, for the product and for the small ops
-around it, and the card's speed hardly enters into that. Twice the batch is then twice the calls and
-twice the time, with no gain in tokens per second. The CPU pays that same price for asking, but
-there the arithmetic is slow enough to matter as well.
+time for a step by its number of products. A large card needs only a few microseconds of that for a
+product of this size. The rest is the time that Python takes to ask, for the product and for the
+small ops around it, and the card's speed hardly enters into that. Twice the batch is then twice the
+calls and twice the time, with no gain in tokens per second. The CPU pays that same price for
+asking, but there the arithmetic is slow enough to matter as well.
 
 ## What to keep
 

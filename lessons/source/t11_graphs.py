@@ -6,7 +6,7 @@
 
 The usual answers are to rewrite it in C++, or to hand it to a compiler. Ours is lazier. A training
 step does the same things in the same order every time, so we will let Python do them once, take a
-recording, and play the recording from then on. It takes about forty lines. The interesting part is
+recording, and play the recording from then on. That takes very little code. The interesting part is
 what has to be true of a program before a recording of it is any good.
 """
 
@@ -48,8 +48,8 @@ called **capture**: you tell the stream to write down what it is given instead o
 one call **replays** the lot.
 
 But what is written down? Not Python, and not tensors. For each launch it is only the kernel and its
-arguments, and an array argument is only an **address**, the number of its first byte in the card's
-memory. A recording is useless unless those addresses stay ours. So memory comes first.
+arguments, and an array argument is only an address in the card's memory, lesson 2's `ptr`. A
+recording is useless unless those addresses stay ours. So memory comes first.
 
 ## Memory that stays put
 
@@ -209,7 +209,8 @@ def descend(weights, grads, lr, count):
 ```
 
 Rewrite it so that it can be captured. All four arguments are arrays, and `lr` and `count` hold one
-number each. Between replays, the check writes new values into `grads` and `lr`.
+number each. Between replays, the check writes new values into `grads` and `lr`. A formula can be
+given such arrays like any others, since they broadcast, and `out=` may name one of its own inputs.
 """
 
 
@@ -226,9 +227,9 @@ check("t11.descend", descend)
 ## The real thing
 
 Now you can read the trainer's step and see why it looks as it does. Everything that differs between
-steps is *written into* an array that was made once: the tokens, the count of targets, the key from
-which dropout draws its masks, the step's number and its learning rate. Then comes `_update`, with
-no arguments.
+steps is *written into* an array that was made once: the tokens, the count of targets, the seed from
+which dropout chooses what to drop (`_key`), and the step's number and learning rate (`set_clock`).
+Then comes `_update`, with no arguments.
 """
 
 # %%
@@ -236,9 +237,11 @@ show("xtrain/trainer.py:Trainer.step")
 
 # %% [markdown]
 """
-`_update` is forward, backward, clipping and the optimizer, wrapped in the class below. Its first
-call runs **eagerly**, which means in the ordinary way, launch by launch. That compiles the kernels
-and fills the pool. The second call is captured.
+`_update` is lesson 6's `_learn`, that is forward, backward, clipping and the optimizer, wrapped in
+the class below. Its first call runs **eagerly**, which means in the ordinary way, launch by launch.
+That compiles the kernels and fills the pool. The second call is captured, and from then on each
+call is one `graph.launch()`. (`_is_current` asks whether there is a graph, and whether its
+addresses are still good.)
 """
 
 # %%
@@ -260,7 +263,8 @@ only the problem, and the recorded result shows the cure. It also times the pool
 
 1. A replay runs the same kernels on the same numbers. How far apart will the two loss curves be?
 2. A bigger batch launches just as many kernels, and each runs for longer. Sketch a step's time
-   against the batch, with a graph and without. Where is each line flat, and where do they meet?
+   against the batch, with a graph and without. Where is each line flat, and where do they draw
+   together?
 """
 
 # %%

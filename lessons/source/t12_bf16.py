@@ -65,9 +65,10 @@ Round an array of `float32` to the nearest bf16 values, by working on the bits. 
 shows you the same bytes as integers, and `.view(np.float32)` goes back. Return `float32`, with the
 low 16 bits of each element zero.
 
-Just clearing those bits always rounds towards zero, and errors that all lean one way add up. Think
-how you round 3.7 when all you can do is cut off digits: you add a half first. A number exactly
-halfway may go either way here, and you need not care about NaN.
+`bits & 0xFFFF0000` keeps the high 16 bits and clears the rest. But that alone always rounds towards
+zero, and errors that all lean one way add up. Think how you round 3.7 when all you can do is cut
+off digits: you add a half first. A number exactly halfway may go either way here, and you need not
+care about NaN.
 """
 
 
@@ -108,9 +109,9 @@ ordinary units multiply in fp32. Using each type where it is safe is called **mi
 
 ### Exercise 2: tensor_core_gemm
 
-Imitate them. `a` and `b` are `float32` stacks of matrices. Write their product into `out`, with
-exactly the roundings that the paragraph above describes. `rounded` is at hand, and NumPy's `@` sums
-in `float32`.
+Imitate them. `a` and `b` are `float32` stacks of matrices. Write their product into `out`, as in
+`out[:] = ...`, with exactly the roundings that the paragraph above describes. `rounded` is at hand,
+and NumPy's `@` sums in `float32`.
 """
 
 
@@ -169,7 +170,7 @@ for keep_fp32 in (True, False):
 
 # %% [markdown]
 """
-The second model's norm has not learnt a thing. Its small weights still move, because near zero the
+The second model's norm has not learned a thing. Its small weights still move, because near zero the
 gaps are small too, so the loss falls and all looks well. But as the learning rate decays, more and
 more weights freeze.
 
@@ -181,6 +182,8 @@ the master until they are enough to move the copy.
 
 With `compute.precision = "bf16"`, the model's code does not change. Every matrix product passes its
 operands through this function first, and rounding them on the way in is called **autocast**.
+`backend.current().dtype` is the type that the setting asks for, and `x.to(dtype)` converts a tensor
+to it, as an op on the tape. (The `if` is for runs that did not ask for bf16.)
 """
 
 # %%
@@ -189,7 +192,10 @@ show("xtrain/ops/products.py:autocast", "xtrain/ops/products.py:linear")
 # %% [markdown]
 """
 For a weight, `to` finds the bf16 copy ready made. The optimizer wrote it, in the same kernel that
-updated the master.
+updated the master. Below, `formula` is an update such as lesson 6's `adamw`, whose first result is
+the new weight. `with_copy` returns that result a second time, and it is rounded as it is stored in
+the bf16 array. (`unless` blocks the update once a loss or a gradient has become infinite or NaN, so
+that the weights are not ruined.)
 """
 
 # %%
@@ -211,6 +217,9 @@ to ten bits of fraction. It speeds up the products, and saves no bytes.
 
 ## Predict, then measure
 
+The experiment trains one model from one seed in fp32 and in bf16, and on a card that has it, in
+tf32. Then it trains with master weights and without.
+
 1. Suppose that products take 70% of an fp32 step and become ten times as fast, and the rest is
    memory-bound and becomes twice as fast. How much faster is the step? Which part is now the
    larger?
@@ -230,9 +239,9 @@ The first answer is 1 / (0.07 + 0.15), about 4.5 times, and the part that was th
 thirds of the step. Compare that with the recorded gain. This is lesson 7's Amdahl's law again:
 whatever you did not speed up becomes the problem.
 
-The curves lie close, but not exactly on each other, and they part most where the loss jumps. The
-last plot is the second trap again: with a small learning rate and no master weights, most weights
-stop moving.
+The curves lie close, but the gap between them is wider than in earlier lessons, because the
+rounding is coarser. The last plot is the second trap again: with a small learning rate and no
+master weights, most weights stop moving.
 
 The CPU gains nothing, since it does the fp32 work and the rounding too. Cards from before 2020,
 such as Colab's T4, have no bf16 either, and there the trainer stays in fp32 and says so.

@@ -78,11 +78,11 @@ pictures.roofline(flop_rate=600e12, bandwidth=3e12)
 
 # %% [markdown]
 """
-No kernel can be above the line. Under the slope it is memory-bound, and only fewer bytes will help.
-Under the flat part it is **compute-bound**, and only fewer FLOPs will. The corner is at 200 FLOPs a
-byte. Our three kernels each do one FLOP for four bytes of bf16, and fusing them moves them to the
-right and so up the slope. They are still hundreds of times short of the corner, which means that we
-could fuse in much more arithmetic and pay nothing for it.
+No kernel can be above the line. Under the sloping part it is memory-bound, and only fewer bytes
+will help. Under the flat part it is **compute-bound**, and only fewer FLOPs will. The corner is at
+200 FLOPs a byte. Our three kernels each do one FLOP for four bytes of bf16, and fusing them moves
+them to the right, where the roof is higher. They are still hundreds of times short of the corner,
+which means that we could fuse in much more arithmetic and pay nothing for it.
 
 ### Exercise 1: least_seconds
 
@@ -102,8 +102,9 @@ check("t13.least_seconds", least_seconds)
 # %% [markdown]
 """
 Now try it on the real trainer. A **profiler** watches a program and lists where its effort goes.
-Ours notes the FLOPs and bytes of every kernel in a step. Those counts do not need a GPU, so from
-your CPU we can work out what the step would cost on the round-numbered card.
+Ours notes the bytes of every kernel in a step, and the FLOPs of every product. (The other kernels
+have too few to matter.) Those counts do not need a GPU, so from your CPU we can work out what the
+step would cost on the round-numbered card.
 """
 
 # %%
@@ -120,9 +121,11 @@ for fused in ("false", "true"):
 
 # %% [markdown]
 """
-There is the opening question, in numbers. Fusion leaves the products alone, and removes a large
-part of the rest. Real kernels take longer than this, small ones above all. The estimate tells you
-where to look, and when to stop: a kernel that is near the roof cannot be improved, only avoided.
+There is the answer to the opening question. Unfused, "the rest" has next to no arithmetic, and yet
+it takes longer than the products, because it moves more bytes. Fusion leaves the products alone,
+and removes a large part of the rest. Real kernels take longer than this, small ones above all. The
+estimate tells you where to look, and when to stop: a kernel that is near the roof cannot be
+improved, only avoided.
 
 ## Fusing the way back
 
@@ -131,8 +134,10 @@ fused op has to do better than that, and it has a problem: its backward needs `p
 never stored.
 
 The answer is to **recompute** it. Backward has `x` and `bias`, and working out `positive` again
-takes two FLOPs, which on the slope are free. So fusion saves memory as well as time. This trade,
-arithmetic for bytes, will carry the whole of the next lesson.
+takes two FLOPs, which in a memory-bound kernel are free. So fusion saves memory as well as time.
+This trade, arithmetic for bytes, will carry the whole of the next lesson. (It pays only where
+arithmetic is cheap. On a CPU, GELU's exponential is costly, so the engine's plain `Gelu` op does
+the opposite: it works out its slope during forward, and keeps that in the place of its input.)
 
 ### Exercise 2: BiasBend
 
@@ -220,6 +225,8 @@ each plan for the next step.
 
 This is GPT-2's first product, with its bias and GELU as the epilogue. It stores the sum from before
 the GELU too, because backward needs that, and recomputing a whole product would not be free.
+cuBLASLt calls that second result `aux`. Where the library has no plan for the problem, the `else`
+does the same in two kernels.
 """
 
 # %%
@@ -229,9 +236,10 @@ show("xtrain/backend/cuda/products.py:gemm_gelu")
 """
 Ops that work along a row can be fused too, if one group of threads holds the whole row. The largest
 prize is the loss, whose input has a number for every token and every entry in the vocabulary. Here
-is the switch, and under it the slow twin, which is your cross-entropy from lesson 5. (`one_hot` has
-a 1 at each row's target and 0 elsewhere, and `detach` hides a value from the tape.) Count its
-passes over arrays as large as `x`.
+is the switch, and under it the slow twin, which is your cross-entropy from lesson 5. (`wide` is
+fp32, `amax` finds each row's largest, and `detach` hides a value from the tape. `one_hot` has a 1
+at each row's target and 0 elsewhere. A row whose target is -1 has no 1, and so is ignored.) Count
+its passes over arrays as large as `x`.
 """
 
 # %%
@@ -276,7 +284,7 @@ made up.
 
 - A kernel takes at least the longer of its FLOPs' time and its bytes' time.
 - Fusion keeps values in registers from one op to the next. It saves bytes, and no arithmetic.
-- On the slope of the roof, recomputing is cheaper than remembering.
+- In a memory-bound kernel, recomputing is cheaper than remembering.
 - An epilogue gets small ops done as a product stores its result.
 
 One very large array is still written and read back several times in every layer: attention's

@@ -44,7 +44,7 @@ for T in (256, 1024, 8192, 65536):
 """
 And the scores do not just sit there. One product writes them, the softmax reads them and writes the
 weights, and the other product reads those. The weights are then kept for backward, in every layer
-at once. Half of them are zeros, for the future.
+at once. And half of them are zeros, because they stand for the masked future.
 
 Lesson 13 says what to do about an array that nobody wanted: fuse the kernels on either side of it.
 But a fused kernel has room for only a small piece of a row at a time. So we need a softmax that can
@@ -77,8 +77,9 @@ print(result / total)
 # %% [markdown]
 """
 That is the same answer, and no score was kept. We would be done, except that `exp(89)` is too large
-for a `float32`. A softmax protects itself by subtracting the row's largest score from all of them,
-which changes no weight. And we do not know the largest until we have seen them all.
+for a `float32`. As in lesson 5's cross-entropy, a softmax protects itself by subtracting the row's
+largest score from all of them, which changes no weight. And we do not know the largest until we
+have seen them all.
 
 ## Change your mind cheaply
 
@@ -158,7 +159,9 @@ Write the kernel. `q`, `k`, `v` and `out` are stacks, `(heads, T, SIZE)`, and on
 key `j` from 0 up to and including `i`:
 
 1. Work out the score, `q[h, i]` times `k[h, j]` over √SIZE, with a loop over the `SIZE` elements.
-2. Absorb it and `v[h, j]`, as a piece of length one. In a kernel, use `max` and `math.exp`.
+2. Absorb it and `v[h, j]`, as a piece of length one. A kernel cannot call your `absorb`, or NumPy's
+   functions on whole arrays, so write it out with `max`, `math.exp` and another loop over the
+   elements.
 
 Then store `result / total` in `out[h, i]`, element by element. Last, store `top + math.log(total)`
 in `notes[h, i]`. We will see in a moment what that is for. Read each key only once.
@@ -188,10 +191,16 @@ check("t14.flash", flash)
 
 Backward needs the weights, and we have thrown them away. So we recompute them, as in lesson 13. The
 scores come again from `q` and `k`. And this time there is no need to work online, because forward
-left a note. A weight is `exp(score - top) / total`, which is just `exp(score - note)`.
+left a note, `top + log(total)`. A weight is `exp(score - top) / total`, and dividing by `total` is
+the same as subtracting its logarithm inside the `exp`. So a weight is just `exp(score - note)`.
 
 One number for each query stands in for its whole row. Here is the op, with your kernel as its
 forward. Its backward is in NumPy, and holds one row of weights at a time.
+
+You can check its gradients against lesson 4. The output is a weighted sum of values, so each value
+gets the output's gradient times its weight. Raising a score moves weight to that key from all the
+others, which moves the output by `weight * (value - output)`. And a score is a product of a query
+and a key, so each gets the score's gradient times the other.
 """
 
 # %%
@@ -265,7 +274,10 @@ show(forward, start="The online softmax", stop='across_row("sum"')
 Find `new_top`, and the `shrink` that multiplies both `total` and `result`. The rest is detail. A
 row is spread over several threads, so each finds the maximum of its `own_share` and they then
 compare `across_row`. `exp2` is 2 to a power, which the card computes directly, and `scale` makes up
-for the change of base. `drop` is dropout.
+for the change of base. `drop` is dropout, and `by_row` broadcasts a row's number along it. The last
+statement is the tensor cores' product: it adds `weights @ values` to the shrunken result. (The tile
+of values lies just after the keys', at `k + tile_bytes`, and `hopper` picks the instructions of a
+newer family of cards.)
 
 ## Predict, then measure
 
@@ -285,17 +297,18 @@ recorded("t14")
 
 # %% [markdown]
 """
-Both axes of these plots count in multiples, so a steeper line is a higher power of T. Memory grows
-fourfold with each doubling for the one, and twofold for the other. But at long contexts both
-*times* head for fourfold. Flash attention still visits every pair of tokens. What it removes is the
-traffic, and on the slope of the roofline that is worth much more than the repeated products cost.
+Both axes of these plots are logarithmic, so a steeper line is a higher power of T. With each
+doubling, batched attention's memory grows nearly fourfold, and flash attention's twofold. But at
+long contexts both *times* head for fourfold. Flash attention still visits every pair of tokens.
+What it removes is the traffic. Batched attention is memory-bound, so that is worth much more than
+the repeated products cost.
 
 ## The whole ladder
 
 That was the last of our switches. Here they all are, turned on one after another for one model and
-one seed, from lesson 3's tiled kernel to this lesson's. Beside them is the same model in PyTorch,
-the library that most people train with: once run op by op, and once through `torch.compile`, which
-fuses and captures for you. Before you look, guess which switch bought most.
+one seed, from lesson 3's tiled kernel to this lesson's. Beside them is the same model in PyTorch:
+once run eagerly, op by op, and once through `torch.compile`, which fuses and captures for you.
+Before you look, guess which switch bought most.
 """
 
 # %%

@@ -116,8 +116,10 @@ products, each with its own shape and addresses.
 
 ## The whole layer
 
-That is all that we need. Read `forward` beside the picture. It ends by leaving a second loss for
-the trainer to add, which for now is zero.
+That is all that we need. Read `forward` beside the picture. `up` and `down` are stacks of random
+weights, with one matrix for each expert, and `amax` picks out each token's largest probability, its
+gate. `forward` ends by leaving a second loss, `extra_loss`, which the trainer adds to the first.
+For now that is zero.
 """
 
 
@@ -170,7 +172,7 @@ pictures.loads(train(lambda probabilities, counts: 0))
 ## The rich get richer
 
 They begin about even, and it does not last. An expert that happens to get more tokens learns
-faster. Having learnt more, it helps more, so the router sends it more tokens still. An expert that
+faster. Having learned more, it helps more, so the router sends it more tokens still. An expert that
 gets no tokens gets no gradient, and has little chance of winning any back. We pay for six, and use
 one or two.
 
@@ -219,9 +221,11 @@ large, and the router cares more about fairness than about which expert is right
 ## The real thing
 
 `model.experts = 8` gives you the layer below, and `model.balance` is the term's weight. It has one
-thing that yours lacks. Each of its `N` tokens goes to its `K` best experts, two by default, and
-their outputs are averaged by their gates. So there are `N * K` rows to sort, and `order // K` says
-which token a row came from. (`swiglu` takes GELU's place in lesson 16.)
+thing that yours lacks. Each of its `N` tokens goes to the best `K` of the `E` experts, two by
+default, which `_top` finds. Their outputs are averaged, weighted by their gates. So there are
+`N * K` rows to sort, and `order // K` says which token a row came from. The lines under
+`if self.training` are exercise 2, worked out for each sequence by itself. (`swiglu` takes GELU's
+place in lesson 16.)
 """
 
 # %%
@@ -255,15 +259,18 @@ recorded("t15")
 
 # %% [markdown]
 """
-Where a line is flat, more tokens cost nothing, so it is lesson 11's floor: the price of asking,
-with no graph to hide it. The loop asks eight times and the dense product once. The grouped call is
-one launch, but Python must still describe eight products to it, so it saves only a part of that
-price.
+Where a line is flat, more tokens cost nothing, so, as in lesson 11, you are looking at Python: the
+price of asking, with no graph to hide it. The loop asks eight times and the dense product once. The
+grouped call is one launch, but Python must still describe eight products to it, so it saves only a
+part of that price.
 
 Once one expert's product fills the card by itself, grouping has nothing left to gain, and it can
 lose to the kernels that cuBLAS keeps for single large products. So the engine groups small products
 and loops over large ones. Either way, experts come near the cost of a dense layer only when their
 queues are long.
+
+The bars show the rich getting richer in the engine's layer too. Compare the busiest expert and the
+idlest with the even share, first without the term and then with it.
 
 ## What to keep
 

@@ -39,10 +39,10 @@ print("RMSNorm:  ", ops.rms_norm(x, ones).numpy().round(2))  # over √((1 + 49)
 
 # %% [markdown]
 """
-**SwiGLU** replaces GELU in the MLP, and you have all but written it: it is lesson 4's `Gate`. The
-first product makes *two* hidden vectors. One goes through a bend much like GELU, and multiplies the
-other. So one hidden number can turn another up, down or off. Here the same three 10s meet three
-different gates.
+**SwiGLU** replaces GELU in the MLP, and you have all but written it: it is lesson 4's `Gate` with
+another bend. The first product makes *two* hidden vectors. One goes through a bend much like GELU,
+and multiplies the other. So one hidden number can turn another up, down or off. Here the first
+vector is -6, 0 and 2, and the second is three 10s. The bend makes the first about 0, 0 and 1.8.
 """
 
 # %%
@@ -116,8 +116,12 @@ np.tril((q @ k.T).numpy()).round(2)
 # %% [markdown]
 """
 Each diagonal is one distance, and has one score. The values are not turned: position decides where
-a head looks, and not what it finds there. Here is the engine's Llama, whole, and then a run with
-your `rotate` in the place of its own.
+a head looks, and not what it finds there.
+
+Here is the engine's Llama, whole. It is lesson 5's model, handed another norm and another MLP. Its
+`speeds` fall from one radian a token, for the first pair, to nearly `1 / rope_base` for the last.
+Its `embed` adds no position to the tokens, and instead returns the `angles` that you passed over in
+lesson 5. After it comes a run with your `rotate` in the place of the engine's.
 """
 
 # %%
@@ -240,8 +244,9 @@ pictures.scores(runs)
 ## The real thing
 
 The engine's version does a whole stack of matrices in lesson 10's batched products, and in bf16,
-since a rough answer is all that we want. `x @ x.T` is called the Gram matrix. For a tall `x` it
-uses `x.T @ x`, which is smaller and comes to the same thing.
+since a rough answer is all that we want. `x @ x.T` is called the Gram matrix, `G`. The loop builds
+one `factor`, `a + b G + c G²`, with `a` on the diagonal alone, and multiplies `x` by it: three
+products a turn. For a tall `x` it uses `x.T @ x`, which is smaller and comes to the same thing.
 """
 
 # %%
@@ -251,8 +256,9 @@ show("xtrain/optim.py:orthogonalize")
 """
 ## Predict, then measure
 
-The experiment takes lesson 6's run as its baseline, and changes one thing at a time: first the
-model, and then the optimizer. It plots each run against steps, and again against seconds.
+The experiment takes lesson 6's scheduled run as its **baseline**, the result to beat, and changes
+one thing at a time: first the model, and then the optimizer. It plots each run against steps, and
+again against seconds.
 
 1. Which will gain more, the four changes to the model together, or the optimizer?
 2. Muon adds fifteen products for each shape of matrix to every step, however small the batch. Could
@@ -268,7 +274,8 @@ recorded("t16")
 # %% [markdown]
 """
 Find where each curve crosses the dashed line. That is what it needed to match the baseline, and the
-plot in seconds is the one that you pay for.
+plot in seconds is the one that you pay for. The run that ends lowest need not be the first to
+cross, so which recipe is best can depend on how long you mean to train.
 
 Then be suspicious. Lessons 10 to 14 had an easy test, that the curves must coincide. A new recipe
 has none. This is one seed, one small model and one text, and nobody has searched for each recipe's
