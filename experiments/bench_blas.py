@@ -1,6 +1,6 @@
 """Time xtrain.blas: against torch.matmul, on the host, grouped against a loop, and each plan.
 
-    python experiments/bench_blas.py [--json PATH]
+    python -m experiments.bench_blas [--json PATH]
 
 Needs a CUDA card, and PyTorch for the comparison, the arrays and the graphs.
 """

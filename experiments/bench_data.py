@@ -1,6 +1,6 @@
 """Time and peak memory of preparing a corpus, and the time to draw a batch from it.
 
-    python experiments/bench_data.py --gigabytes 1
+    python -m experiments.bench_data --gigabytes 1
 
 The text is made up from a fixed seed. It and the cache go in a temporary folder, which needs
 about three times the text's size. Linux and macOS.
