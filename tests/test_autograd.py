@@ -1,4 +1,6 @@
+import copy
 import gc
+import operator
 import tracemalloc
 import weakref
 
@@ -130,3 +132,71 @@ def test_dropout_masks_look_independent():
     corners = first[:-1, :-1] ^ first[1:, :-1] ^ first[:-1, 1:] ^ first[1:, 1:]
     assert corners.mean() == pytest.approx(0.5, abs=0.003)
     assert first.mean(1).std() == pytest.approx(0.5 / 32, rel=0.15)
+
+
+def test_comparisons_give_masks(device):
+    x, mask = tensor([1.0, 2, 3], requires_grad=True), tensor([1, 0, 1])
+    y = ops.where(mask == 0, -9.0, x)
+    y.sum().backward()
+    assert (y.numpy().tolist(), x.grad.numpy().tolist()) == ([1, -9, 3], [1, 0, 1])
+
+
+@pytest.mark.parametrize("name", ["eq", "ne", "lt", "le", "gt", "ge"])
+def test_each_comparison(name):
+    compare, values = getattr(operator, name), np.array([1.0, 2, 3])
+    x = tensor(values, requires_grad=True)
+    assert compare(x, tensor(2)).numpy().tolist() == compare(values, 2).tolist()
+    assert compare(2, x).numpy().tolist() == compare(2, values).tolist()
+    assert not compare(x, 2).requires_grad and x in {x} and x not in [None, "x"]
+
+
+def test_an_update_in_place_is_refused_and_its_remedy_works():
+    p = nn.Parameter(tensor([1.0, 2]))
+    with no_grad(), pytest.raises(RuntimeError, match="assign"):
+        p -= 1
+    p.assign(p - 1)
+    y = p * 2
+    y += 1
+    assert np.asarray(y).tolist() == [1, 3]
+
+
+def test_an_id_comes_to_the_host_as_an_integer():
+    assert "abc"[tensor([2, 0])[0].item()] == "c"
+
+
+def test_a_numpy_number_does_not_widen_a_loss(device):
+    assert (tensor(3.0) / np.sqrt(4)).dtype == xtrain.float32
+
+
+def test_a_deep_copy_has_weights_of_its_own(device):
+    layer = nn.LayerNorm(2)
+    twin = copy.deepcopy(layer)
+    layer.weight.assign([5, 6])
+    assert twin.weight.numpy().tolist() == [1, 1]
+
+
+def test_a_shared_module_is_listed_once():
+    model = nn.Module()
+    model.layers = [nn.Dropout(0.5)] * 2
+    assert model.modules() == [model, model.layers[0]]
+
+
+def test_gradcheck_sets_bf16_aside():
+    with xtrain.use(device="cpu", precision="bf16"):
+        assert gradcheck(ops.matmul, *rng.standard_normal((2, 2, 2)))
+
+
+def test_gradcheck_looks_at_every_output():
+    x = rng.standard_normal((2, 3))
+    assert gradcheck(lambda x: (x.sum(), Cube.apply(x)), x)
+    with pytest.raises(AssertionError, match="input 0"):
+        gradcheck(lambda x: (x.sum(), Cube.apply(x, slope=2)), x)
+
+
+@pytest.mark.parametrize("op", [ops.softmax, nn.LayerNorm(4), nn.Dropout(0.3)])
+def test_results_from_integers_are_not_rounded_to_integers(op):
+    results = []
+    for dtype in xtrain.int32, xtrain.float32:
+        xtrain.manual_seed(0)
+        results.append(op(tensor([[1, 2, 3, 5]], dtype)).numpy().tolist())
+    assert results[0] == results[1]

@@ -203,3 +203,28 @@ def test_a_float32_product_can_be_written_as_bfloat16(cuda, beta):
     out = backend.full((2, 4), 5 if beta else np.nan, backend.bfloat16)
     backend.matmul(backend.array(a), backend.array(b), out, alpha=2, beta=beta)
     np.testing.assert_array_equal(backend.to_numpy(out).astype(np.float32), 2 * a @ b + 5 * beta)
+
+
+def test_a_replay_spares_the_place_of_an_array_that_its_step_once_kept(cuda):
+    """As when a module keeps an activation on `self`, and an evaluation replaces it."""
+    kept = []
+
+    def step():
+        kept[:] = [backend.full((4,), 1)]
+
+    with switched(graph=True):
+        replay = backend.replayable(step)
+    replay()
+    replay()
+    kept.clear()
+    mine = backend.full((4,), 7)
+    replay()
+    assert backend.to_numpy(mine).tolist() == [7] * 4
+
+
+def test_a_model_made_before_the_gpu_was_chosen_is_named(cuda):
+    with xtrain.use(device="cpu"):
+        layer = xtrain.nn.Linear(2, 2)
+    for mistake in lambda: layer(tensor([[1.0, 2]])), layer.state_dict:
+        with pytest.raises(TypeError, match="on the CPU"):
+            mistake()

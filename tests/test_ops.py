@@ -341,3 +341,37 @@ def test_attention(kind, length, heads, kv_heads, p, dtype):
             dtype,
             ops=2,
         )
+
+
+@both_ways
+def test_cross_entropy_of_logits_masked_with_minus_infinity(fused):
+    mask, targets = np.where(np.arange(65) % 2, -np.inf, 0), np.array([0, 64])
+    with switched(fused=fused):
+        check(
+            [(2, 65)],
+            lambda x: ops.cross_entropy(x + tensor(mask), tensor(targets)),
+            lambda x: F.cross_entropy(x + torch.tensor(mask), torch.tensor(targets)),
+        )
+
+
+def test_rope_refuses_heads_of_odd_size():
+    with pytest.raises(ValueError, match="even size"):
+        ops.rope(tensor(np.ones((1, 2, 3, 5))), 1, *[tensor(np.ones((2, 2)))] * 2)
+
+
+def test_the_reduce_primitive_takes_negative_axes_and_names_its_kinds():
+    x = tensor([[1.0, 2, 3], [4, 5, 6]]).data
+    assert xtrain.Tensor(xtrain.backend.reduce("sum", x, (-1,))).numpy().tolist() == [6, 15]
+    with pytest.raises(ValueError, match="squares"):
+        xtrain.backend.reduce("min", x, (0,))
+
+
+def test_a_formula_reads_its_inputs_before_it_writes_any():
+    a, b = tensor([1.0]), tensor([2.0])
+    xtrain.backend.elementwise(lambda a, b: (b, a), a.data, b.data, out=(a.data, b.data))
+    assert (a.item(), b.item()) == (2, 1)
+
+
+def test_cross_entropy_takes_a_number_as_its_count():
+    loss = ops.cross_entropy(tensor(np.zeros((2, 65))), tensor([0, 1]), count=4)
+    assert loss.item() == pytest.approx(np.log(65) / 2, rel=1e-5)

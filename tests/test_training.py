@@ -9,6 +9,7 @@ from experiments import peer
 from tests.helpers import assert_close, assert_same_bits, toy_config, toy_corpus
 from xtrain import backend, optim
 from xtrain.config import OptimConfig
+from xtrain.models import build_model
 from xtrain.trainer import Trainer
 
 MODELS = {
@@ -248,3 +249,71 @@ def test_after_a_gradient_that_is_not_finite_nothing_moves_again(device):
         if value != 1 or backend.to_numpy(optimizer.failed_at):
             assert_same_bits(before, layer.state_dict() | optimizer.state_dict())
     assert backend.to_numpy(optimizer.failed_at) == 2
+
+
+def test_a_model_of_your_own_may_need_its_logits_in_backward():
+    class Tempered(xtrain.nn.Module):
+        def __init__(self, config):
+            self.table, self.heat = xtrain.nn.Embedding(65, 65, 1.0), xtrain.nn.Parameter(2)
+
+        def forward(self, ids):
+            return self.table(ids) / self.heat  # a quotient keeps its result
+
+    trainer = Trainer(toy_config("cpu"), corpus=toy_corpus(), model=Tempered)
+    table, heat = (torch.tensor(p.numpy(), requires_grad=True) for p in trainer.model.parameters())
+    batch = trainer.corpus.train.batch(trainer.config.train.seed, 0, 4, 8)
+    inputs, targets = (torch.tensor(x).long().ravel() for x in batch)
+    torch.nn.functional.cross_entropy(table[inputs] / heat, targets).backward()
+    trainer.step()
+    assert trainer.model.heat.grad.item() == pytest.approx(heat.grad.item(), rel=1e-4)
+
+
+def test_a_gradient_set_by_hand_is_the_one_that_is_used():
+    layer = xtrain.nn.LayerNorm(2)
+    optimizer = optim.AdamW(layer, OptimConfig(lr=0.5))
+    layer.weight.sum().backward()
+    layer.weight.grad *= -1
+    layer.bias.grad = xtrain.tensor([1.0, -1])
+    optimizer.step()
+    assert_close([p.numpy() for p in layer.parameters()], [[1.5, 1.5], [-0.5, 0.5]], 1e-5)
+
+
+@pytest.mark.parametrize(
+    "change, message",
+    [
+        (optim.AdamW, "another optimizer"),
+        (lambda layer: setattr(layer.weight, "data", layer.weight.data * 2), "assign"),
+        (lambda layer: setattr(layer.weight, "requires_grad", False), "frozen"),
+    ],
+)
+def test_an_optimizer_says_when_it_has_lost_a_parameter(change, message):
+    optimizer = optim.AdamW(layer := xtrain.nn.Linear(2, 2))
+    change(layer)
+    with pytest.raises(xtrain.XtrainError, match=message):
+        optimizer.step()
+
+
+def test_an_optimizer_says_what_it_takes():
+    with pytest.raises(TypeError, match="the model"):
+        optim.AdamW(xtrain.nn.Linear(2, 2).parameters())
+
+
+def test_frozen_parameters_stay_and_the_others_get_their_gradients():
+    def frozen(config):
+        model = build_model(config)
+        for name, parameter in model.named_parameters():
+            parameter.requires_grad = "norm" not in name and "up" not in name
+        return model
+
+    config = toy_config("cpu", model=dict(bias=True))
+    whole, part = (Trainer(config, corpus=toy_corpus(), model=m) for m in (None, frozen))
+    before = part.model.state_dict()
+    whole.step()
+    part.step()
+    for (name, p), twin in zip(
+        part.model.named_parameters(), whole.model.parameters(), strict=True
+    ):
+        if p.requires_grad:
+            assert_close(p.grad.numpy(), twin.grad.numpy(), 1e-5, name)
+        else:
+            assert p.grad is None and np.array_equal(p.numpy(), before[name])

@@ -58,7 +58,8 @@ class Op:
         """Run `forward` on the inputs' arrays. Other values, and `options`, pass as they are."""
         op = cls()
         op._edges = [x.edge if _recording and isinstance(x, Tensor) else None for x in inputs]
-        result = op.forward(*[x.data if isinstance(x, Tensor) else x for x in inputs], **options)
+        operands = [backend.on_device(x.data) if isinstance(x, Tensor) else x for x in inputs]
+        result = op.forward(*operands, **options)
         arrays = result if isinstance(result, tuple) else (result,)
         op._number, op._outputs, tracked = next(_numbers), len(arrays), any(op._edges)
         outputs = tuple(

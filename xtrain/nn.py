@@ -59,7 +59,7 @@ class Module:
         return [parameter for _, parameter in self.named_parameters()]
 
     def modules(self) -> list["Module"]:
-        return [value for _, value in _walk(self, "") if isinstance(value, Module)]
+        return list({id(x): x for _, x in _walk(self, "") if isinstance(x, Module)}.values())
 
     def train(self, mode: bool = True) -> Self:
         for module in self.modules():

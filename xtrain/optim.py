@@ -14,6 +14,7 @@ import numpy as np
 from xtrain import backend
 from xtrain.backend.types import Array, Destination, bfloat16
 from xtrain.config import OptimConfig
+from xtrain.errors import XtrainError
 from xtrain.nn import Module, Parameter, check_shapes
 from xtrain.tensor import Tensor
 
@@ -40,6 +41,8 @@ class Optimizer:
     """
 
     def __init__(self, model: Module, config: OptimConfig | None = None) -> None:
+        if not isinstance(model, Module):
+            raise TypeError(f"an optimizer takes the model itself, not a {type(model).__name__}")
         self.config = config or OptimConfig()
         trained = [(name, p) for name, p in model.named_parameters() if p.requires_grad]
         self.parameters = dict(sorted(trained, key=lambda item: self.group(*item)))
@@ -51,6 +54,7 @@ class Optimizer:
         for name, p in self.parameters.items():
             p.data = backend.deposit(p.data, Destination(self.view(self.weights, name)))
             p.grad, p._grad_storage, p._bf16 = None, self.view(self.grads, name), None
+        self._homes = {name: p.data for name, p in self.parameters.items()}
         self.bf16 = None
         if backend.current().dtype == bfloat16:
             self.bf16 = backend.cast(self.weights, bfloat16)
@@ -89,9 +93,18 @@ class Optimizer:
 
     def flat_grads(self) -> Array:
         """The gradient buffer, with zeros for the parameters that backward did not reach."""
-        for parameter in self.parameters.values():
-            if parameter.grad is None:
-                parameter.grad = Tensor(backend.elementwise(lambda: 0, out=parameter._grad_storage))
+        for name, p in self.parameters.items():
+            if p.data is not self._homes[name]:
+                raise XtrainError(
+                    f"{name} has left this optimizer: another optimizer was made for it, or its "
+                    "`data` was replaced. Keep to one optimizer, and change values with `assign`"
+                )
+            if not p.requires_grad:
+                raise XtrainError(f"{name} was frozen too late: do that before making an optimizer")
+            if p.grad is None:
+                p.grad = Tensor(backend.elementwise(lambda: 0, out=p._grad_storage))
+            elif p.grad.data is not p._grad_storage:  # it was set by hand
+                p.grad = Tensor(backend.deposit(p.grad.data, Destination(p._grad_storage)))
         return self.grads
 
     def set_clock(self, steps: int, lr: float) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,6 +24,18 @@ class Edge(NamedTuple):
     output: int
     shape: Shape
     dtype: np.dtype
+
+
+def _comparison(test: np.ufunc) -> Callable[[Tensor, Any], Any]:
+    """It gives 1 where the test holds and 0 elsewhere, and has no gradient."""
+
+    def compare(self: Tensor, other: Any) -> Any:
+        if not isinstance(other, Tensor | int | float | np.number | np.ndarray):
+            return NotImplemented
+        other = other.data if isinstance(other, Tensor) else other
+        return Tensor(backend.elementwise(test, self.data, other, dtype=float32))
+
+    return compare
 
 
 class Tensor:
@@ -70,10 +83,13 @@ class Tensor:
 
     def numpy(self) -> np.ndarray:
         """A copy on the host. On a GPU this waits for all the work that has been queued."""
-        return backend.to_numpy(self.data)
+        return backend.to_numpy(backend.on_device(self.data))
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.asarray(self.numpy(), dtype)
 
     def item(self) -> float:
-        return float(self.numpy().item())
+        return self.numpy().item()
 
     def __bool__(self) -> bool:
         return bool(self.item())
@@ -82,6 +98,22 @@ class Tensor:
         on_host = isinstance(self.data, np.ndarray)
         values = self.data if on_host else f"on the GPU, shape={self.shape}"
         return f"Tensor({values}, dtype={self.dtype}{', requires_grad=True' * self.requires_grad})"
+
+    __eq__, __ne__ = _comparison(np.equal), _comparison(np.not_equal)
+    __lt__, __le__ = _comparison(np.less), _comparison(np.less_equal)
+    __gt__, __ge__ = _comparison(np.greater), _comparison(np.greater_equal)
+    __hash__ = object.__hash__
+
+    def _in_place(self, other: Any) -> Any:
+        """Nothing changes in place: Python goes on to make `x += y` mean `x = x + y`."""
+        if self.requires_grad and self._edge is None:
+            raise RuntimeError(
+                "`p -= x` would make a new tensor, and leave the trained one as it was; "
+                "change a parameter with `p.assign(p - x)`, or with an optimizer"
+            )
+        return NotImplemented
+
+    __iadd__ = __isub__ = __imul__ = __itruediv__ = _in_place
 
     # Everything below is a spelling of something in xtrain.ops.
 

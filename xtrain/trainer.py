@@ -14,7 +14,7 @@ from xtrain.backend.types import Destination, int32
 from xtrain.config import Config, ModelConfig, OptimConfig, config_to_dict
 from xtrain.data import Corpus, Tokenizer, prepare
 from xtrain.errors import XtrainError
-from xtrain.models import build_model
+from xtrain.models import GPT2, Llama, build_model
 from xtrain.models.experts import Experts
 from xtrain.scoring import Scorer
 from xtrain.tensor import Tensor
@@ -123,7 +123,7 @@ class Trainer:
                     targets,
                     Tensor(self._count),
                     self.corpus.tokenizer.vocab_size,
-                    overwrite=True,
+                    overwrite=type(self.model) in (GPT2, Llama),  # others may need their logits
                 )
             backend.deposit(loss.data, Destination(self._loss, add=piece.start > 0))
             for module in self.model.modules():

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from numpy.lib.array_utils import normalize_axis_tuple
 
 from xtrain.backend.settings import Settings, choose, current, use
 from xtrain.backend.types import Array, Destination, Mask, Shape, bfloat16, float32, float64
@@ -36,6 +37,12 @@ def __getattr__(name: str) -> Any:
     return getattr(_device(), name)
 
 
+def on_device(x: Array) -> Array:
+    if isinstance(x, np.ndarray) and current().device != "cpu":
+        raise TypeError("this tensor is on the CPU; call `xtrain.use` before making it")
+    return x
+
+
 def elementwise(
     formula: Callable[..., Any],
     *args: Any,
@@ -59,6 +66,7 @@ def elementwise(
 
 def _result_type(arrays: list[Array]) -> np.dtype:
     """The widest float type; as in PyTorch, a scalar does not widen an array."""
+    arrays = [x for x in arrays if not isinstance(x, np.generic)] or arrays  # mere numbers
     dtypes = {x.dtype for x in arrays if x.shape} or {x.dtype for x in arrays}
     return next((dtype for dtype in (float64, float32, bfloat16) if dtype in dtypes), float32)
 
@@ -75,6 +83,12 @@ def deposit(x: Array, into: Destination) -> Array:
     if into.add:
         return elementwise(np.add, into.array, x, out=into.array)
     return elementwise(lambda x: x, x, out=into.array)
+
+
+def reduce(kind: str, x: Array, axes: Any, into: Destination | None = None) -> Array:  # type: ignore[no-redef]
+    if kind not in ("sum", "max", "squares"):
+        raise ValueError(f'a reduction is "sum", "max" or "squares", not {kind!r}')
+    return _device().reduce(kind, x, normalize_axis_tuple(axes, x.ndim), into)
 
 
 def matmul(

@@ -9,7 +9,7 @@ from xtrain import backend
 from xtrain.autograd import Op
 from xtrain.backend import formulas
 from xtrain.backend.types import Array, Mask
-from xtrain.ops.arithmetic import logistic, sigmoid
+from xtrain.ops.arithmetic import as_float, logistic, sigmoid
 from xtrain.ops.views import split
 from xtrain.randomness import next_mask
 from xtrain.tensor import Tensor
@@ -64,7 +64,7 @@ class SwiGlu(Op):
 
 class Softmax(Op):
     def forward(self, x: Array, scale: float, causal: bool) -> Array:
-        self.y, self.scale = backend.softmax(x, scale, causal), scale
+        self.y, self.scale = backend.softmax(as_float(x), scale, causal), scale
         return self.y
 
     def backward(self, grad: Array) -> Array:
@@ -74,7 +74,7 @@ class Softmax(Op):
 class Dropout(Op):
     def forward(self, x: Array, mask: Mask) -> Array:
         self.mask = mask
-        return backend.dropout(x, mask)
+        return backend.dropout(as_float(x), mask)
 
     def backward(self, grad: Array) -> Array:
         return backend.dropout(grad, self.mask)

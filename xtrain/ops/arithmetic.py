@@ -7,10 +7,15 @@ import numpy as np
 
 from xtrain import backend
 from xtrain.autograd import Op
-from xtrain.backend.types import Array
+from xtrain.backend.types import Array, float32, int32
 from xtrain.tensor import Tensor
 
 Operand = Tensor | float
+
+
+def as_float(x: Array) -> Array:
+    """For the primitives whose result has the type of their input."""
+    return backend.cast(x, float32) if x.dtype == int32 else x
 
 
 class Add(Op):

@@ -94,6 +94,8 @@ class Rope(Op):
 def rope(qkv: Tensor, heads: int, cos: Tensor, sin: Tensor) -> Tensor:
     """Turn elements i and i + size / 2 of each query and key by the angles (T, size / 2)."""
     kv_heads, half = (qkv.shape[2] - heads) // 2, qkv.shape[3] // 2
+    if qkv.shape[3] % 2:
+        raise ValueError(f"rotary positions need heads of an even size, not {qkv.shape[3]}")
     if backend.current().fused:
         return Rope.apply(qkv, cos, sin, heads + kv_heads)
     qk, v = split(qkv, [heads + kv_heads, kv_heads], 2)

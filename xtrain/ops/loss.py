@@ -5,7 +5,7 @@ import numpy as np
 from xtrain import backend
 from xtrain.autograd import Op
 from xtrain.backend.types import Array, accumulator, int32
-from xtrain.ops.arithmetic import exp, log
+from xtrain.ops.arithmetic import exp, log, where
 from xtrain.tensor import Tensor
 
 
@@ -30,7 +30,7 @@ class CrossEntropy(Op):
 def cross_entropy(
     logits: Tensor,
     targets: Tensor,
-    count: Tensor | None = None,
+    count: Tensor | float | None = None,
     vocab: int = 0,
     overwrite: bool = False,
 ) -> Tensor:
@@ -38,6 +38,7 @@ def cross_entropy(
     not -1; those are ignored. Columns from `vocab` on only pad, and have no probability.
 
     With `overwrite`, the gradient may take the logits' place, which saves the largest array of all.
+    No other op may then need the logits for its backward.
     """
     if logits.shape[:-1] != targets.shape or targets.dtype != int32 or vocab > logits.shape[-1]:
         raise ValueError(
@@ -49,11 +50,14 @@ def cross_entropy(
     if count is None:
         valid = backend.reduce("sum", backend.elementwise(lambda t: t >= 0, targets.data), (0,))
         count = Tensor(backend.elementwise(lambda n: np.maximum(n, 1), valid, dtype=wide))
+    elif not isinstance(count, Tensor):
+        count = Tensor(backend.full((), count, wide))
     if backend.current().fused:
         return CrossEntropy.apply(logits, targets, count, vocab, overwrite)
 
     x = logits[:, :vocab].to(wide)  # (N, V)
     x = x - x.detach().amax(-1, keepdim=True)  # changes no probability, and keeps exp finite
     one_hot = Tensor(backend.elementwise(np.equal, targets.data[:, None], backend.arange(vocab)))
-    losses = log(exp(x).sum(-1)) * one_hot.sum(-1) - (x * one_hot).sum(-1)  # (N,); 0 if ignored
+    chosen = where(one_hot, x, 0).sum(-1)  # not x * one_hot: a masked logit is -inf
+    losses = log(exp(x).sum(-1)) * one_hot.sum(-1) - chosen  # (N,); 0 if ignored
     return losses.sum() / count

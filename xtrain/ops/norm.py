@@ -6,6 +6,7 @@ from xtrain import backend
 from xtrain.autograd import Op
 from xtrain.backend.types import Array, Destination, Mask, bfloat16
 from xtrain.ops.activations import dropout, mask_for
+from xtrain.ops.arithmetic import as_float
 from xtrain.tensor import Tensor
 
 
@@ -27,6 +28,7 @@ class AddNorm(Op):
         ]:
             if array is not None and array.shape != shape:
                 raise ValueError(f"the norm's {name} has shape {array.shape}, not {shape}")
+        x = as_float(x)
         # A matrix product comes next, so the result is written in the type that it wants.
         dtype = bfloat16 if backend.current().dtype == bfloat16 else x.dtype
         total, y, self.notes = backend.norm(x, branch, mask, weight, bias, eps, centre, dtype)

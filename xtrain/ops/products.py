@@ -1,7 +1,7 @@
 """Matrix products. For y = a @ b, the gradients are dy @ b.T and a.T @ dy: two more products.
 
-Under bf16 precision the operands are rounded first. The gradient of a float32 input, such as a
-master weight, still comes out of the product in float32.
+Under bf16 precision the operands are rounded first. In a linear layer the gradient of a float32
+input, such as a master weight, still comes out of the product in float32.
 """
 
 import itertools

@@ -34,9 +34,10 @@ def apply_formula(
         return
     for inputs, outputs in _blocks(args, outs):
         results = formula(*map(widen, inputs))
-        for out, result in zip(
-            outputs, results if isinstance(results, tuple) else [results], strict=True
-        ):
+        results = results if isinstance(results, tuple) else (results,)
+        # An input that is handed straight back may be overwritten before its turn comes.
+        later = [np.array(y) if any(y is x for x in inputs) else y for y in results[1:]]
+        for out, result in zip(outputs, [results[0], *later], strict=True):
             out[...] = result
 
 

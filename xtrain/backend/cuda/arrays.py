@@ -97,6 +97,10 @@ class DeviceArray(View):
         apply_formula(lambda x: x, [source], [target], None)
         return result
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """`copy.deepcopy` must copy the values, and not the address."""
+        return array, (to_numpy(self),)
+
     def __array__(self, *args: Any, **options: Any) -> np.ndarray:
         raise TypeError("this array is on the GPU; use the backend that made it, or to_numpy")
 

@@ -45,6 +45,8 @@ class Replay:
         try:
             self.graph = driver.Graph(self.function)
             self.scratch: set[int] = pool.taken - pool.live
+            # What the step kept, say on a module, is written by every replay, so it must not move.
+            self.kept = list(memory.Block.captured)
             self.generation: int = pool.generation
         except CaptureError as error:
             if self.required:
@@ -53,6 +55,7 @@ class Replay:
             warnings.warn(f"running without graph replay: {error}", stacklevel=1)
         finally:
             pool.taken = None
+            memory.Block.captured.clear()
 
 
 def replayable(function: Callable[[], None]) -> Callable[[], None]:

@@ -8,6 +8,7 @@ stream, so whatever writes it next comes after them.
 
 import collections
 import ctypes
+import weakref
 
 import numpy as np
 
@@ -68,10 +69,13 @@ class Block:
     """One allocation. Every view of it holds this object, and the last to go returns it."""
 
     address = 0
+    captured: "weakref.WeakSet[Block]" = weakref.WeakSet()  # those made during a capture
 
     def __init__(self, nbytes: int) -> None:
         self.pool, self.size = pool, max(1, -(-nbytes // 512)) * 512
         self.address = pool.take(self.size)
+        if pool.taken is not None:
+            Block.captured.add(self)
 
     def __del__(self) -> None:
         if self.address:
