@@ -6,6 +6,7 @@ python data/parquet_to_jsonl.py OUTPUT_FOLDER FILE.parquet ...
 
 import argparse
 import json
+import sys
 from pathlib import Path
 
 import pyarrow.parquet
@@ -14,7 +15,11 @@ from xtrain.files import replace_atomically
 
 
 def convert(source: Path, target: Path, column: str) -> None:
-    batches = pyarrow.parquet.ParquetFile(source).iter_batches(1000, columns=[column])
+    table = pyarrow.parquet.ParquetFile(source)
+    if column not in (names := table.schema_arrow.names):
+        raise ValueError(f"it has no column {column!r}, only {names}. Set --column")
+    batches = table.iter_batches(1000, columns=[column])
+    target.parent.mkdir(parents=True, exist_ok=True)
     with replace_atomically(target) as temporary, temporary.open("w", encoding="utf-8") as file:
         for batch in batches:
             for text in filter(None, batch.column(0).to_pylist()):
@@ -30,10 +35,10 @@ def main() -> None:
     if len({source.stem for source in args.files}) < len(args.files):
         parser.error("two files have the same name: convert them into different folders")
     for source in args.files:
-        if args.column not in (names := pyarrow.parquet.read_schema(source).names):
-            parser.error(f"{source} has no column {args.column!r}, only {names}: set --column")
-        args.folder.mkdir(parents=True, exist_ok=True)
-        convert(source, args.folder / f"{source.stem}.jsonl", args.column)
+        try:
+            convert(source, args.folder / f"{source.stem}.jsonl", args.column)
+        except (OSError, ValueError, pyarrow.ArrowException) as error:
+            sys.exit(f"cannot convert {source}: {error}")
         print(args.folder / f"{source.stem}.jsonl")
 
 
