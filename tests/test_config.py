@@ -129,7 +129,7 @@ def test_bad_files(text, encoding, message, saved):
 
 
 def test_presets_and_override_order(tmp_path, monkeypatch):
-    monkeypatch.setattr("xtrain.config._PRESETS", tmp_path)
+    monkeypatch.setattr("xtrain.config._PRESETS", {"small": tmp_path / "small.toml"})
     (tmp_path / "small.toml").write_text("[model]\nlayers = 2\nwidth = 64")
     config = load_config("small", ["model.heads=3", "--model.width=33"])
     assert config.model == ModelConfig(layers=2, heads=3, width=33)

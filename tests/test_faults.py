@@ -213,6 +213,7 @@ def test_a_signal_saves_at_a_step_boundary(name, on_each):
         result = runs.finished(first)
     step = checkpoint.load(LAST).step
     assert result.returncode == 0 and "Traceback" not in result.stderr
+    assert ("Stopping after this step" in result.stderr) == (name == "SIGINT")
     assert f"Stopped and saved at step {step:,}." in result.stdout
     assert lines("run")[-1]["step"] == step
     main([*shlex.split(result.stdout.splitlines()[-1])[3:], f"train.steps={step + 3}"])

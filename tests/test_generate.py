@@ -212,7 +212,7 @@ def test_a_prompt_longer_than_the_context_is_continued_from_its_end(command):
         (["--tokens", "-1"], "tokens is -1"),
         (["--seed", "-1"], "seed is -1"),
         (["--stop", ""], "stop string"),
-        (["once upon"], "'once upon': expected an option"),
+        (["once upon"], "'once upon': expected an option.*--prompt"),
     ],
 )
 def test_bad_options_are_named_before_anything_is_written(command, capsys, argv, message):

@@ -538,13 +538,19 @@ def test_evaluate_reads_text_as_it_was_saved(fresh, tmp_path, capsys):
     assert scores(capsys, folder, path) == clean
     path.write_bytes(TEXT.encode("utf-16"))
     assert scores(capsys, folder, path, "--encoding", "utf-16") == clean
+    (lines := tmp_path / "a.jsonl").write_text(json.dumps({"story": TEXT}))
+    assert scores(capsys, folder, lines, "--text-field", "story") == clean
     (tmp_path / "one.txt").write_text("a")
+    (tmp_path / "val.bin").write_bytes(b"a\0b\0")
     for argv, message in [
         ([path], "a.txt is not utf-8.*--encoding"),
         ([path, "--encoding", "klingon"], "--encoding = 'klingon'"),
         ([path, "--context", "81"], "--context is 81"),
         ([tmp_path / "one.txt"], "at least 2 tokens"),
         ([tmp_path / "none.txt"], "found no file"),
+        ([lines], "has no 'text'.*--text-field"),
+        ([path, lines], "a.jsonl.*quote a glob"),
+        ([tmp_path / "val.bin"], "val.bin is a token shard"),
     ]:
         with pytest.raises(SystemExit, match=message):
             scores(capsys, folder, *argv)

@@ -17,7 +17,9 @@ from tests.runs import TEXT, bits, contents, lines, refusal, succeeds
 from xtrain import checkpoint, load_config, nn, optim
 from xtrain.config import config_to_toml
 from xtrain.data import prepare
+from xtrain.report import describe
 from xtrain.train import main, train
+from xtrain.trainer import Trainer
 
 on_cpu, on_each, no_plot = runs.on_cpu, runs.on_each, runs.no_plot
 pytestmark = pytest.mark.usefixtures("no_plot")
@@ -65,6 +67,33 @@ def test_the_presets_are_those_that_a_misspelling_lists(on_cpu):
     assert refusal("runs/gone").endswith(f"expected one of {names}")
     assert refusal("quickstrat").endswith("did you mean quickstart?")
     assert len({config_to_toml(load_config(name)) for name in names.split(", ")}) == 5
+
+
+def test_what_is_named_in_place_of_a_config_gets_its_own_advice(on_cpu):
+    for name in ("notes", "model", "runs", "quickstart"):
+        Path(name).mkdir()
+    Path("model/config.json").write_text("{}")
+    assert "add data.path=notes" in refusal("notes")
+    assert "add model.init=model" in refusal("model")
+    assert "goes in data.path" in refusal("text.txt")
+    assert "expected a config before data.path=notes" in refusal("data.path=notes")
+    assert "no config file or run folder" in refusal("runs/mistyped")
+    assert "no config file or run folder" in refusal("mistyped.toml")
+    assert "train.steps = '0'" in refusal("quickstart", "train.steps=0")  # the preset still wins
+
+
+def test_sizes_that_the_starting_weights_overrule_are_named(on_cpu, capsys):
+    train("tiny.toml", "run.dir=first", "train.steps=1")
+    train("tiny.toml", "run.dir=second", "train.steps=1", "model.init=first", "model.layers=3")
+    assert capsys.readouterr().out.count("brings its own: model.layers\n") == 1
+
+
+def test_a_step_too_large_for_a_cpu_is_pointed_out(on_cpu):
+    trainer = Trainer(load_config("tiny.toml"))
+    assert "TFLOP" not in "".join(describe(trainer))
+    trainer.config.train.batch = 1 << 20
+    trainer.config.model.context = 32
+    assert "slow on a CPU" in "".join(describe(trainer))
 
 
 def test_runs_that_start_together_get_their_own_folders(on_cpu, monkeypatch):

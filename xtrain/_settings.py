@@ -133,4 +133,5 @@ def read_toml(path: Path) -> dict[str, Any]:
         lines[number] = f"{bare[1]} '{bare[2].strip()}'"
     line = text.split("\n")[number]
     hint = ". Put a path with backslashes in 'single quotes'" if "\\" in line else ""
+    hint = hint if ".toml" in path.suffixes else hint + ". Text to train on goes in data.path"
     raise XtrainError(f"{path} is not valid TOML: {problem}: {show(line)}{hint}")

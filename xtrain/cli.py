@@ -43,13 +43,21 @@ def command(function: Main) -> Callable[..., None]:
 
 
 def add_compute_keys(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("compute", nargs="*", metavar="compute.key=value", default=[])
+    parser.add_argument(
+        "compute",
+        nargs="*",
+        metavar="compute.key=value",
+        default=[],
+        help="e.g. compute.device=cpu",
+    )
 
 
-def use_compute_keys(overrides: Sequence[str]) -> None:
+def use_compute_keys(overrides: Sequence[str], advice: str) -> None:
+    """`advice` is for a stray word, which is most often a value that the shell has split."""
     for override in overrides:
         if not override.startswith("compute."):
-            raise XtrainError(f"{override!r}: expected an option, or compute.key=value")
+            more = "" if "=" in override else f". {advice}"
+            raise XtrainError(f"{override!r}: expected an option, or compute.key=value{more}")
     backend.use(**config_to_dict(apply_overrides(Config(), overrides))["compute"])
 
 

@@ -30,7 +30,7 @@ __all__ = [
 ]
 
 MAX_VOCABULARY = 1 << 20
-_PRESETS = Path(__file__).parent / "presets"
+_PRESETS = {path.stem: path for path in sorted(Path(__file__).parent.glob("presets/*.toml"))}
 
 _Auto = Literal["auto"]
 _Size = Annotated[int, Meta(ge=1, le=1 << 20)]
@@ -187,10 +187,9 @@ def load_config(source: str | Path, overrides: Sequence[str] = ()) -> Config:
     """Read a TOML file or a preset, with `section.key=value` overrides on top."""
     path = Path(os.path.expanduser(source))
     if os.path.isdir(path) or not os.path.exists(path):
-        presets = {preset.stem: preset for preset in sorted(_PRESETS.glob("*.toml"))}
-        if str(source) not in presets:
-            raise unknown("config file or preset", str(source), presets)
-        path = presets[str(source)]
+        if str(source) not in _PRESETS:
+            raise unknown("config file or preset", str(source), _PRESETS)
+        path = _PRESETS[str(source)]
     return _build(_flatten(read_toml(path)) | _parse_overrides(overrides))
 
 

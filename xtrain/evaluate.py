@@ -33,13 +33,16 @@ def evaluate(
     *,
     encoding: str = "utf-8",
     context: int = 0,
+    text_field: str = "text",
 ) -> dict[str, float]:
     """Predict every token but each document's first, once, in consecutive windows of `context`."""
     longest = model.config.longest
     if not 0 <= context <= longest:
         raise XtrainError(f"--context is {context}: expected at most the model's {longest}")
     context = context or longest
-    text = Text(find_files(str(path), "TEXT"), DataConfig(encoding=encoding).encoding, "text")
+    text = Text(find_files(str(path), "TEXT"), DataConfig(encoding=encoding).encoding, text_field)
+    if shard := next((file for file in text.files if file.suffix == ".bin"), None):
+        raise XtrainError(f"{shard} is a token shard: expected text or JSON Lines")
 
     @functools.cache
     def scorer(rows: int, length: int) -> Scorer:
@@ -107,19 +110,22 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("text", metavar="TEXT", help="a text or JSON Lines file, folder or glob")
     parser.add_argument("--json", action="store_true", help="write one JSON object")
     parser.add_argument("--encoding", default="utf-8", metavar="NAME", help="of TEXT (utf-8)")
+    parser.add_argument("--text-field", default="text", metavar="NAME", help="of JSON Lines (text)")
     parser.add_argument(
         "--context", type=int, default=0, metavar="N", help="tokens in a window (the model's most)"
     )
     cli.add_compute_keys(parser)
     args = parser.parse_intermixed_args(argv)
-    cli.use_compute_keys(args.compute)
+    cli.use_compute_keys(args.compute, "For several files, name their folder or quote a glob")
 
     find_files(args.text, "TEXT")  # a slip here should not have to wait for the model
     model, tokenizer = load_model(args.model)
+    options = {name: getattr(args, name) for name in ("encoding", "context", "text_field")}
     try:
-        result = evaluate(model, tokenizer, args.text, encoding=args.encoding, context=args.context)
-    except XtrainError as error:
-        raise XtrainError(str(error).replace("data.encoding", "--encoding")) from None
+        result = evaluate(model, tokenizer, args.text, **options)
+    except XtrainError as error:  # the reader speaks of config keys, which are options here
+        message = str(error).replace("data.encoding", "--encoding")
+        raise XtrainError(message.replace("data.text_field", "--text-field")) from None
     lines = (f"{name:<15}{round(value, 4)}" for name, value in result.items())
     print(json.dumps(result) if args.json else "\n".join(lines))
 

@@ -63,6 +63,10 @@ def describe(trainer: Trainer) -> list[str]:
     notes = list(settings.notes)
     if settings.device == "cpu" and world.local_size > 1 and "OMP_NUM_THREADS" not in os.environ:
         notes.append("each rank uses every core, which is slow: set OMP_NUM_THREADS to its share")
+    # A token takes about six operations for each weight: two forward, and four backward.
+    work = 6 * parameters * config.train.batch * model.context / 1e12
+    if settings.device == "cpu" and work > 0.5 and not model.experts:
+        notes.append(f"a step is about {work:.1f} TFLOP, which is slow on a CPU: this wants a GPU")
     if max(config.optim.decay_steps, config.optim.warmup) <= trainer.steps < config.train.steps:
         notes.append(f"the rate stays at {config.optim.final_lr:g}: optim.decay_steps is reached")
     return lines + [f"note     {note}" for note in notes]

@@ -13,7 +13,9 @@ import msgspec
 
 from xtrain import backend, checkpoint, folder, parallel, resume
 from xtrain.config import (
+    _PRESETS,
     Config,
+    ModelConfig,
     RunConfig,
     _parse_overrides,
     apply_overrides,
@@ -81,8 +83,10 @@ class Run(contextlib.ExitStack):
         if not config.model.init:
             return self._build(config)
         start = self.world.in_turn(lambda: read_model(config.model.init))
-        config = msgspec.structs.replace(config, model=start.config_for_tuning(config.model))
-        self._build(config, tokenizer=start.tokenizer)
+        model = start.config_for_tuning(config.model)
+        if keys := _overruled(config.model, model):
+            self.notes.append(f"not used, since model.init brings its own: {', '.join(keys)}")
+        self._build(msgspec.structs.replace(config, model=model), tokenizer=start.tokenizer)
         with backend.use(self.trainer.settings):
             self.trainer.model.load_state_dict(start.weights)
 
@@ -214,3 +218,24 @@ def _refuse_near_miss(path: Path) -> None:
         )
     if os.path.isfile(path / CONFIG):
         raise XtrainError(f"{path} holds no run to continue. To start one, name {path / CONFIG}")
+    if str(path) in _PRESETS:
+        return
+    if os.path.isdir(path):
+        is_model = os.path.exists(path / "config.json")
+        use, key = ("tune it", "model.init") if is_model else ("train on its text", "data.path")
+        raise XtrainError(
+            f"{path} holds no run to continue. To {use}, name a config and add {key}={path}"
+        )
+    if os.path.exists(path):
+        return
+    if "=" in str(path):
+        raise XtrainError(f"expected a config before {path}: a TOML file, or a preset's name")
+    if path.suffix == ".toml" or os.path.isdir(os.path.dirname(path)):
+        raise XtrainError(f"there is no config file or run folder {path} (from {os.getcwd()})")
+
+
+def _overruled(asked: ModelConfig, used: ModelConfig) -> list[str]:
+    """The keys that were set, and that the weights of `model.init` decide otherwise."""
+    keys = ModelConfig.__struct_fields__
+    values = zip(keys, *map(msgspec.structs.astuple, (asked, used, ModelConfig())), strict=True)
+    return [f"model.{key}" for key, value, *others in values if value not in others]

@@ -15,7 +15,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument(
         "model", metavar="MODEL", help="a run folder, a Hugging Face folder or a hub name"
     )
-    parser.add_argument("--prompt", default="", metavar="TEXT")
+    parser.add_argument("--prompt", default="", metavar="TEXT", help="what to continue")
     parser.add_argument(
         "--tokens", type=int, default=200, metavar="N", help="at most this many (200)"
     )
@@ -30,7 +30,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         type=float,
         default=1.0,
         metavar="P",
-        help="or from the likeliest that add up to P",
+        help="and from the likeliest that add up to P",
     )
     parser.add_argument(
         "--stop",
@@ -42,7 +42,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--seed", type=int, metavar="N", help="without it, each sample differs")
     cli.add_compute_keys(parser)
     options = vars(parser.parse_intermixed_args(argv))
-    cli.use_compute_keys(options.pop("compute"))
+    cli.use_compute_keys(options.pop("compute"), 'Give a prompt as --prompt "two words"')
 
     model, tokenizer = load_model(options.pop("model"))
     pieces = generate(model, tokenizer, **options)

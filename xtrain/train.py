@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import os
 import signal
 import sys
 import threading
@@ -10,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from xtrain import cli, parallel
-from xtrain.config import Config
+from xtrain.config import _PRESETS, Config
 from xtrain.errors import XtrainError
 from xtrain.report import Report, describe, say
 from xtrain.run import Run
@@ -81,6 +82,9 @@ def _stop_requests() -> Iterator[threading.Event]:
     def request(number: int, frame: Any) -> None:
         if not stop.is_set():
             stop.set()
+            if number == signal.SIGINT and parallel.world().size == 1:  # a step can take minutes
+                with contextlib.suppress(OSError):  # `print` may be what was interrupted
+                    os.write(2, b"\nStopping after this step. Ctrl-C again quits without saving.\n")
         elif number == signal.SIGINT:
             raise KeyboardInterrupt
 
@@ -95,11 +99,18 @@ def _stop_requests() -> Iterator[threading.Event]:
 
 @cli.command
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser("xtrain train", description=__doc__)
+    presets = f"The presets are {', '.join(_PRESETS)}."
+    parser = argparse.ArgumentParser("xtrain train", description=__doc__, epilog=presets)
     parser.add_argument(
         "source", metavar="CONFIG", help="a TOML file, a preset's name, or a run folder to continue"
     )
-    parser.add_argument("overrides", nargs="*", metavar="section.key=value", default=[])
+    parser.add_argument(
+        "overrides",
+        nargs="*",
+        metavar="section.key=value",
+        default=[],
+        help="such as data.path=notes train.steps=500. A run's config.toml has every key",
+    )
     args, dashed = parser.parse_known_args(argv)  # --optim.lr=1e-3 is an ordinary spelling too
     try:
         train(args.source, *args.overrides, *dashed)
