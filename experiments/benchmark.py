@@ -15,11 +15,14 @@ import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from unittest import mock
 
 import numpy as np
+from filelock import FileLock
 
+from xtrain import backend
 from xtrain.backend import probe
 from xtrain.config import Config, ModelConfig, load_config
 from xtrain.data import Corpus, Split, Tokenizer, prepare
@@ -37,7 +40,7 @@ TORCH = ["torch eager", "torch compile", "torch reduce-overhead"]
 CONTESTANTS = {
     "gpt2": ["xtrain flash", "xtrain cudnn", *TORCH],
     "shakespeare": ["xtrain flash", "xtrain unfused", *TORCH],
-    "smollm2": ["xtrain flash", "torch eager", "torch compile"],
+    "smollm2": ["xtrain flash", "torch compile"],
     "cpu": ["xtrain batched", "torch eager"],
     "decode": ["xtrain cached", "torch generate"],
 }
@@ -59,18 +62,28 @@ def random_corpus(vocab: int) -> Corpus:
     return Corpus(tokenizer, Split(ids), None, "random", Path())
 
 
+def turn() -> contextlib.AbstractContextManager:
+    """With --together, contestants get ready side by side, and are timed one at a time."""
+    lock = os.environ.get("XTRAIN_BENCHMARK_LOCK")
+    return FileLock(lock) if lock else contextlib.nullcontext()
+
+
 def train_xtrain(work: str, variant: str) -> dict:
     """The real loop, read from its own metrics."""
+    from xtrain.run import Run
     from xtrain.train import train
 
     switches = [f"compute.attention={variant}"]
     if variant == "unfused":
         switches = ["compute.attention=batched", "compute.fused=false"]
-    began = time.time()
     corpus = random_corpus(WORK[work][2])
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(sys.stderr):
         config = config_for(work, *switches, f"run.dir={folder}")
-        train(config, corpus=corpus)
+        with backend.use(device=config.compute.device):
+            backend.one()  # starts the device, as PyTorch has by its turn
+        began = time.time()
+        with turn(), mock.patch.object(Run, "save"):  # it comes after the last window anyway
+            train(config, corpus=corpus)
         lines = list(map(json.loads, Path(folder, "metrics.jsonl").read_text().splitlines()))
     tokens = config.train.batch * config.model.context
     result = {"seconds": [tokens / line["tokens_per_s"] for line in lines], "tokens": tokens}
@@ -94,15 +107,18 @@ def train_torch(work: str, mode: str) -> dict:
     train, context = config.train, config.model.context
     batches = torch.randint(vocab, (16, 2, train.batch, context), device=device)
     trainer = peer.Trainer(config, device, mode)
+    result = {"seconds": [], "tokens": train.batch * context}
     trainer.step(*batches[0]).item()
-    result = {"first_step_at": time.time(), "seconds": [], "tokens": train.batch * context}
-    for _ in range(WINDOWS):
-        began = time.perf_counter()
-        for step in range(train.log_every):
-            loss = trainer.step(*batches[step % len(batches)])
-        loss.item()
-        result["seconds"].append((time.perf_counter() - began) / train.log_every)
-    return result | ({"peak_bytes": torch.cuda.max_memory_reserved()} if device == "cuda" else {})
+    result["first_step_at"] = time.time()
+    torch.cuda.empty_cache()  # for the others, while this one waits
+    with turn():
+        for _ in range(WINDOWS):
+            began = time.perf_counter()
+            for step in range(train.log_every):
+                loss = trainer.step(*batches[step % len(batches)])
+            loss.item()
+            result["seconds"].append((time.perf_counter() - began) / train.log_every)
+    return result | ({"peak_bytes": torch.cuda.max_memory_allocated()} if device == "cuda" else {})
 
 
 def our_decoder(config: ModelConfig):
@@ -144,9 +160,10 @@ def decode(library: str) -> dict:
     """Greedy tokens after a prompt of 32, from a SmolLM2-135M-shaped model in bf16, batch 1."""
     produce = (our_decoder if library == "xtrain" else their_decoder)(config_for("smollm2").model)
     seconds = []
-    for _ in range(WARM_UP + 3):
-        began, made = time.perf_counter(), produce(list(range(1, 33)), 128)
-        seconds.append((time.perf_counter() - began) / len(made))
+    with turn():
+        for _ in range(WARM_UP + 3):
+            began, made = time.perf_counter(), produce(list(range(1, 33)), 128)
+            seconds.append((time.perf_counter() - began) / len(made))
     return {"seconds": seconds, "tokens": 1}
 
 
@@ -154,9 +171,11 @@ def in_a_fresh_process(work: str, contestant: str) -> dict:
     began = time.time()
     command = [sys.executable, "-m", "experiments.benchmark", work, "--worker", contestant]
     done = subprocess.run(command, capture_output=True, text=True)
-    if done.returncode:
-        return {"error": done.stderr.strip()[-600:]}
-    return json.loads(done.stdout.splitlines()[-1]) | {"began": began}
+    result = {"error": done.stderr.strip()[-600:]}
+    if not done.returncode:
+        result = json.loads(done.stdout.splitlines()[-1]) | {"began": began}
+    print(work, contestant, json.dumps(summarize([result])), file=sys.stderr)  # as each ends
+    return result
 
 
 def summarize(rounds: list[dict]) -> dict:
@@ -173,18 +192,26 @@ def summarize(rounds: list[dict]) -> dict:
     return row
 
 
-def race(work: str, only: str) -> list[dict]:
+def race(work: str, only: str, each=map) -> list[dict]:
     """A row for each contestant. `ratio` is of tokens per second, against PyTorch's best."""
     rounds = {name: [] for name in CONTESTANTS[work] if only in name}
     for _ in range(CPU_ROUNDS if work == "cpu" else 1):
-        for name in rounds:
-            rounds[name].append(in_a_fresh_process(work, name))
+        results = each(lambda name: in_a_fresh_process(work, name), rounds)
+        for name, result in zip(rounds, results, strict=True):
+            rounds[name].append(result)
     rows = [{"work": work, "contestant": name} | summarize(rounds[name]) for name in rounds]
     timed = [row for row in rows if "ms" in row]
     if theirs := [row["ms"] for row in timed if "torch" in row["contestant"]]:
         for row in timed:
             row["ratio"] = min(theirs) / row["ms"]
     return rows
+
+
+def race_together(works: list[str], only: str) -> list[dict]:
+    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(64) as threads:
+        os.environ["XTRAIN_BENCHMARK_LOCK"] = f"{folder}/turn"
+        races = list(threads.map(lambda work: race(work, only, threads.map), works))
+    return [row for rows in races for row in rows]
 
 
 def startup() -> list[dict]:
@@ -236,6 +263,7 @@ def main() -> None:
     )
     parser.add_argument("work", nargs="+", choices=[*CONTESTANTS, "startup"])
     parser.add_argument("--only", default="", help="only contestants whose name holds this")
+    parser.add_argument("--together", action="store_true", help="compile all at once; needs 80 GB")
     parser.add_argument("--json", type=Path)
     parser.add_argument("--worker", help=argparse.SUPPRESS)
     args = parser.parse_args()
@@ -245,9 +273,12 @@ def main() -> None:
         print(json.dumps(decode(library) if work == "decode" else step(work, variant)))
         return
 
-    rows = []
-    for work in args.work:
-        rows += startup() if work == "startup" else race(work, args.only)
+    works = [work for work in args.work if work != "startup"]
+    if args.together:
+        rows = race_together(works, args.only)
+    else:
+        rows = [row for work in works for row in race(work, args.only)]
+    rows += startup() if "startup" in args.work else []
     card = probe.ask_driver()[0]
     machine = card.name if card and args.work != ["cpu"] else f"{os.cpu_count()} CPU cores"
     print(machine, table(rows), sep="\n")
