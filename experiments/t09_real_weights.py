@@ -5,11 +5,14 @@ position. $XTRAIN_MODEL, or --model, names another Hugging Face folder or hub mo
 """
 
 import argparse
+import contextlib
+import io
 import json
 import os
 import statistics
 import tempfile
 import time
+import warnings
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -75,7 +78,12 @@ def find_model(source, folder):
     why = "this size downloads nothing"
     if source:
         try:
-            return read_model(source), source, []
+            # In a notebook the hub's progress bar would be noise, and warns that it has no widgets.
+            with (
+                warnings.catch_warnings(action="ignore"),
+                contextlib.redirect_stderr(io.StringIO()),
+            ):
+                return read_model(source), source, []
         except XtrainError:
             why = f"{source} could not be fetched (it needs a network)"
     write_stand_in(folder, SHAPES[source])
