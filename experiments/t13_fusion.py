@@ -7,6 +7,7 @@ that it moves. Fusing does the same arithmetic on fewer bytes. Only products' FL
 import dataclasses
 
 import numpy as np
+from matplotlib.ticker import LogLocator
 
 from experiments import drawing, lab
 from experiments.__main__ import main
@@ -86,7 +87,8 @@ def draw_roofline(axes, results):
         roof, np.minimum(roof * bandwidth, rate) / 1e9, color="black", label="the measured roof"
     )
     axes.set(xlabel="FLOPs per byte", ylabel="GFLOP/s", title="The roofline")
-    axes.xaxis.set_major_formatter("{x:,.0f}")
+    axes.xaxis.set_major_locator(LogLocator(subs=(1, 3)))
+    axes.xaxis.set_major_formatter("{x:,g}")
     axes.tick_params(axis="x", which="minor", labelbottom=False)
     axes.set_ylim(bottom=axes.get_ylim()[0] / 3)  # room for the legend
     axes.legend(loc="lower right")

@@ -265,6 +265,9 @@ recorded("t01")
 Both axes of the curves are **logarithmic**: equal distances stand for equal *factors*, so that a
 thousand and a billion fit on one plot. Many plots in this course are drawn so.
 
+On a CPU the addition may well beat the copy, since there the engine copies a piece at a time from
+Python. The ceiling that matters here is the GPU's.
+
 Read the curves from the left. A thousand elements are 12 kB, which our round-numbered card moves in
 four *nano*seconds, so the time is all launch. While that is so, twice the elements take the same
 time, and the curve climbs in a straight line. It levels off only when memory has become the limit.
