@@ -12,7 +12,7 @@ from experiments.drawing import COLORS, GREY
 
 INK, PAPER = "#22272e", "#f1f3f5"
 TINTS = ["#bcd6f2", "#fbd5b0", "#bde5d0", "#f3c1c7", "#d8cbee", "#b8e6ec", "#ece1a6"]
-BLUE, ORANGE, GREEN, RED, PURPLE = TINTS[:5]  # fills; COLORS are the matching lines
+BLUE, ORANGE, GREEN, RED = TINTS[:4]  # fills; COLORS are the matching lines
 
 
 class Picture(Figure):

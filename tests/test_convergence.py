@@ -3,11 +3,11 @@
 The Shakespeare tests read the corpus from the file that $XTRAIN_SHAKESPEARE names.
 """
 
-import json
 import os
 
 import pytest
 
+from tests.runs import lines
 from xtrain import load_config
 from xtrain.train import train
 from xtrain.trainer import Trainer
@@ -24,8 +24,7 @@ def shakespeare():
 
 def best(key, folder, preset, *overrides):
     train(preset, f"run.dir={folder}", "train.sample_tokens=0", *overrides)
-    lines = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
-    return min(line[key] for line in lines if key in line)
+    return min(line[key] for line in lines(folder) if key in line)
 
 
 def test_quickstart(tmp_path):

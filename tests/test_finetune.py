@@ -8,6 +8,7 @@ import pytest
 import transformers
 
 from tests.helpers import assert_close, assert_same_bits
+from tests.runs import lines
 from tests.test_hub import (
     CONTEXT,
     IDS,
@@ -76,7 +77,7 @@ def test_the_loss_is_on_the_completion_alone(real_device, tmp_path):
     tune(tmp_path / "start", data, tmp_path / "run", *keys, device=real_device)
 
     nats = [their_nats(theirs, [*(p + c).encode(), 256], 32)[len(p) - 1 :] for p, c in pairs]
-    first = json.loads((tmp_path / "run" / "metrics.jsonl").read_text().splitlines()[0])
+    first = lines(tmp_path / "run")[0]
     assert first["loss"] == pytest.approx(np.concatenate(nats).mean(), rel=1e-5)
     model, tokenizer = load_model(tmp_path / "run")
     for prompt, completion in pairs:

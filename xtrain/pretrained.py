@@ -14,6 +14,7 @@ from xtrain.backend.types import bfloat16, float32
 from xtrain.config import ModelConfig
 from xtrain.data import Tokenizer
 from xtrain.errors import XtrainError
+from xtrain.folder import BEST, LAST
 from xtrain.models import Transformer, build_model
 
 __all__ = ["load_model"]
@@ -94,7 +95,7 @@ def read_model(source: str | Path) -> Pretrained:
     if not source or not os.path.exists(path):
         path = _from_hub(source)
     if path.is_dir():
-        saves = [n for n in ("best.safetensors", "checkpoint.safetensors") if (path / n).exists()]
+        saves = [name for name in (BEST, LAST) if (path / name).exists()]
         if saves:
             path = hub.member(path, saves[0])
         elif (path / "config.json").exists():
