@@ -6,7 +6,7 @@ from typing import Any, Self
 import numpy as np
 
 from xtrain import backend, ops
-from xtrain.backend.types import Destination, float32
+from xtrain.backend.types import Destination, bfloat16, float32
 from xtrain.errors import XtrainError
 from xtrain.randomness import normal
 from xtrain.tensor import Tensor
@@ -78,6 +78,13 @@ class Module:
         check_shapes(state, parameters, "the weights")
         for name, parameter in parameters.items():
             parameter.assign(state[name])
+
+
+def keep_bf16_copies(model: Module) -> None:
+    """In bf16, round the weights once and not in every pass. An optimizer does this itself."""
+    if backend.current().dtype == bfloat16:
+        for parameter in model.parameters():
+            parameter._bf16 = backend.cast(parameter.data, bfloat16)
 
 
 def check_shapes(found: Mapping[str, Any], wanted: Mapping[str, Any], what: str) -> None:

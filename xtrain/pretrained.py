@@ -9,8 +9,8 @@ from pathlib import Path
 import numpy as np
 from msgspec.structs import replace
 
-from xtrain import backend, checkpoint, footprint, hub, nn
-from xtrain.backend.types import bfloat16, float32
+from xtrain import backend, checkpoint, footprint, hub, nn, randomness
+from xtrain.backend.types import bfloat16
 from xtrain.config import ModelConfig
 from xtrain.data import Tokenizer
 from xtrain.errors import XtrainError
@@ -64,16 +64,10 @@ class Pretrained:
     def build(self) -> Transformer:
         """The model on the current device, ready to predict."""
         self._check_size()
-        # Every weight is about to be replaced, and drawing them would take longer than the rest.
-        draw, nn.normal = nn.normal, lambda shape, std: np.zeros(shape, float32)
-        try:
+        with randomness.blank_weights():
             model = build_model(self.config).eval()
-        finally:
-            nn.normal = draw
         model.load_state_dict(self.weights)
-        if backend.current().dtype == bfloat16:
-            for parameter in model.parameters():
-                parameter._bf16 = backend.cast(parameter.data, bfloat16)
+        nn.keep_bf16_copies(model)
         return model
 
     def _check_size(self) -> None:

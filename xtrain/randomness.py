@@ -13,6 +13,7 @@ from xtrain.backend.types import Array, Mask, Shape, float32, int32
 
 _PIECE = 1 << 18
 _seeds = np.random.SeedSequence(0)
+_blank = False
 
 
 @dataclasses.dataclass
@@ -33,6 +34,8 @@ def manual_seed(seed: int) -> None:
 
 def normal(shape: Shape, std: float) -> np.ndarray:
     """Initial weights. Each piece has its own generator, so that threads can share the work."""
+    if _blank:
+        return np.zeros(shape, float32)
     values = np.empty(math.prod(shape), float32)
     pieces = [values[at : at + _PIECE] for at in range(0, len(values), _PIECE)]
 
@@ -43,6 +46,17 @@ def normal(shape: Shape, std: float) -> np.ndarray:
     with ThreadPoolExecutor() as threads:
         list(threads.map(fill, pieces, _seeds.spawn(len(pieces))))
     return values.reshape(shape)
+
+
+@contextlib.contextmanager
+def blank_weights() -> Iterator[None]:
+    """`normal` gives zeros, for weights that are about to be loaded. Drawing them is slow."""
+    global _blank
+    before, _blank = _blank, True
+    try:
+        yield
+    finally:
+        _blank = before
 
 
 def dropout_key(seed: int, step: int) -> np.ndarray:
