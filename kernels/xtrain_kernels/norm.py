@@ -76,7 +76,7 @@ def _store_row(y: Any, row: Any, width: int, values: Any) -> None:
 
 @functools.cache
 def norm(width: int, centre: bool) -> Kernel:
-    """total = x + dropout(branch), and y = normalised(total) * weight + bias. A block per row."""
+    """total = x + dropout(branch), and y = normal(total) * weight + bias. A block per row."""
     threads = threads_for(width)
 
     @kernel(threads, block_reduction_bytes(threads, 1))
@@ -88,7 +88,8 @@ def norm(width: int, centre: bool) -> Kernel:
         bias: Any,
         total: Any,
         y: Any,
-        stats: Any,
+        normal: Any,
+        scales: Any,
         eps: float,
     ) -> None:
         row = cuda.blockIdx.x
@@ -97,18 +98,18 @@ def norm(width: int, centre: bool) -> Kernel:
             value += drop(_load_row(branch, row, width), mask, row_keys(mask, row), _columns(width))
             _store_row(total, row, width, value)
 
-        mean = full(1, 0.0)
         if centre:
-            mean = across_block("sum", own("sum", value), threads) / width
-        value = _inside(value - mean, width)
+            value = _inside(value - across_block("sum", own("sum", value), threads) / width, width)
         scale = 1.0 / sqrt(across_block("sum", own("sum", value * value), threads) / width + eps)
+        value *= scale
+        _store_row(normal, row, width, value)
 
-        result = value * scale * _load_row(weight, 0, width)
+        result = value * _load_row(weight, 0, width)
         if bias is not None:
             result += _load_row(bias, 0, width)
         _store_row(y, row, width, result)
         if cuda.threadIdx.x == 0:
-            store(stats, 2 * row, pair(mean, scale))
+            store(scales, row, scale)
 
     return run
 
@@ -122,8 +123,8 @@ def norm_backward(width: int, centre: bool) -> Kernel:
     def run(
         dy: Any,
         dtotal: Any,
-        total: Any,
-        stats: Any,
+        normals: Any,
+        scales: Any,
         weight: Any,
         mask: Any,
         dx: Any,
@@ -137,13 +138,12 @@ def norm_backward(width: int, centre: bool) -> Kernel:
 
         for row in range(cuda.blockIdx.x, rows, cuda.gridDim.x):
             # Every load comes before the first barrier, so that they are all in flight together.
-            grad, value = _load_row(dy, row, width), _load_row(total, row, width)
+            grad, normal = _load_row(dy, row, width), _load_row(normals, row, width)
             result = _zeros(width)
             if dtotal is not None:
                 result = _load_row(dtotal, row, width)
-            mean, scale = load(stats, 2 * row, 1), load(stats, 2 * row + 1, 1)
+            scale = load(scales, row, 1)
 
-            normal = (value - mean) * scale
             weight_sum += grad * normal
             bias_sum += grad
             grad *= gain

@@ -11,7 +11,7 @@ from xtrain.backend.types import Array, Destination, Mask
 
 
 def _row_dots(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    return np.einsum("...i,...i->...", a, b)[..., None]
+    return np.vecdot(a, b)[..., None]
 
 
 def _row_sums(x: np.ndarray) -> np.ndarray:
@@ -101,16 +101,20 @@ def norm(
     centre: bool,
     dtype: Any,
 ) -> tuple[Array, Array, Any]:
-    """total = x + dropout(branch); its rows normalised, as `dtype`; and notes for backward."""
+    """total = x + dropout(branch); its rows normalised, as `dtype`; and notes for backward.
+
+    The notes hold the normalised rows as `dtype`, which in bf16 is half the size of `total`.
+    """
     total = widen(x) if branch is None else widen(x) + dropout(widen(branch), mask)
     width = x.shape[-1]
     normal = total - _row_sums(total) / width if centre else total
     scale = 1 / np.sqrt(_row_dots(normal, normal) / width + eps)
-    normal = normal * scale
+    normal = np.multiply(normal, scale, out=normal if centre else None)
     y = normal * weight
     if bias is not None:
         y += bias
-    return total.astype(x.dtype, copy=False), y.astype(dtype, copy=False), (normal, scale)
+    notes = normal.astype(dtype, copy=False), scale
+    return total.astype(x.dtype, copy=False), y.astype(dtype, copy=False), notes
 
 
 @np.errstate(all="ignore")
@@ -126,7 +130,7 @@ def norm_backward(
     dbias: Destination | None,
 ) -> tuple[Array, Array]:
     """The gradients of x and, if `branch_dtype` is given, of the branch."""
-    (normal, scale), grad, width = notes, widen(dy), dy.shape[-1]
+    (normal, scale), grad, width = map(widen, notes), widen(dy), dy.shape[-1]
     put(np.einsum("ij,ij->j", grad.reshape(-1, width), normal.reshape(-1, width)), dweight)
     if dbias is not None:
         put(_column_sums(grad), dbias)

@@ -69,10 +69,10 @@ def norm(
 ) -> tuple[Array, Array, Any]:
     x, (rows, width) = packed(x), _rows(x)
     total = x if branch is None else empty(x.shape, x.dtype)
-    y, stats = empty(x.shape, dtype), empty((rows, 2), float32)
+    y, normal, scales = empty(x.shape, dtype), empty(x.shape, dtype), empty((rows,), float32)
     inputs = x, packed(branch), mask, packed(weight), packed(bias)
-    run(norm_kernels.norm(width, centre), rows, *inputs, total, y, stats, float(eps))
-    return total, y, (total, stats)
+    run(norm_kernels.norm(width, centre), rows, *inputs, total, y, normal, scales, float(eps))
+    return total, y, (normal, scales)
 
 
 def norm_backward(
@@ -86,13 +86,13 @@ def norm_backward(
     dweight: Destination,
     dbias: Destination | None,
 ) -> tuple[Array, Array]:
-    (total, stats), (rows, width) = notes, _rows(dy)
+    (normal, scales), (rows, width) = notes, _rows(dy)
     kernel = norm_kernels.norm_backward(width, centre)
     blocks = min(rows, driver.multiprocessors() * kernel.resident)
-    dx = empty(dy.shape, total.dtype)
+    dx = empty(dy.shape, float32)
     dbranch = None if branch_dtype is None else empty(dy.shape, branch_dtype)
     partials = [into and empty((blocks, width), float32) for into in (dweight, dbias)]
-    inputs = packed(dy), packed(dtotal), total, stats, packed(weight), mask
+    inputs = packed(dy), packed(dtotal), normal, scales, packed(weight), mask
     run(kernel, blocks, *inputs, dx, dbranch, *partials, rows)
     for partial, into in zip(partials, (dweight, dbias), strict=True):
         if into:
