@@ -10,6 +10,7 @@ from tests.helpers import assert_close, assert_same_bits, toy_config, toy_corpus
 from xtrain import backend, optim
 from xtrain.config import OptimConfig
 from xtrain.models import build_model
+from xtrain.ops import head
 from xtrain.trainer import Trainer
 
 MODELS = {
@@ -65,6 +66,17 @@ def test_loss_and_gradients_match_pytorch(device, name):
     check_gradients(
         make(device, model=MODELS[name], optim=dict(clip=0), train=dict(accumulate=2)), 2e-5
     )
+
+
+@pytest.mark.parametrize("name", ["gpt2", "gpt2-odd", "llama-top2"])
+def test_so_do_those_of_a_head_that_takes_a_few_rows_at_a_time(device, name, monkeypatch):
+    sections = dict(model=MODELS[name], optim=dict(clip=0), train=dict(accumulate=2))
+    whole = make(device, **sections).evaluate()
+    monkeypatch.setattr(head, "MOST_LOGITS", 600)  # 4 or 8 rows, of a piece's 16 or 14
+    monkeypatch.setattr(xtrain.ops, "cross_entropy", None)
+    trainer = make(device, **sections)
+    assert trainer.evaluate() == pytest.approx(whole, rel=1e-6)
+    check_gradients(trainer, 2e-5)
 
 
 @pytest.mark.parametrize("name", ["gpt2", "llama"])

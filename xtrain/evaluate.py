@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 from tqdm import tqdm
 
-from xtrain import backend, cli
+from xtrain import backend, cli, footprint
 from xtrain.config import DataConfig
 from xtrain.data import Tokenizer, windows
 from xtrain.data.sources import find_files
@@ -90,10 +90,7 @@ def _stretches(tokens: Iterable[tuple[np.ndarray, bool]], most: int) -> Iterator
 
 
 def _check_memory(model: Transformer, rows: int, length: int) -> None:
-    config, settings = model.config, backend.current()
-    stored = settings.attention_for(config.width // config.heads, False) in ("loop", "batched")
-    # The scores or the logits, whichever are larger, with a softmax's temporaries.
-    needed = 3 * 4 * rows * length * max(config.heads * length * stored, config.vocab_size)
+    needed = footprint.scoring_bytes(model.config, rows, length)
     if needed > (free := backend.free_memory()):
         raise XtrainError(
             f"windows of {length:,} tokens need about {needed / 2**30:,.1f} GiB of memory, "

@@ -6,6 +6,7 @@ from xtrain import backend
 from xtrain.config import Config, ModelConfig, TrainConfig
 from xtrain.errors import XtrainError
 from xtrain.models import gpt2, llama
+from xtrain.ops import head
 
 GIB = 2**30
 HEADROOM = 0.9  # of the free memory; the rest is for libraries, and for this estimate's error
@@ -22,6 +23,11 @@ def _qkv_width(model: ModelConfig) -> int:
     return model.width + 2 * (model.kv_heads or model.heads) * (model.width // model.heads)
 
 
+def _stores_scores(model: ModelConfig, dropout: bool) -> bool:
+    kind = backend.current().attention_for(model.width // model.heads, dropout)
+    return kind in ("loop", "batched")
+
+
 def weight_count(model: ModelConfig) -> int:
     """The elements of the matrices, beside which norms and biases are nothing."""
     layer = _qkv_width(model) + model.width + sum(_hidden(model)) * max(model.experts, 1)
@@ -30,24 +36,36 @@ def weight_count(model: ModelConfig) -> int:
 
 
 def bytes_per_token(model: ModelConfig) -> int:
-    """What forward saves for backward, and the most that is in use besides."""
+    """What the blocks save for backward, and the most that they use besides."""
     settings = backend.current()
     item, copies = settings.dtype.itemsize, model.active_experts if model.experts else 1
     mlp = sum(_hidden(model)) * (1 if settings.fused else 2) + 4 * model.width * bool(model.experts)
-    layer = 2 * 4 * model.width + item * (3 * model.width + _qkv_width(model) + copies * mlp)
-    scores = 0
-    if settings.attention_for(model.width // model.heads, model.dropout > 0) in ("loop", "batched"):
-        scores = item * model.heads * model.context
-    # The logits twice, since evaluation keeps its own; unfused, the loss has five float32 copies.
-    logits = model.vocab_size * (2 * item if settings.fused else item + 5 * 4)
-    return (model.layers + 2) * (layer + scores * (2 if model.dropout else 1)) + logits
+    layer = item * (5 * model.width + _qkv_width(model) + copies * mlp)
+    scores = item * model.heads * model.context * _stores_scores(model, model.dropout > 0)
+    return (model.layers + 2) * (layer + scores * (2 if model.dropout else 1))
+
+
+def _logit_bytes(model: ModelConfig, tokens: int) -> int:
+    settings = backend.current()
+    if not settings.fused:  # the loss then has five float32 copies
+        return tokens * model.vocab_size * (settings.dtype.itemsize + 5 * 4)
+    # Twice: the CPU's loss makes a copy, and on a GPU the last rows may need a block of their own.
+    rows = min(tokens, head.rows_at_once(max(model.vocab_size, 1)))
+    return 2 * rows * model.vocab_size * settings.dtype.itemsize
+
+
+def scoring_bytes(model: ModelConfig, rows: int, length: int) -> int:
+    """With no backward: the scores or the logits, whichever are larger, and their temporaries."""
+    scores = model.heads * length * _stores_scores(model, False)
+    return 3 * 4 * rows * length * max(scores, model.vocab_size)
 
 
 def expected_bytes(config: Config, rows: int) -> int:
     """For pieces of `rows` sequences. A weight brings its gradient and two averages."""
     model, settings = config.model, backend.current()
     per_weight = 4 * 4 + (2 if settings.precision == "bf16" else 0)
-    work = rows * model.context * bytes_per_token(model)
+    tokens = rows * model.context
+    work = tokens * bytes_per_token(model) + _logit_bytes(model, tokens)
     if settings.device == "cpu":  # between steps, a save copies the weights and both averages
         work = max(work, 3 * 4 * weight_count(model))
     batch = 2 * 4 * config.train.batch * model.context * (4 if settings.device == "cpu" else 1)

@@ -1,4 +1,4 @@
-"""How well a model predicts held-out text."""
+"""How well a model predicts: the loss of a batch, and the score of held-out text."""
 
 import dataclasses
 import math
@@ -9,7 +9,20 @@ from xtrain import backend, nn, ops
 from xtrain.autograd import no_grad
 from xtrain.backend.types import Destination, int32
 from xtrain.data import Tokenizer
+from xtrain.models import GPT2, Llama
+from xtrain.ops import head
 from xtrain.tensor import Tensor
+
+
+def batch_loss(
+    model: nn.Module, inputs: Tensor, targets: Tensor, count: Tensor, vocab: int
+) -> Tensor:
+    """The summed loss over `count`, in as little memory as this model allows."""
+    if type(model) is not GPT2 and type(model) is not Llama:  # it may need its logits in backward
+        return ops.cross_entropy(model(inputs), targets, count, vocab)
+    if backend.current().fused and inputs.data.size > head.rows_at_once(model.config.vocab_size):
+        return head.head_loss(model.features(inputs), model.head_weight, targets, count, vocab)
+    return ops.cross_entropy(model(inputs), targets, count, vocab, overwrite=True)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,8 +72,6 @@ class Scorer:
 
     @no_grad()
     def _score_rows(self) -> None:
-        logits = self.model.eval()(Tensor(self._tokens[0]))
-        nats = ops.cross_entropy(
-            logits, Tensor(self._tokens[1]), self._one, self.tokenizer.vocab_size
-        )
+        inputs, targets = Tensor(self._tokens[0]), Tensor(self._tokens[1])
+        nats = batch_loss(self.model.eval(), inputs, targets, self._one, self.tokenizer.vocab_size)
         backend.deposit(nats.data, Destination(self._nats))

@@ -9,14 +9,14 @@ from typing import Any
 import numpy as np
 from msgspec.structs import replace
 
-from xtrain import backend, footprint, nn, ops, optim, parallel, randomness
+from xtrain import backend, footprint, nn, optim, parallel, randomness
 from xtrain.backend.types import Destination, int32
 from xtrain.config import Config, ModelConfig, OptimConfig, config_to_dict
 from xtrain.data import Corpus, Tokenizer, prepare
 from xtrain.errors import XtrainError
-from xtrain.models import GPT2, Llama, build_model
+from xtrain.models import build_model
 from xtrain.models.experts import Experts
-from xtrain.scoring import Scorer
+from xtrain.scoring import Scorer, batch_loss
 from xtrain.tensor import Tensor
 
 __all__ = ["Trainer"]
@@ -118,13 +118,8 @@ class Trainer:
             inputs, targets = Tensor(self._tokens[0, piece]), Tensor(self._tokens[1, piece])
             with randomness.dropout_noise(self._key, self.rows.start + piece.start):
                 # Each piece divides by the whole batch's count, so the gradients simply add up.
-                loss = ops.cross_entropy(
-                    self.model(inputs),
-                    targets,
-                    Tensor(self._count),
-                    self.corpus.tokenizer.vocab_size,
-                    overwrite=type(self.model) in (GPT2, Llama),  # others may need their logits
-                )
+                count, vocab = Tensor(self._count), self.corpus.tokenizer.vocab_size
+                loss = batch_loss(self.model, inputs, targets, count, vocab)
             backend.deposit(loss.data, Destination(self._loss, add=piece.start > 0))
             for module in self.model.modules():
                 if (extra := getattr(module, "extra_loss", None)) is not None:

@@ -285,17 +285,18 @@ Its layer is exercise 3 with the lines cut in a different place. `branch` is a c
 not been added to the stream yet, and `after_adding` adds it and takes the norm in one go. So the
 MLP's correction is handed on, for the next layer's first norm to add. Lesson 1 lets you guess the
 reason: one kernel can do both jobs, and need not fetch the sum from memory again. Under the layer
-is the whole model's `forward`.
+is the whole model: `features` runs the layers, and `forward` turns their result into logits.
 """
 
 # %%
 show("xtrain/models/transformer.py:Block.forward")
-show("xtrain/models/transformer.py:Transformer.forward", start="x, angles =")
+show("xtrain/models/transformer.py:Transformer.features", start="x, angles =")
+show("xtrain/models/transformer.py:Transformer.forward")
 
 # %% [markdown]
 """
-The last two lines hold one more trick. The matrix that turns a vector into logits (the code calls
-it the `head`, though it has nothing to do with attention's heads) has a row for each token, and so
+The last line holds one more trick. The matrix that turns a vector into logits (the code calls it
+the `head`, though it has nothing to do with attention's heads) has a row for each token, and so
 has the token embedding. By default they are the same matrix, which is called **tying** them.
 
 ## Predict, then measure

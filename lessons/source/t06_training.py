@@ -298,14 +298,14 @@ the unit is for.
 
 ## The real thing
 
-You have now met every part of a training step, and here it is. Find its five moves.
+You have now met every part of a training step, and here it is. Find its four moves.
 
 1. `model.train()` turns dropout on, and `zero_grad` forgets the last step's gradients, which lesson
    4's `+=` would otherwise add to.
-2. `self.model(inputs)` is the forward pass, and gives the logits.
-3. `cross_entropy` compares them with the targets.
-4. `loss.backward()` fills in the gradients.
-5. `optimizer.step` clips them, and updates the weights.
+2. `batch_loss` is the forward pass: `model(inputs)` gives the logits, and `cross_entropy` compares
+   them with the targets.
+3. `loss.backward()` fills in the gradients.
+4. `optimizer.step` clips them, and updates the weights.
 
 The rest can wait. The `pieces` and the `all_reduce` are lesson 8's: until then there is one piece,
 the whole batch. `compute.graph` is lesson 11's, and `extra_loss` is lesson 15's.

@@ -249,7 +249,9 @@ show("xtrain/ops/loss.py:cross_entropy", start="backend.current().fused")
 """
 The fused op is one kernel, which works out a row's loss and, while it has the row, its gradient as
 well. `compute.fused` also joins each addition to the residual stream with the norm that follows it,
-and has AdamW update many parameters in one launch.
+and has AdamW update many parameters in one launch. With a large vocabulary it saves memory too:
+`ops/head.py` takes a few thousand rows at a time through the last product, the loss and their
+backward, so that the whole batch's logits never exist at once.
 
 ## Predict, then measure
 

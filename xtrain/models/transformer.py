@@ -81,8 +81,16 @@ class Transformer(nn.Module):
     def embed(self, ids: Tensor, positions: Tensor | slice) -> tuple[Tensor, Angles]:
         raise NotImplementedError
 
+    @property
+    def head_weight(self) -> Tensor:
+        return (self.head or self.token_embedding).weight
+
     def forward(self, ids: Tensor, cache: KVCache | None = None) -> Tensor:
         """With a cache, `ids` continue what it holds, and only the last logits return."""
+        x = self.features(ids, cache)
+        return ops.linear(x[:, -1:] if cache else x, self.head_weight)  # (B, T, V)
+
+    def features(self, ids: Tensor, cache: KVCache | None = None) -> Tensor:
         if ids.ndim != 2 or ids.shape[1] > self.config.longest:
             raise ValueError(
                 f"ids have shape {ids.shape}, not (B, T) with T up to {self.config.longest}"
@@ -91,6 +99,4 @@ class Transformer(nn.Module):
         x, branch = self.dropout(x), None  # (B, T, C)
         for block in self.blocks:
             x, branch = block(x, branch, angles, cache)
-        _, x = self.final_norm.after_adding(x, branch, self.dropout.rate)
-        head = self.head or self.token_embedding
-        return ops.linear(x[:, -1:] if cache else x, head.weight)  # (B, T, V)
+        return self.final_norm.after_adding(x, branch, self.dropout.rate)[1]
