@@ -327,12 +327,12 @@ def attention_in_torch(qkv, heads, p=0.0):
 
 
 @both_types
-@pytest.mark.parametrize("kind", ["loop", "batched"])
+@pytest.mark.parametrize("kind, fused", [("loop", True), ("batched", False), ("batched", True)])
 @pytest.mark.parametrize(
     "length, heads, kv_heads, p", [(1, 2, 2, 0), (7, 4, 2, 0.25), (8, 2, 2, 0)]
 )
-def test_attention(kind, length, heads, kv_heads, p, dtype):
-    with switched(attention=kind), noise():
+def test_attention(kind, fused, length, heads, kv_heads, p, dtype):
+    with switched(attention=kind, fused=fused), noise():
         shape = (2, length, heads + 2 * kv_heads, 8)
         check(
             [shape],

@@ -206,7 +206,8 @@ the curve of the slow version that we already trust.
 
 The engine's version is yours. (A `-1` in a `reshape` means "whatever fits". For us that is the
 length, and `groups` is `B * heads`. That changes in lesson 16, where several heads share their
-keys.)
+keys.) With `compute.fused`, the same lines run as one op, `BatchedAttention`, whose backward is
+written out by hand.
 """
 
 # %%

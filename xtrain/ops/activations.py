@@ -26,7 +26,7 @@ class Gelu(Op):
         return y
 
     def backward(self, grad: Array) -> Array:
-        return backend.elementwise(np.multiply, grad, self.slope)
+        return backend.elementwise(np.multiply, grad, self.slope, out=self.slope)
 
 
 class BiasGelu(Op):

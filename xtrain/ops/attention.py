@@ -27,6 +27,8 @@ def attention(qkv: Tensor, heads: int, p: float = 0.0) -> Tensor:
     kind, mask = backend.current().attention_for(size, p > 0), next_mask(p, heads * length)
     if kind in ("flash", "cudnn"):
         return FlashAttention.apply(*autocast(qkv), heads, mask, kind)
+    if kind == "batched" and backend.current().fused:
+        return BatchedAttention.apply(*autocast(qkv), heads, mask)
     q, k, v = split(qkv, [heads, kv_heads, kv_heads], 2)
     return (_one_head_at_a_time if kind == "loop" else _all_heads_at_once)(q, k, v, mask)
 
@@ -59,6 +61,39 @@ def _all_heads_at_once(q: Tensor, k: Tensor, v: Tensor, mask: Mask | None) -> Te
     scores = (q @ k.transpose(1, 2)).reshape(batch, heads, length, length)
     weights = _weights(scores, size, mask).reshape(groups, -1, length)
     return (weights @ v).reshape(batch, heads, length, size).transpose(1, 2)
+
+
+def _by_head(qkv: Array, heads: int) -> list[Array]:
+    """Views of q, k and v, each (B, its heads, T, size)."""
+    x, values = qkv.swapaxes(1, 2), (heads + qkv.shape[2]) // 2
+    return [x[:, :heads], x[:, heads:values], x[:, values:]]
+
+
+class BatchedAttention(Op):
+    """The same as one op. On the CPU, the tape's work on twenty small ones shows in a step."""
+
+    def forward(self, qkv: Array, heads: int, mask: Mask | None) -> Array:
+        (batch, length, _, size), parts = qkv.shape, _by_head(qkv, heads)
+        groups = batch * parts[1].shape[1]
+        self.q, self.k, self.v = (x.reshape(groups, -1, size) for x in parts)
+        self.shape, self.scale, self.mask = qkv.shape, size**-0.5, mask
+        scores = backend.matmul(self.q, self.k.swapaxes(1, 2)).reshape(-1, length, length)
+        self.weights = backend.softmax(scores, self.scale, True)
+        self.kept = backend.dropout(self.weights, mask).reshape(groups, -1, length)
+        return backend.matmul(self.kept, self.v).reshape(parts[0].shape).swapaxes(1, 2)
+
+    def backward(self, grad: Array) -> Array:
+        dy = grad.swapaxes(1, 2).reshape(self.q.shape)
+        dv = backend.matmul(self.kept.swapaxes(1, 2), dy)
+        dkept = backend.matmul(dy, self.v.swapaxes(1, 2)).reshape(self.weights.shape)
+        dweights = backend.dropout(dkept, self.mask)
+        dscores = backend.softmax_backward(dweights, self.weights, self.scale)
+        dscores = dscores.reshape(self.kept.shape)
+        dq, dk = backend.matmul(dscores, self.k), backend.matmul(dscores.swapaxes(1, 2), self.q)
+        dqkv = backend.empty(self.shape, grad.dtype)
+        for part, values in zip(_by_head(dqkv, grad.shape[2]), (dq, dk, dv), strict=True):
+            backend.deposit(values.reshape(part.shape), Destination(part))
+        return dqkv
 
 
 class FlashAttention(Op):

@@ -11,7 +11,7 @@ import numpy as np
 
 from xtrain.backend.types import Array, Destination, accumulator, float32
 
-BLOCK = 1 << 15  # elements: a formula's temporaries of this size stay in the L2 cache
+BLOCK = 1 << 18  # elements: a formula's temporaries of this size stay in the cache
 
 
 def widen(x: Any) -> Any:
@@ -76,6 +76,8 @@ def reduce(kind: str, x: Array, axes: tuple[int, ...], into: Destination | None 
 @np.errstate(all="ignore")
 def gemm(a: Array, b: Array, out: Array, alpha: float, beta: float, bias: Array) -> None:
     a, b = widen(a), widen(b)
+    if b.ndim == 3 and b.strides[2] > b.strides[1] and a.shape[1] >= b.shape[1]:
+        b = b.copy()  # OpenBLAS is slow on small matrices when the right one is transposed
     direct = not beta and out.dtype == a.dtype
     product = np.matmul(a, b, out=out if direct else None)
     if alpha != 1:
