@@ -92,6 +92,14 @@ def test_every_candidate_is_right_and_a_tuning_can_be_stored(arena):
     assert np.array_equal(results[-1], results[json.loads(json.dumps(tuned.algorithm))])
 
 
+def test_a_plan_without_workspace_is_right(arena):
+    a, b, c = operands(arena, 64, 48, 4096, BF16, layout=(0, 1, 0))  # deep, to tempt a split sum
+    plan = blas.MatmulPlan(64, 48, 4096, workspace=False)
+    arena.call(plan.execute, a, b, c, writes=[c])
+    assert_product(c, a, b)
+    assert plan.workspace_bytes == 0
+
+
 def test_tuning_takes_the_fastest_and_frees_its_scratch(fake, monkeypatch):
     times = itertools.cycle([3.0, 1.0, 2.0])
     monkeypatch.setattr(fake.cuda, "cuEventElapsedTime", lambda *_: (0, next(times)))

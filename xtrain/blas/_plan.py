@@ -61,6 +61,7 @@ class MatmulPlan:
         tune: bool = False,
         algorithm: int | None = None,
         device: int | None = None,
+        workspace: bool = True,
     ) -> None:
         self.m, self.n, self.k = m, n, k = _size("m", m), _size("n", n), _size("k", k)
         self.dtype = np.dtype(dtype)
@@ -87,6 +88,7 @@ class MatmulPlan:
             raise self._unsupported("aux needs an ldc that is a multiple of 8")
         self.device = _native.current_device() if device is None else device
         self._lock = threading.Lock()  # the bias and aux addresses live in the descriptor
+        self._room = WORKSPACE_BYTES if workspace else 0
         self._describe(tf32)
         self._asked_for_all = bool(tune or algorithm)
         self._results = self._heuristic(_MAX_CANDIDATES if self._asked_for_all else 1)
@@ -180,7 +182,7 @@ class MatmulPlan:
             _native.lt(
                 "matmul", handle.lt, self._desc, alpha_ptr, at["b"], first, at["a"], second,
                 beta_ptr, at["c"], out, at["c"], out, self._chosen_ptr,
-                handle.workspace(call.stream), WORKSPACE_BYTES, call.stream,
+                handle.workspace(call.stream), self._room, call.stream,
             )  # fmt: skip
 
     def _describe(self, tf32: bool) -> None:
@@ -199,7 +201,7 @@ class MatmulPlan:
         if "aux" in self._extras:
             _set("desc", self._desc, _AUX_LD, ctypes.c_int64(p.ldc))
         self._preference = preference = self._create("matmul_preference")
-        _set("preference", preference, _MAX_WORKSPACE, ctypes.c_uint64(WORKSPACE_BYTES))
+        _set("preference", preference, _MAX_WORKSPACE, ctypes.c_uint64(self._room))
         # Partial sums stay in fp32 and are added in a fixed order.
         _set("preference", preference, _REDUCTION_MASK, ctypes.c_uint32(_REDUCE_IN_COMPUTE_TYPE))
         for attribute in _MIN_ALIGNMENTS:

@@ -1,5 +1,6 @@
 """Matrix products on cuBLAS. A pair of matrices gets a cuBLASLt plan, kept for the next step."""
 
+import contextlib
 import functools
 import json
 import math
@@ -19,6 +20,9 @@ from xtrain.files import replace_atomically
 
 # One grouped call beats a loop only while the products are too small to fill the card.
 GROUPED_BELOW_FLOPS = 2e9
+# A kernel that wants only this much workspace hands out its tiles with a counter. Clearing that
+# before each call stalls the stream, and costs more than dealing the tiles out beforehand does.
+COUNTER_BYTES = 4
 _plans: dict[tuple, blas.MatmulPlan | None] = {}
 
 
@@ -99,7 +103,11 @@ def _make_plan(a: Array, b: Array, out: Array, epilogue: str | None, name: str) 
     """The first heuristic, unless there is a tuning file: timing afresh could change the bits."""
     plan = functools.partial(blas.MatmulPlan.like, a, b, out, epilogue=epilogue, tf32=_tf32(a))
     if not current().tuning:
-        return plan()
+        first = plan()
+        if first.workspace_bytes == COUNTER_BYTES:
+            with contextlib.suppress(blas.NoAlgorithmError):
+                return plan(workspace=False)
+        return first
     path, card = Path(current().tuning).expanduser(), probe.find_card()[0]
     try:
         stored = (
