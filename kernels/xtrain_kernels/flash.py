@@ -56,6 +56,15 @@ def _fetch_notes(address: Any, notes: Any, offset: Any) -> None:
         ptx.copy_async(address + ptx.thread() * 16, notes + offset, ptx.thread() * 4, True)
 
 
+@inline
+def _fetch_pair(
+    pair: Any, qkv: Any, k_at: Any, v_at: Any, stride: Any, first: Any, length: Any, size: int
+) -> None:
+    """A tile of keys and one of values, from position `first` on."""
+    for tile, at in [(pair, k_at), (pair + 2 * SIZE * size, v_at)]:
+        tiles.fetch(tile, qkv, at + first * stride, stride, length - first, size)
+
+
 @functools.cache
 def flash_forward(size: int, hopper: bool) -> Kernel:
     tile_bytes, scale, half = 2 * SIZE * size, size**-0.5 * LOG2_E, size // 2
@@ -82,8 +91,7 @@ def flash_forward(size: int, hopper: bool) -> Kernel:
 
         q = ptx.shared_base()  # then two pairs of tiles, each a key tile and a value tile
         tiles.fetch(q, qkv, q_at, stride, length - first, size)
-        tiles.fetch(q + tile_bytes, qkv, k_at, stride, length, size)
-        tiles.fetch(q + 2 * tile_bytes, qkv, v_at, stride, length, size)
+        _fetch_pair(q + tile_bytes, qkv, k_at, v_at, stride, 0, length, size)
         queries = tiles.own_rows() + first
         keys = by_row(row_keys(mask, queries + job * length), SIZE)
 
@@ -92,11 +100,7 @@ def flash_forward(size: int, hopper: bool) -> Kernel:
             k, spare = q + (1 + 2 * (j & 1)) * tile_bytes, q + (3 - 2 * (j & 1)) * tile_bytes
             tiles.arrive(hopper)
             if j < tile:
-                ahead = (j + 1) * SIZE
-                tiles.fetch(spare, qkv, k_at + ahead * stride, stride, length - ahead, size)
-                tiles.fetch(
-                    spare + tile_bytes, qkv, v_at + ahead * stride, stride, length - ahead, size
-                )
+                _fetch_pair(spare, qkv, k_at, v_at, stride, (j + 1) * SIZE, length, size)
 
             scores = tiles.times_transposed(q, k, size, hopper)
             columns = tiles.own_columns(j * SIZE)
@@ -154,8 +158,7 @@ def flash_backward_queries(size: int, hopper: bool) -> Kernel:
         tiles.fetch(q, qkv, q_at, stride, length - first, size)
         tiles.fetch(grad, dout, out_at, heads * size, length - first, size)
         tiles.fetch(o, out, out_at, heads * size, length - first, size)
-        tiles.fetch(q + tile_bytes, qkv, k_at, stride, length, size)
-        tiles.fetch(q + 2 * tile_bytes, qkv, v_at, stride, length, size)
+        _fetch_pair(q + tile_bytes, qkv, k_at, v_at, stride, 0, length, size)
         queries, note = tiles.own_rows() + first, (job * cuda.gridDim.y + tile) * NOTES
         log_total, keys = _read_note(notes, note), row_keys(mask, queries + job * length)
 
@@ -170,11 +173,7 @@ def flash_backward_queries(size: int, hopper: bool) -> Kernel:
             k, spare = q + (1 + 2 * (j & 1)) * tile_bytes, q + (3 - 2 * (j & 1)) * tile_bytes
             tiles.arrive(hopper)
             if j < tile:
-                ahead = (j + 1) * SIZE
-                tiles.fetch(spare, qkv, k_at + ahead * stride, stride, length - ahead, size)
-                tiles.fetch(
-                    spare + tile_bytes, qkv, v_at + ahead * stride, stride, length - ahead, size
-                )
+                _fetch_pair(spare, qkv, k_at, v_at, stride, (j + 1) * SIZE, length, size)
 
             scores = tiles.times_transposed(q, k, size, hopper)
             columns = tiles.own_columns(j * SIZE)

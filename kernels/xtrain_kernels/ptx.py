@@ -204,10 +204,14 @@ def mma(c: Any, a: Any, b: Any) -> Any:
 _WGMMA = f"wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 {_list(0, 32)}"
 
 
-def _describe(addresses: list[Any]) -> Any:
-    """Matrix descriptors: 128-byte swizzle, and 1,024 bytes from one 8 rows to the next."""
-    fields = 1 << 62 | 64 << 32 | 64 << 16
-    return join(convert(address >> 4, I64) | fields for address in addresses)
+def _describe(tile: Any, offsets: list[int]) -> Any:
+    """Matrix descriptors: 128-byte swizzle, and 1,024 bytes from one 8 rows to the next.
+
+    They differ only in their low word, so each takes one addition.
+    """
+    low = _asm(f"or.b32 $0, $1, {64 << 16};", "r", tile >> 4)
+    text = f"mov.b64 $0, {{$1, {1 << 30 | 64}}};"
+    return join(_asm(text, "l", low + (offset >> 4)) for offset in offsets)
 
 
 def _as_one_group(steps: list[str]) -> str:
@@ -216,19 +220,20 @@ def _as_one_group(steps: list[str]) -> str:
     return " ".join(["{", flags, "wgmma.fence.sync.aligned;", *steps, finish, "}"])
 
 
-def group_mma_shared(a: list[Any], b: list[Any]) -> Any:
-    """The sum of a[i] @ b[i].T (64 x 64), for 64 x 16 matrices at these shared addresses."""
+def group_mma_shared(a: Any, b: Any, offsets: list[int]) -> Any:
+    """The sum of a @ b.T (64 x 64), over the 64 x 16 matrices at these offsets in shared tiles."""
     steps = [
-        f"{_WGMMA}, ${32 + i}, ${32 + len(a) + i}, {'yes' if i else 'no'}, 1, 1, 0, 0;"
-        for i in range(len(a))
+        f"{_WGMMA}, ${32 + i}, ${32 + len(offsets) + i}, {'yes' if i else 'no'}, 1, 1, 0, 0;"
+        for i in range(len(offsets))
     ]
-    return _asm(_as_one_group(steps), "f" * 32, _describe(a), _describe(b), ordered=True)
+    descriptors = _describe(a, offsets), _describe(b, offsets)
+    return _asm(_as_one_group(steps), "f" * 32, *descriptors, ordered=True)
 
 
-def group_mma_registers(c: Any, a: Any, b: list[Any]) -> Any:
-    """c + a @ b (all 64 x 64): `a` packed in registers, `b` as four shared slabs of 16 rows."""
+def group_mma_registers(c: Any, a: Any, b: Any, offsets: list[int]) -> Any:
+    """c + a @ b (all 64 x 64): `a` packed in registers, and four 16-row slabs of a shared `b`."""
     steps = [f"{_WGMMA}, {_list(32 + 4 * i, 4)}, ${48 + i}, yes, 1, 1, 1;" for i in range(4)]
-    return _asm(_as_one_group(steps), "f" * 32, a, _describe(b), ordered=True, tied=c)
+    return _asm(_as_one_group(steps), "f" * 32, a, _describe(b, offsets), ordered=True, tied=c)
 
 
 def publish_to_tensor_cores() -> None:

@@ -134,8 +134,7 @@ def times_transposed(a: Any, b: Any, depth: int, hopper: bool) -> Any:
     """a @ b.T, for two shared tiles of `depth` columns."""
     steps = range(0, depth // 8, 2)  # the tensor cores take 16 columns, two chunks, at a time
     if hopper:
-        shifts = [k // 8 * PANEL_BYTES + k % 8 * 16 for k in steps]
-        return ptx.group_mma_shared([a + at for at in shifts], [b + at for at in shifts])
+        return ptx.group_mma_shared(a, b, [k // 8 * PANEL_BYTES + k % 8 * 16 for k in steps])
 
     lane, result = ptx.thread() & 31, [full(4, 0.0)] * 8
     a_row, b_row = (ptx.thread() >> 5) * 16 + (lane & 15), (lane & 7) + (lane >> 4) * 8
@@ -157,8 +156,10 @@ def add_product(total: Any, a: Any, b: Any, hopper: bool) -> Any:
     left = ptx.pack_bf16(a)
     if hopper:
         panels = range(len(total) // 32)
-        slabs = [[b + (p * PANEL_BYTES + k * 128) for k in range(0, SIZE, 16)] for p in panels]
-        return join(ptx.group_mma_registers(total[32 * p :][:32], left, slabs[p]) for p in panels)
+        slabs = [[p * PANEL_BYTES + k * 128 for k in range(0, SIZE, 16)] for p in panels]
+        return join(
+            ptx.group_mma_registers(total[32 * p :][:32], left, b, slabs[p]) for p in panels
+        )
 
     lane, result = ptx.thread() & 31, [total[i : i + 4] for i in range(0, len(total), 4)]
     for k in range(4):
