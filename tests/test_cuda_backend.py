@@ -138,6 +138,36 @@ def test_steps_neither_grow_the_pool_nor_wait_for_the_card(cuda, monkeypatch):
     assert memory.pool.reserved == reserved
 
 
+def test_two_streams_never_share_a_temporary(cuda):
+    from xtrain.backend.cuda.memory import pool
+
+    with backend.overlap() as alongside:
+        first = backend.full((777,), 1).ptr
+        assert alongside(backend.full, (777,), 2).ptr != first
+    assert first not in pool.live
+
+
+@pytest.mark.gpu
+def test_work_alongside_comes_after_what_went_before_and_before_what_follows():
+    """The arrays are large, so that a stream which did not wait would read stale values."""
+    with xtrain.use(device="cuda"):
+        x, copy, total = (
+            backend.full((1 << 27,), 0),
+            backend.full((1 << 27,), 0),
+            backend.full((), 0),
+        )
+
+        def step():
+            backend.elementwise(lambda x: x + 1, x, out=x)
+            with backend.overlap() as alongside:
+                alongside(backend.deposit, x[::-1], Destination(copy))
+            backend.elementwise(lambda t, a, b: t + a + b, total, copy[0], copy[-1], out=total)
+
+        for run in [step] * 3 + [backend.replayable(step)] * 4:
+            run()
+        assert backend.to_numpy(total) == 2 * sum(range(1, 8))
+
+
 def test_running_out_of_memory_says_how_much(cuda):
     with pytest.raises(MemoryError, match="4096.00 GiB more are needed"):
         backend.empty((1 << 40,), np.float32)

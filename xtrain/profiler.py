@@ -1,7 +1,8 @@
 """Where a step's time goes: every primitive that it calls, timed on the device.
 
 On a GPU the marks are captured into the step's graph, so Python's own slowness leaves no gaps
-between them. Each mark costs a microsecond or two, and the total is that much above a real step's.
+between them. Each mark costs a microsecond or two. What a real step overlaps on two streams
+runs here in turn. So the total is above a real step's.
 """
 
 import contextlib
@@ -14,6 +15,7 @@ from unittest import mock
 import numpy as np
 
 from xtrain import backend
+from xtrain.backend import cpu
 from xtrain.backend.types import Destination
 from xtrain.trainer import Trainer
 
@@ -90,6 +92,7 @@ def _marked(spans: list[Any]) -> Iterator[None]:
         return timed
 
     with contextlib.ExitStack() as undo:
+        undo.enter_context(mock.patch.dict(vars(backend), overlap=cpu.overlap))
         for name in PRIMITIVES:
             undo.enter_context(
                 mock.patch.dict(vars(backend), {name: wrap(name, getattr(backend, name))})

@@ -73,6 +73,15 @@ class Card:
     def stream(self):
         return 7
 
+    def side_stream(self):
+        return 8
+
+    def signal(self, queue):
+        pass  # all work runs in the order in which it was given
+
+    def await_signal(self, queue):
+        pass
+
     def multiprocessors(self):
         return 1
 

@@ -33,11 +33,13 @@ class Linear(Op):
 
     def backward(self, grad: Array) -> Any:
         dy, dweight, dbias = as_rows(grad), None, None  # (N, out)
-        if self.needs_grad(2):
-            dbias = backend.reduce("sum", dy, (0,), self.destination(2))
-        if self.needs_grad(1):
-            dweight, add = self.destination(1)
-            backend.matmul(dy.T, self.x, dweight, beta=add)  # (out, N) @ (N, in)
+        with backend.overlap() as alongside:  # this product leaves a part of a GPU idle
+            if self.needs_grad(1):
+                dweight, add = self.destination(1)
+                backend.matmul(dy.T, self.x, dweight, beta=add)  # (out, N) @ (N, in)
+            if self.needs_grad(2):
+                dbias = alongside(backend.reduce, "sum", dy, (0,), self.destination(2))
+        del self.x  # its gradient is as large, and can have its memory
         return self.input_gradient(dy) if self.needs_grad(0) else None, dweight, dbias
 
     def input_gradient(self, dy: Array) -> Array:

@@ -24,6 +24,7 @@ from xtrain.backend.cpu.memory import (
     empty,
     free_memory,
     mark,
+    overlap,
     replayable,
     seconds_between,
     to_numpy,
@@ -33,7 +34,7 @@ from xtrain.backend.cpu.memory import (
 
 __all__ = [
     "add_rows", "apply_formula", "array", "bias_gelu_backward", "cross_entropy", "dropout", "empty",
-    "free_memory", "gemm", "gemm_groups", "launch", "mark", "norm", "norm_backward", "put_rows",
-    "reduce", "replayable", "seconds_between", "softmax", "softmax_backward", "take_rows",
-    "to_numpy", "trim", "write",
+    "free_memory", "gemm", "gemm_groups", "launch", "mark", "norm", "norm_backward", "overlap",
+    "put_rows", "reduce", "replayable", "seconds_between", "softmax", "softmax_backward",
+    "take_rows", "to_numpy", "trim", "write",
 ]  # fmt: skip

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import operator
 import platform
 import time
 from collections.abc import Callable
@@ -62,6 +63,12 @@ def replayable(function: Callable[[], None]) -> Callable[[], None]:
     It must do the same work each time, and leave its results in arrays made beforehand.
     """
     return function
+
+
+def overlap() -> contextlib.AbstractContextManager[Callable[..., Any]]:
+    """Gives `alongside(primitive, *args)`, a call that may run at the same time as the rest of the
+    `with` block. Neither may write what the other uses, and the call is no matrix product."""
+    return contextlib.nullcontext(operator.call)
 
 
 def mark() -> Any:

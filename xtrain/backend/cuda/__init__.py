@@ -1,4 +1,4 @@
-"""The primitives on an NVIDIA GPU. Each queues work on the engine's one stream and returns at once.
+"""The primitives on an NVIDIA GPU. Each queues work on the engine's stream and returns at once.
 
 `xtrain.backend.cpu` documents what they mean.
 """
@@ -8,7 +8,7 @@ from xtrain.backend.cuda.basic import add_rows, put_rows, reduce, take_rows
 from xtrain.backend.cuda.driver import mark, seconds_between
 from xtrain.backend.cuda.formulas import apply_formula
 from xtrain.backend.cuda.graph import replayable
-from xtrain.backend.cuda.launcher import launch
+from xtrain.backend.cuda.launcher import launch, overlap
 from xtrain.backend.cuda.layers import (
     bias_gelu_backward,
     cross_entropy,
@@ -23,7 +23,7 @@ from xtrain.backend.cuda.products import gemm, gemm_groups
 
 __all__ = [
     "add_rows", "apply_formula", "array", "bias_gelu_backward", "cross_entropy", "dropout", "empty",
-    "free_memory", "gemm", "gemm_groups", "launch", "mark", "norm", "norm_backward", "put_rows",
-    "reduce", "replayable", "seconds_between", "softmax", "softmax_backward", "take_rows",
-    "to_numpy", "trim", "write",
+    "free_memory", "gemm", "gemm_groups", "launch", "mark", "norm", "norm_backward", "overlap",
+    "put_rows", "reduce", "replayable", "seconds_between", "softmax", "softmax_backward",
+    "take_rows", "to_numpy", "trim", "write",
 ]  # fmt: skip

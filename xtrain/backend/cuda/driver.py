@@ -1,4 +1,7 @@
-"""The CUDA driver, as the few calls that the engine makes. All work goes on one stream."""
+"""The CUDA driver, as the few calls that the engine makes.
+
+Work goes on one stream. Only `launcher.overlap` lets a few kernels take a second, the side stream.
+"""
 
 import ctypes
 import functools
@@ -13,6 +16,7 @@ from xtrain.backend.types import CaptureError
 from xtrain.errors import XtrainError
 
 capturing = False
+on_the_side = False  # whether kernels start on the side stream
 
 
 def _call(name: str, *args: Any) -> Any:
@@ -31,6 +35,12 @@ def stream() -> int:
     """The engine's stream. The first call takes the card's primary context, shared by all."""
     _call("cuInit", 0)
     _call("cuCtxSetCurrent", _call("cuDevicePrimaryCtxRetain", _call("cuDeviceGet", probe.ordinal)))
+    return int(_call("cuStreamCreate", cu.CUstream_flags.CU_STREAM_NON_BLOCKING))
+
+
+@functools.cache
+def side_stream() -> int:
+    stream()
     return int(_call("cuStreamCreate", cu.CUstream_flags.CU_STREAM_NON_BLOCKING))
 
 
@@ -98,8 +108,8 @@ def start(
     """Launch with int64 and float32 parameters. The driver copies them before it returns."""
     layout = "".join("f4x" if type(value) is float else "q" for value in values)
     struct.pack_into(layout, _parameters, 0, *values)
-    table = ctypes.addressof(_table)
-    _call("cuLaunchKernel", function, *grid, *block, shared_bytes, stream(), table, 0)
+    table, queue = ctypes.addressof(_table), side_stream() if on_the_side else stream()
+    _call("cuLaunchKernel", function, *grid, *block, shared_bytes, queue, table, 0)
 
 
 # ---- Events ----
@@ -121,6 +131,21 @@ class Event:
 
     def __del__(self, destroy: Any = cu.cuEventDestroy) -> None:  # bound early, to work at exit
         destroy(self.handle)
+
+
+@functools.cache
+def _signal() -> Any:
+    return _call("cuEventCreate", cu.CUevent_flags.CU_EVENT_DISABLE_TIMING)
+
+
+def signal(queue: int) -> None:
+    """Note how much work this stream has been given, for `await_signal`."""
+    _call("cuEventRecord", _signal(), queue)
+
+
+def await_signal(queue: int) -> None:
+    """Hold this stream's later work until the work last noted is done. The host does not wait."""
+    _call("cuStreamWaitEvent", queue, _signal(), 0)
 
 
 def mark() -> Any:

@@ -3,11 +3,13 @@
 import contextlib
 import functools
 import math
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
 from xtrain.backend.cuda import driver
+from xtrain.backend.cuda.memory import Block
 from xtrain.backend.settings import current
 from xtrain.blas import View
 from xtrain.files import cache_dir, replace_atomically
@@ -24,6 +26,31 @@ def run(kernel: compiler.Kernel, grid: int | tuple[int, ...], *args: Any) -> Non
 
 def launch(kernel: Any, grid: Any, block: Any, *args: Any) -> None:
     _start(getattr(kernel, "py_func", kernel), grid, block, 0, args)
+
+
+@contextlib.contextmanager
+def overlap() -> Iterator[Callable[..., Any]]:
+    """The side stream starts from where the main one is now, and joins it again at the end."""
+    forked = False
+
+    def alongside(primitive: Callable[..., Any], *args: Any) -> Any:
+        nonlocal forked
+        driver.await_signal(driver.side_stream())
+        forked = driver.on_the_side = True
+        try:
+            return primitive(*args)
+        finally:
+            driver.on_the_side = False
+
+    driver.signal(driver.stream())
+    Block.held = []  # or one stream could be handed a temporary that the other is still using
+    try:
+        yield alongside
+    finally:
+        if forked:
+            driver.signal(driver.side_stream())
+            driver.await_signal(driver.stream())
+        Block.held = None
 
 
 def _start(kernel: Any, grid: Any, block: Any, shared_bytes: int, args: tuple[Any, ...]) -> None:

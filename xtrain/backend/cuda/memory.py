@@ -3,7 +3,7 @@
 Asking the driver for memory is slow, and giving it back waits for the GPU. A training step asks for
 the same sizes every time, so freed blocks are kept by size and handed out again. A block may be
 reused the moment Python drops it, even if kernels that read it are still queued: there is one
-stream, so whatever writes it next comes after them.
+stream, so whatever writes it next comes after them. `launcher.overlap` is the exception.
 """
 
 import collections
@@ -70,12 +70,15 @@ class Block:
 
     address = 0
     captured: "weakref.WeakSet[Block]" = weakref.WeakSet()  # those made during a capture
+    held: "list[Block] | None" = None  # while it is a list, new blocks stay alive in it
 
     def __init__(self, nbytes: int) -> None:
         self.pool, self.size = pool, max(1, -(-nbytes // 512)) * 512
         self.address = pool.take(self.size)
         if pool.taken is not None:
             Block.captured.add(self)
+        if Block.held is not None:
+            Block.held.append(self)
 
     def __del__(self) -> None:
         if self.address:
