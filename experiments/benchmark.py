@@ -20,9 +20,10 @@ from pathlib import Path
 from unittest import mock
 
 import numpy as np
+import psutil
 from filelock import FileLock
 
-from xtrain import backend
+from xtrain import backend, parallel
 from xtrain.backend import probe
 from xtrain.config import Config, ModelConfig, load_config
 from xtrain.data import Corpus, Split, Tokenizer, prepare
@@ -41,11 +42,12 @@ CONTESTANTS = {
     "gpt2": ["xtrain flash", "xtrain cudnn", *TORCH],
     "shakespeare": ["xtrain flash", "xtrain unfused", *TORCH],
     "smollm2": ["xtrain flash", "torch compile"],
-    "cpu": ["xtrain batched", "torch eager"],
+    "cpu": ["xtrain batched", "xtrain mpiexec", "torch eager"],
     "decode": ["xtrain cached", "torch generate"],
 }
+MPIEXEC = shutil.which("mpiexec", path=Path(sys.executable).parent) or "mpiexec"
 WINDOWS, WARM_UP = 12, 2
-CPU_ROUNDS = 7  # a CPU's speed drifts with its neighbours' load, so there the contestants alternate
+CPU_ROUNDS = 15  # a CPU's speed drifts with its neighbours' load, so the contestants alternate
 
 
 def config_for(work: str, *more: str) -> Config:
@@ -73,18 +75,19 @@ def train_xtrain(work: str, variant: str) -> dict:
     from xtrain.run import Run
     from xtrain.train import train
 
-    switches = [f"compute.attention={variant}"]
-    if variant == "unfused":
-        switches = ["compute.attention=batched", "compute.fused=false"]
-    corpus = random_corpus(WORK[work][2])
-    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(sys.stderr):
+    others = {"unfused": ["compute.attention=batched", "compute.fused=false"], "mpiexec": []}
+    switches = others.get(variant, [f"compute.attention={variant}"])
+    corpus, world = random_corpus(WORK[work][2]), parallel.world()
+    with tempfile.TemporaryDirectory() as own, contextlib.redirect_stdout(sys.stderr):
+        folder = world.gather(own)[0]
         config = config_for(work, *switches, f"run.dir={folder}")
         with backend.use(device=config.compute.device):
             backend.one()  # starts the device, as PyTorch has by its turn
         began = time.time()
         with turn(), mock.patch.object(Run, "save"):  # it comes after the last window anyway
             train(config, corpus=corpus)
-        lines = list(map(json.loads, Path(folder, "metrics.jsonl").read_text().splitlines()))
+        metrics = world.first(Path(folder, "metrics.jsonl").read_text)
+    lines = list(map(json.loads, metrics.splitlines()))
     tokens = config.train.batch * config.model.context
     result = {"seconds": [tokens / line["tokens_per_s"] for line in lines], "tokens": tokens}
     # The first window holds the first step and then ordinary ones.
@@ -128,7 +131,7 @@ def our_decoder(config: ModelConfig):
 
     xtrain.use(device="cuda", precision="bf16")
     model = build_model(config).eval()
-    xtrain.optim.AdamW(model)  # it gives the parameters bf16 copies, as `load_model` would
+    xtrain.nn.keep_bf16_copies(model)  # as `load_model` does
     return lambda prompt, count: list(generate_ids(model, prompt, tokens=count, temperature=0))
 
 
@@ -170,7 +173,12 @@ def decode(library: str) -> dict:
 def in_a_fresh_process(work: str, contestant: str) -> dict:
     began = time.time()
     command = [sys.executable, "-m", "experiments.benchmark", work, "--worker", contestant]
-    done = subprocess.run(command, capture_output=True, text=True)
+    environment = dict(os.environ)
+    if contestant == "xtrain mpiexec":  # a process for each core, while each gets a sequence
+        ranks = min(psutil.cpu_count(logical=False), config_for(work).train.batch)
+        command = [MPIEXEC, "-n", str(ranks), *command]
+        environment["OMP_NUM_THREADS"] = environment["OPENBLAS_NUM_THREADS"] = "1"
+    done = subprocess.run(command, capture_output=True, text=True, env=environment)
     result = {"error": done.stderr.strip()[-600:]}
     if not done.returncode:
         result = json.loads(done.stdout.splitlines()[-1]) | {"began": began}
@@ -270,7 +278,8 @@ def main() -> None:
     if args.worker:
         (work,), (library, variant) = args.work, args.worker.split()
         step = train_xtrain if library == "xtrain" else train_torch
-        print(json.dumps(decode(library) if work == "decode" else step(work, variant)))
+        result = decode(library) if work == "decode" else step(work, variant)
+        parallel.world().first(lambda: print(json.dumps(result)))
         return
 
     works = [work for work in args.work if work != "startup"]
