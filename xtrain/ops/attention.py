@@ -79,17 +79,18 @@ class BatchedAttention(Op):
         self.shape, self.scale, self.mask = qkv.shape, size**-0.5, mask
         scores = backend.matmul(self.q, self.k.swapaxes(1, 2)).reshape(-1, length, length)
         self.weights = backend.softmax(scores, self.scale, True)
+        del scores
         self.kept = backend.dropout(self.weights, mask).reshape(groups, -1, length)
         return backend.matmul(self.kept, self.v).reshape(parts[0].shape).swapaxes(1, 2)
 
     def backward(self, grad: Array) -> Array:
         dy = grad.swapaxes(1, 2).reshape(self.q.shape)
         dv = backend.matmul(self.kept.swapaxes(1, 2), dy)
-        dkept = backend.matmul(dy, self.v.swapaxes(1, 2)).reshape(self.weights.shape)
-        dweights = backend.dropout(dkept, self.mask)
-        dscores = backend.softmax_backward(dweights, self.weights, self.scale)
-        dscores = dscores.reshape(self.kept.shape)
-        dq, dk = backend.matmul(dscores, self.k), backend.matmul(dscores.swapaxes(1, 2), self.q)
+        # One name for the (T, T) gradient all the way back to the scores, so each stage is freed.
+        ds = backend.matmul(dy, self.v.swapaxes(1, 2)).reshape(self.weights.shape)
+        ds = backend.dropout(ds, self.mask)
+        ds = backend.softmax_backward(ds, self.weights, self.scale).reshape(self.kept.shape)
+        dq, dk = backend.matmul(ds, self.k), backend.matmul(ds.swapaxes(1, 2), self.q)
         dqkv = backend.empty(self.shape, grad.dtype)
         for part, values in zip(_by_head(dqkv, grad.shape[2]), (dq, dk, dv), strict=True):
             backend.deposit(values.reshape(part.shape), Destination(part))
