@@ -8,6 +8,7 @@ import xtrain
 from experiments import peer
 from tests.helpers import assert_close, assert_same_bits, toy_config, toy_corpus
 from xtrain import backend, optim
+from xtrain.backend import cpu
 from xtrain.config import OptimConfig
 from xtrain.models import build_model
 from xtrain.ops import head
@@ -329,3 +330,45 @@ def test_frozen_parameters_stay_and_the_others_get_their_gradients():
             assert_close(p.grad.numpy(), twin.grad.numpy(), 1e-5, name)
         else:
             assert p.grad is None and np.array_equal(p.numpy(), before[name])
+
+
+class Rescaled(xtrain.nn.Module):
+    def __init__(self, linear):
+        self.base, self.gain = linear.weight, xtrain.nn.Parameter([1.5])
+
+    @property
+    def weight(self):
+        return self.base * self.gain
+
+
+@pytest.mark.parametrize("change", ["head", "forward", "extra_loss"])
+def test_a_changed_model_learns_the_same_however_many_logits_there_are(change, monkeypatch):
+    def build(config):
+        model = build_model(config)
+        if change == "head":
+            model.head = Rescaled(model.head)
+        elif change == "forward":
+            model.forward = lambda ids, plain=model.forward: plain(ids) * 3
+        else:
+            model.extra_loss = xtrain.tensor([0.5])
+        return model
+
+    def gradients():
+        trainer = Trainer(
+            toy_config("cpu", model=dict(tied=False)), corpus=toy_corpus(), model=build
+        )
+        trainer.step()
+        return trainer.optimizer.grads
+
+    whole = gradients()
+    monkeypatch.setattr(head, "MOST_LOGITS", 600)
+    assert_close(gradients(), whole, 1e-5)
+
+
+def test_accumulation_allows_for_all_the_logits_of_a_model_of_your_own(monkeypatch):
+    config = toy_config("cpu", model=dict(vocab_size=4096, context=64))
+    logits = 4 * 64 * 4096 * 4
+    monkeypatch.setattr(head, "MOST_LOGITS", 4096)
+    monkeypatch.setattr(cpu, "free_memory", lambda: 2 * logits)
+    assert len(Trainer(config, corpus=toy_corpus()).pieces) == 1
+    assert len(Trainer(config, corpus=toy_corpus(), model=build_model).pieces) == 2

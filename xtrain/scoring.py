@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from typing import Any, TypeGuard
 
 import numpy as np
 
@@ -9,7 +10,7 @@ from xtrain import backend, nn, ops
 from xtrain.autograd import no_grad
 from xtrain.backend.types import Destination, int32
 from xtrain.data import Tokenizer
-from xtrain.models import GPT2, Llama
+from xtrain.models import GPT2, Llama, Transformer
 from xtrain.ops import head
 from xtrain.tensor import Tensor
 
@@ -18,11 +19,17 @@ def batch_loss(
     model: nn.Module, inputs: Tensor, targets: Tensor, count: Tensor, vocab: int
 ) -> Tensor:
     """The summed loss over `count`, in as little memory as this model allows."""
-    if type(model) is not GPT2 and type(model) is not Llama:  # it may need its logits in backward
+    if not _as_we_built_it(model):  # its backward may need its logits
         return ops.cross_entropy(model(inputs), targets, count, vocab)
     if backend.current().fused and inputs.data.size > head.rows_at_once(model.config.vocab_size):
         return head.head_loss(model.features(inputs), model.head_weight, targets, count, vocab)
     return ops.cross_entropy(model(inputs), targets, count, vocab, overwrite=True)
+
+
+def _as_we_built_it(model: Any) -> TypeGuard[Transformer]:
+    """Whether the logits are known to be the features times a parameter, and nothing else."""
+    ours = type(model) in (GPT2, Llama) and "forward" not in vars(model)
+    return ours and isinstance(model.head_weight, nn.Parameter)
 
 
 @dataclasses.dataclass(frozen=True)

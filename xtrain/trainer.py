@@ -43,8 +43,9 @@ class Trainer:
         self.world, context = parallel.world(), config.model.context
         self.rows = self.world.share(config.train.batch)  # this rank's sequences of each batch
         rows, free = self.rows.stop - self.rows.start, self._choose_compute(config, gemm)
+        self.own_model = own = model is not None
         with backend.use(self.settings):
-            footprint.pieces_that_fit(config, rows, free)  # refuse before a long tokenization
+            footprint.pieces_that_fit(config, rows, free, own)  # refuse before a long tokenization
             self.corpus = corpus or self.world.in_turn(
                 lambda: prepare(config.data, context, tokenizer)
             )
@@ -54,7 +55,7 @@ class Trainer:
             self.config = config = _filled_in(config, self.corpus.tokenizer)
             self.steps = 0  # updates done
 
-            count = footprint.pieces_that_fit(config, rows, free)
+            count = footprint.pieces_that_fit(config, rows, free, own)
             edges = [rows * i // count for i in range(count + 1)]
             self.pieces = list(itertools.starmap(slice, itertools.pairwise(edges)))
 
@@ -123,7 +124,7 @@ class Trainer:
             backend.deposit(loss.data, Destination(self._loss, add=piece.start > 0))
             for module in self.model.modules():
                 if (extra := getattr(module, "extra_loss", None)) is not None:
-                    loss = loss + extra / self.config.train.batch
+                    loss = loss + extra.reshape(()) / self.config.train.batch
             loss.backward()
         if self.all_reduce:
             grads = self.optimizer.flat_grads()
