@@ -15,6 +15,7 @@ import xtrain
 from xtrain import backend, bfloat16, float32
 from xtrain.backend import formulas, probe
 from xtrain.backend.types import Destination
+from xtrain.ops.head import rows_at_once
 from xtrain.profiler import ceilings
 
 N, C, V = 16 * 1024, 768, 50304
@@ -36,7 +37,8 @@ def kernels() -> dict:
         backend.full((C,), 1),
     )
     hidden, grad, bias = noise(4 * C, bfloat16), noise(4 * C, bfloat16), backend.full((4 * C,), 0)
-    logits, ids = noise(V, bfloat16), backend.array(rng.integers(0, V, N, np.int32))
+    rows = rows_at_once(V)
+    logits, ids = noise(V, bfloat16)[:rows], backend.array(rng.integers(0, V, rows, np.int32))
     notes = backend.norm(x, branch, None, weight, weight, 1e-5, True, bfloat16)[2]
     sums = [Destination(backend.empty((size,), float32)) for size in (C, C, 4 * C)]
     table = xtrain.nn.Module()
@@ -46,11 +48,11 @@ def kernels() -> dict:
     backend.elementwise(lambda x: x, x[0], out=adamw.grads.reshape(V, C))
     return {
         "residual and norm": (
-            12 * N * C,
+            14 * N * C,
             lambda: backend.norm(x, branch, None, weight, weight, 1e-5, True, bfloat16),
         ),
         "its backward": (
-            16 * N * C,
+            14 * N * C,
             lambda: backend.norm_backward(
                 branch, dx, notes, weight, None, True, bfloat16, *sums[:2]
             ),
@@ -67,7 +69,7 @@ def kernels() -> dict:
         ),
         "bias gradient": (8 * N * C, lambda: backend.reduce("sum", grad, (0,), sums[2])),
         "cross-entropy": (
-            4 * N * V,
+            4 * rows * V,
             lambda: backend.cross_entropy(logits, ids, backend.one(), V, logits),
         ),
         "gradient norm": (4 * V * C, lambda: backend.reduce("squares", adamw.grads, (0,))),

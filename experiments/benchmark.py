@@ -45,7 +45,7 @@ CONTESTANTS = {
     "cpu": ["xtrain batched", "xtrain mpiexec", "torch eager"],
     "decode": ["xtrain cached", "torch generate"],
 }
-MPIEXEC = shutil.which("mpiexec", path=Path(sys.executable).parent) or "mpiexec"
+MPIEXEC = shutil.which("mpiexec", path=Path(sys.executable).parent) or shutil.which("mpiexec")
 WINDOWS, WARM_UP = 12, 2
 CPU_ROUNDS = 15  # a CPU's speed drifts with its neighbours' load, so the contestants alternate
 
@@ -67,7 +67,7 @@ def random_corpus(vocab: int) -> Corpus:
 def turn() -> contextlib.AbstractContextManager:
     """With --together, contestants get ready side by side, and are timed one at a time."""
     lock = os.environ.get("XTRAIN_BENCHMARK_LOCK")
-    return FileLock(lock) if lock else contextlib.nullcontext()
+    return FileLock(lock) if lock and parallel.world().rank == 0 else contextlib.nullcontext()
 
 
 def train_xtrain(work: str, variant: str) -> dict:
@@ -175,7 +175,9 @@ def in_a_fresh_process(work: str, contestant: str) -> dict:
     command = [sys.executable, "-m", "experiments.benchmark", work, "--worker", contestant]
     environment = dict(os.environ)
     if contestant == "xtrain mpiexec":  # a process for each core, while each gets a sequence
-        ranks = min(psutil.cpu_count(logical=False), config_for(work).train.batch)
+        if not MPIEXEC:
+            return {"error": "needs the mpi extra"}
+        ranks = min(psutil.cpu_count(logical=False) or 1, config_for(work).train.batch)
         command = [MPIEXEC, "-n", str(ranks), *command]
         environment["OMP_NUM_THREADS"] = environment["OPENBLAS_NUM_THREADS"] = "1"
     done = subprocess.run(command, capture_output=True, text=True, env=environment)
