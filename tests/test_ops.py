@@ -354,6 +354,14 @@ def test_cross_entropy_of_logits_masked_with_minus_infinity(fused):
         )
 
 
+def test_one_tensor_as_a_norms_weight_and_bias_gets_both_gradients():
+    check(
+        [(5, 40), (40,)],
+        lambda x, w: ops.layer_norm(x, w, w),
+        lambda x, w: F.layer_norm(x, [40], w, w),
+    )
+
+
 def test_rope_refuses_heads_of_odd_size():
     with pytest.raises(ValueError, match="even size"):
         ops.rope(tensor(np.ones((1, 2, 3, 5))), 1, *[tensor(np.ones((2, 2)))] * 2)

@@ -6,7 +6,7 @@ from xtrain.backend.cuda import driver
 from xtrain.backend.cuda.arrays import empty, packed
 from xtrain.backend.cuda.basic import FULL_GRID, reduce, vector_for
 from xtrain.backend.cuda.formulas import apply_formula
-from xtrain.backend.cuda.launcher import run
+from xtrain.backend.cuda.launcher import overlap, run
 from xtrain.backend.types import Array, Destination, Mask, bfloat16, float32
 from xtrain_kernels import dropout as dropout_kernels
 from xtrain_kernels import norm as norm_kernels
@@ -94,9 +94,12 @@ def norm_backward(
     partials = [into and empty((blocks, width), float32) for into in (dweight, dbias)]
     inputs = packed(dy), packed(dtotal), normal, scales, packed(weight), mask
     run(kernel, blocks, *inputs, dx, dbranch, *partials, rows)
-    for partial, into in zip(partials, (dweight, dbias), strict=True):
-        if into:
-            reduce("sum", partial, (0,), into)
+    with overlap() as alongside:  # neither sum fills the card
+        reduce("sum", partials[0], (0,), dweight)
+        if dbias and dbias.array is dweight.array:  # one tensor is both, so they must take turns
+            reduce("sum", partials[1], (0,), dbias)
+        elif dbias:
+            alongside(reduce, "sum", partials[1], (0,), dbias)
     return dx, dbranch
 
 
