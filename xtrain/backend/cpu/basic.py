@@ -11,7 +11,9 @@ import numpy as np
 
 from xtrain.backend.types import Array, Destination, accumulator, float32
 
-BLOCK = 1 << 18  # elements: a formula's temporaries of this size stay in the cache
+# Elements: a formula's temporaries of this size stay in the cache. Where the L3 cache is slow,
+# 1 << 15 takes up to a tenth off a step; where it is fast, its extra calls make it the slower.
+BLOCK = 1 << 18
 
 
 def widen(x: Any) -> Any:
