@@ -341,7 +341,7 @@ class Rescaled(xtrain.nn.Module):
         return self.base * self.gain
 
 
-@pytest.mark.parametrize("change", ["head", "forward", "extra_loss"])
+@pytest.mark.parametrize("change", ["head", "forward", "extra_loss", "extra_number"])
 def test_a_changed_model_learns_the_same_however_many_logits_there_are(change, monkeypatch):
     def build(config):
         model = build_model(config)
@@ -350,7 +350,7 @@ def test_a_changed_model_learns_the_same_however_many_logits_there_are(change, m
         elif change == "forward":
             model.forward = lambda ids, plain=model.forward: plain(ids) * 3
         else:
-            model.extra_loss = xtrain.tensor([0.5])
+            model.extra_loss = 0.5 if change == "extra_number" else xtrain.tensor([0.5])
         return model
 
     def gradients():

@@ -124,7 +124,8 @@ class Trainer:
             backend.deposit(loss.data, Destination(self._loss, add=piece.start > 0))
             for module in self.model.modules():
                 if (extra := getattr(module, "extra_loss", None)) is not None:
-                    loss = loss + extra.reshape(()) / self.config.train.batch
+                    extra = extra.reshape(()) if isinstance(extra, Tensor) else extra
+                    loss = loss + extra / self.config.train.batch
             loss.backward()
         if self.all_reduce:
             grads = self.optimizer.flat_grads()
