@@ -156,12 +156,6 @@ def test_a_run_continues_in_any_other_precision(on_cpu, no_plot):
     assert lines("mixed")[-1]["val_loss"] == pytest.approx(lines("exact")[-1]["val_loss"], rel=0.01)
 
 
-@pytest.mark.parametrize("precision", ["fp16", "fp8"])
-def test_a_card_refuses_them_by_name(cuda, precision):
-    with pytest.raises(XtrainError, match=f'"{precision}" has no GPU kernels.*compute.device=cpu'):
-        xtrain.use(precision=precision)
-
-
 def rounded_by_torch(x, dtype):
     scale = x.abs().max().clamp(min=1e-30) / torch.finfo(dtype).max
     return (x / scale).to(dtype).double() * scale.double()

@@ -48,6 +48,8 @@ def _numba_type(kind: Any) -> Any:
     if kind.endswith("]"):
         element, dimensions = kind[:-1].split("[")
         return types.Array(_numba_type(element), int(dimensions), "A")
+    if kind.startswith("float8"):
+        return types.uint8
     return types.uint16 if kind == "bfloat16" else getattr(types, kind)
 
 

@@ -5,6 +5,7 @@ Approximate instructions are computed to full precision, and `.ftz` flushes resu
 
 import functools
 
+import ml_dtypes
 import numpy as np
 
 from tests.emulator.ptx_machine import reader, writer
@@ -13,6 +14,7 @@ from tests.emulator.ptx_parser import SPECIAL, TYPES, Register
 U32, U64, F32, F64, PRED = (TYPES[name] for name in ("u32", "u64", "f32", "f64", "pred"))
 CARRY = Register(SPECIAL.index("%carry"), 4)
 TO_INTEGER = {"rni": np.rint, "rzi": np.trunc, "rmi": np.floor, "rpi": np.ceil}
+FP8_PAIRS = {"e4m3x2": ml_dtypes.float8_e4m3fn, "e5m2x2": ml_dtypes.float8_e5m2}
 DIRECTED = ("rz", "rm", "rp")
 LOGIC = {"and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor}
 COMPARE = {
@@ -190,7 +192,19 @@ def with_carry(op, dtype):
     return step
 
 
+def convert_to_fp8(op, dtype):
+    """Two at a time. What is too large becomes the largest number, and a NaN stays one."""
+    largest = float(ml_dtypes.finfo(dtype).max)
+
+    def bits(x):
+        return np.clip(x, -largest, largest).astype(dtype).view("u1").astype("u2")
+
+    return apply(op, lambda high, low: bits(high) << 8 | bits(low), [F32, F32])
+
+
 def convert(op):
+    if pair := op.choice(FP8_PAIRS):
+        return convert_to_fp8(op, FP8_PAIRS[pair])
     if "bf16x2" in op.modifiers or "f16x2" in op.modifiers:
         half = TYPES[op.choice(("bf16x2", "f16x2"))[:-2]]
         if "rn" not in op.modifiers:

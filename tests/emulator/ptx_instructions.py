@@ -12,7 +12,8 @@ MODIFIERS = {*TYPES, *SPACES} | set(
     sys rn rz rm rp rni rzi rmi rpi ftz sat approx full NaN lo hi wide cc l r wrap clamp bf16x2
     f16x2 eq ne lt le gt ge ls hs equ neu ltu leu gtu geu num nan and or xor add min max inc dec
     exch cas sync aligned warp red popc uni idx up down bfly ballot any all async commit_group
-    wait_group wait_all m8n8 x1 x2 x4 trans m16n8k16 row col""".split()  # noqa: SIM905
+    wait_group wait_all m8n8 x1 x2 x4 trans m16n8k16 row col
+    satfinite e4m3x2 e5m2x2""".split()  # noqa: SIM905
 )
 ATOMIC = LOGIC | {
     "add": np.add,

@@ -32,7 +32,12 @@ def choose(gemm: str | Callable[..., None] = "auto", **keys: Any) -> Settings:
     if card:
         modern = card.capability >= (8, 0)
         age = "needs compute capability 8.0, and {} has {}.{}".format(card.name, *card.capability)
-        if precision in ("fp16", "fp8"):
+        if precision == "fp8" and card.capability < (8, 9):
+            raise XtrainError(
+                f'compute.precision = "fp8" {age.replace("8.0", "8.9", 1)}. '
+                f'Use "{"bf16" if modern else "fp16"}"'
+            )
+        if precision == "fp16":
             raise XtrainError(
                 f'compute.precision = "{precision}" has no GPU kernels, and is only emulated. '
                 f'Use "{"bf16" if modern else "fp32"}", or add compute.device=cpu'
@@ -119,7 +124,7 @@ def attention_for(settings: Settings, head_size: int, dropout: bool) -> str:
 def _obstacle(settings: Settings, attention: str, head_size: int, dropout: bool) -> str | None:
     if attention in ("loop", "batched"):
         return None
-    if settings.device != "cuda" or settings.precision != "bf16":
+    if settings.device != "cuda" or settings.precision not in ("bf16", "fp8"):
         return f"needs cuda and bf16, and this is {settings.device} and {settings.precision}"
     if attention == "flash":
         fits = head_size in FLASH_HEAD_SIZES

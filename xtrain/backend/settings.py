@@ -38,7 +38,7 @@ class Settings:
     @property
     def epilogues(self) -> bool:
         """Whether GELU rides on the end of a product, whose tanh is only good for bf16."""
-        return self.fused and self.gemm in ("cublas", "tensor_core") and self.precision == "bf16"
+        return self.fused and self.gemm in ("cublas", "tensor_core") and self.dtype == bfloat16
 
     def attention_for(self, head_size: int, dropout: bool) -> str:
         if (self.attention, self.device) == ("auto", "cpu"):

@@ -118,7 +118,7 @@ class DeviceArray(View):
 
 def empty(shape: Shape, dtype: Any) -> Array:
     shape, dtype = tuple(map(int, shape)), np.dtype(dtype)
-    if dtype not in (float32, bfloat16, int32):
+    if dtype not in (float32, bfloat16, int32) and not dtype.name.startswith("float8"):
         raise TypeError(f"arrays on the GPU are float32, bfloat16 or int32, not {dtype}")
     block = memory.Block(math.prod(shape) * dtype.itemsize)
     return DeviceArray(block, block.address, shape, row_major(shape), dtype)
