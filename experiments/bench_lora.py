@@ -21,12 +21,10 @@ from collections.abc import Callable
 from importlib.metadata import version
 from pathlib import Path
 
-import numpy as np
-
 from experiments import lab
+from experiments.benchmark import random_corpus
 from xtrain import Config
 from xtrain.config import config_from_dict
-from xtrain.data import Corpus, Split, Tokenizer
 from xtrain.hub.fields import to_theirs
 from xtrain.trainer import Trainer
 
@@ -61,11 +59,7 @@ def timed(step: Callable[[], None], loss: Callable[[], float]) -> lab.Json:
 
 
 def with_xtrain(config: Config) -> lab.Json:
-    vocab, first = config.model.vocab_size, 1 << 16  # so many characters would reach the surrogates
-    tokenizer = Tokenizer.from_characters(map(chr, range(first, first + vocab)))
-    ids = np.random.default_rng(0).integers(0, vocab, 1 << 20, np.int32)
-    corpus = Corpus(tokenizer, Split(ids), None, "random", Path())
-    trainer = Trainer(config, corpus=corpus)
+    trainer = Trainer(config, corpus=random_corpus(config.model.vocab_size))
     result = timed(trainer.step, lambda: trainer.metrics()["loss"])
     result["trained"] = sum(p.array.size for p in trainer.optimizer.parameters.values())
     if config.compute.device == "cuda":

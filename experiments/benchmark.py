@@ -3,6 +3,7 @@
     python -m experiments.benchmark gpt2 shakespeare smollm2 startup --json results.json
     python -m experiments.benchmark speedrun gemma3 olmo2
     python -m experiments.benchmark experts8 experts64 long
+    python -m experiments.benchmark gpt2 medium llama1b --only "flash|fp8|torch"
     python -m experiments.benchmark cpu
 
 Every contestant gets a fresh process. docs/speed.md has the method and the figures.
@@ -39,6 +40,8 @@ EXPERTS8 = f"{LLAMA} model.experts=8 model.active_experts=2 model.hidden=1024"
 EXPERTS64 = f"{LLAMA} model.experts=64 model.active_experts=8 model.hidden=256"
 LONG = f"""{LLAMA} model.heads=6 model.hidden=2048 model.vocab_size=32768
 model.context=8192 train.batch=2"""
+LLAMA1B = f"""{LLAMA} model.layers=16 model.width=2048 model.heads=32 model.kv_heads=8
+model.hidden=8192 model.vocab_size=128256 model.context=2048 train.batch=8"""
 GEMMA3 = "model.family=llama model.bias=false model.heads=6 model.kv_heads=2 model.hidden=2048"
 # Models that xtrain does not ship: their classes in `architectures` and in `peer_architectures`.
 CLASSES = {"speedrun": "Speedrun", "gemma3": "Gemma3", "olmo2": "Olmo2"}
@@ -53,11 +56,21 @@ WORK = {
     "experts8": ("gpt2-124m", EXPERTS8.split(), 50304, 120),
     "experts64": ("gpt2-124m", EXPERTS64.split(), 50304, 96),
     "long": ("gpt2-124m", LONG.split(), 32768, 108),
+    "medium": ("gpt2-124m", ["model.layers=24", "model.width=1024", "model.heads=16"], 50304, 48),
+    "llama1b": ("gpt2-124m", LLAMA1B.split(), 128256, 24),
     "cpu": ("shakespeare-cpu", ["compute.device=cpu"], 65, 120),
 }
 TORCH = ["torch eager", "torch compile", "torch reduce-overhead"]
 CONTESTANTS = {
-    "gpt2": ["xtrain flash", "xtrain cudnn", "xtrain tensor_core", *TORCH],
+    "gpt2": [
+        *[f"xtrain {name}" for name in ("flash", "cudnn", "tensor_core", "fp16", "fp8")],
+        *[*TORCH, "torch torchao"],
+    ],
+    # Steps this long gain nothing from PyTorch's graphs.
+    **{
+        work: ["xtrain flash", "xtrain fp8", "torch compile", "torch torchao"]
+        for work in ["medium", "llama1b"]
+    },
     "long": ["xtrain flash", "xtrain cudnn", *TORCH[1:]],
     "shakespeare": ["xtrain flash", "xtrain unfused", *TORCH],
     **{
@@ -81,7 +94,8 @@ def config_for(work: str, *more: str) -> Config:
 def random_corpus(vocab: int) -> Corpus:
     """Ids spread over the whole vocabulary, so that no table or gradient gets off lightly."""
     ids = np.random.default_rng(0).integers(0, vocab, 1 << 22, np.int32)
-    tokenizer = Tokenizer.from_characters(map(chr, range(32, 32 + vocab)))
+    first = 32 if vocab < 0xD000 else 1 << 16  # the surrogates lie between
+    tokenizer = Tokenizer.from_characters(map(chr, range(first, first + vocab)))
     return Corpus(tokenizer, Split(ids), None, "random", Path())
 
 
@@ -103,6 +117,8 @@ def train_xtrain(work: str, variant: str) -> dict:
     others = {
         "unfused": ["compute.attention=batched", "compute.fused=false"],
         "tensor_core": ["compute.attention=flash", "compute.gemm=tensor_core"],
+        "fp16": ["compute.attention=flash", "compute.precision=fp16"],
+        "fp8": ["compute.attention=flash", "compute.precision=fp8"],
         "mpiexec": [],
     }
     switches = others.get(variant, [f"compute.attention={variant}"])

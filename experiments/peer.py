@@ -173,8 +173,8 @@ class Routed(Model):
 
 
 class Trainer:
-    """`mode` is "eager", "compile" or "reduce-overhead". `config.model.vocab_size` must be set;
-    columns from `vocab` on are padding."""
+    """`mode` is "eager", "compile", "reduce-overhead", or "torchao", which is "compile" with its
+    FP8 layers. `config.model.vocab_size` must be set; columns from `vocab` on are padding."""
 
     def __init__(
         self, config: Config, device: str, mode: str = "eager", vocab: int = 0, model=Model
@@ -184,6 +184,11 @@ class Trainer:
         self.bf16 = precision == "bf16" or (precision, device) == ("auto", "cuda")
         with torch.device(device):
             self.model = self.forward = model(config.model, vocab)
+        if mode == "torchao":
+            from torchao.float8 import convert_to_float8_training
+
+            convert_to_float8_training(self.model)
+            mode = "compile"
         if mode != "eager":
             self.forward = torch.compile(self.model, mode=None if mode == "compile" else mode)
 

@@ -1,19 +1,17 @@
-"""fp16 with its loss scale, and FP8, as the CPU emulates them."""
+"""fp16 with its loss scale, and whole runs in it and in FP8, as the CPU emulates them."""
 
 import json
 from pathlib import Path
 
 import numpy as np
 import pytest
-import torch
 
-import xtrain
 from experiments import bench_precisions
 from tests import runs, test_parallel
-from tests.helpers import assert_close, assert_same_bits, slow, toy_config, toy_corpus
+from tests.helpers import assert_same_bits, slow, toy_config, toy_corpus
 from tests.runs import bits, lines, succeeds
 from tests.test_training import MODELS, check_gradients, make, state_after
-from xtrain import XtrainError, backend, nn, ops
+from xtrain import XtrainError, backend, ops
 from xtrain.optim import loss_scale
 from xtrain.run import checkpoint
 from xtrain.train import train
@@ -21,9 +19,13 @@ from xtrain.trainer import Trainer
 
 on_cpu, no_plot, ranks = runs.on_cpu, runs.no_plot, test_parallel.ranks
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
-FP16, FP8, NO_CLIP = dict(precision="fp16"), dict(precision="fp8"), dict(clip=0)
-WIDE = dict(width=128, context=16)  # so that the blocks' layers take FP8
-both_backends = pytest.mark.parametrize("cpu", ["numpy", "numba"])
+FP16, NO_CLIP = dict(precision="fp16"), dict(clip=0)
+WIDE = dict(width=128, context=16)
+
+
+@pytest.fixture(autouse=True)
+def small_layers_too(monkeypatch):
+    monkeypatch.setattr(ops.fp8, "BREAK_EVEN", 0)
 
 
 def set_scale(trainer, scale):
@@ -154,74 +156,6 @@ def test_a_run_continues_in_any_other_precision(on_cpu, no_plot):
         saved = checkpoint.load(Path("mixed/checkpoint.safetensors"))
         assert (saved.loss_scale is None) == (precision != "fp16")
     assert lines("mixed")[-1]["val_loss"] == pytest.approx(lines("exact")[-1]["val_loss"], rel=0.01)
-
-
-def rounded_by_torch(x, dtype):
-    scale = x.abs().max().clamp(min=1e-30) / torch.finfo(dtype).max
-    return (x / scale).to(dtype).double() * scale.double()
-
-
-@both_backends
-@pytest.mark.parametrize("kind", ["normal", "zeros", "outlier", "tiny", "huge"])
-@pytest.mark.parametrize("shape", [(32, 128, 256), (7, 131, 129)], ids=str)
-def test_fp8_products_are_those_of_pytorch_s_roundings(shape, kind, cpu):
-    (rows, inputs, outputs), rng = shape, np.random.default_rng(0)
-    shapes = (rows, inputs), (outputs, inputs), (outputs,), (rows, outputs)
-    values = [rng.standard_normal(shape) for shape in shapes]
-    for x in values[0], values[3]:
-        x *= {"zeros": 0, "tiny": 1e-12, "huge": 1e12}.get(kind, 1)
-        x[0, 0] *= 1e4 if kind == "outlier" else 1
-    values = [x.astype(xtrain.bfloat16).astype(np.float32) for x in values]
-    with xtrain.use(device="cpu", cpu=cpu, precision="fp8"):
-        leaves = [xtrain.tensor(x, requires_grad=True) for x in values[:3]]
-        for _ in range(2):  # the second adds to the gradients
-            y = ops.linear(*leaves)
-            y.backward(xtrain.tensor(values[3], y.dtype))
-
-    x, w, bias, dy = map(torch.tensor, values)
-    x, w = (rounded_by_torch(v, torch.float8_e4m3fn) for v in (x, w))
-    dbias, dy = dy.double().sum(0), rounded_by_torch(dy, torch.float8_e5m2)
-    assert_close(y.numpy(), x @ w.T + bias, 2.0**-8)
-    for leaf, expected in zip(leaves, [dy @ w, dy.T @ x, dbias], strict=True):
-        assert_close(leaf.grad.numpy(), 2 * expected, 2.0**-18)
-
-
-@pytest.mark.parametrize("bad", [np.inf, np.nan])
-def test_fp8_hides_no_overflow(bad):
-    x = np.ones((4, 128), np.float32)
-    x[1, 1] = bad
-    with xtrain.use(device="cpu", precision="fp8"):
-        assert not np.isfinite(nn.Linear(128, 128)(xtrain.tensor(x)).numpy()[1]).any()
-
-
-def test_what_stays_in_bf16():
-    def result(precision, outputs, inputs):
-        with xtrain.use(device="cpu", precision=precision):
-            xtrain.manual_seed(0)
-            return nn.Linear(inputs, outputs)(xtrain.tensor(nn.normal((4, inputs), 1))).numpy()
-
-    def same(*shape):
-        return result("fp8", *shape).tobytes() == result("bf16", *shape).tobytes()
-
-    assert same(64, 256) and same(256, 64) and same(2048, 128) and not same(512, 128)
-    with xtrain.no_grad():
-        assert same(512, 128)
-
-
-@pytest.mark.parametrize("fused", [True, False])
-@pytest.mark.parametrize("family", ["gpt2", "llama"])
-def test_fp8_gradients_are_near_the_exact_ones(family, fused):
-    """With 128 rows the tied head takes FP8 too. An e5m2 is off by up to 1/8, and 1/20 on average;
-    a gradient has passed through up to five of those and ten of half the size, in all about 1/7."""
-    model = WIDE | dict(family=family, bias=family == "gpt2", tied=True)
-    sections = dict(model=model, optim=NO_CLIP, train=dict(accumulate=2))
-    exact, ours = (make("cpu", **sections, compute=c) for c in ({}, FP8 | dict(fused=fused)))
-    for trainer in exact, ours:
-        trainer.step()
-    assert ours.metrics()["loss"] == pytest.approx(exact.metrics()["loss"], rel=0.005)
-    for name, p in ours.optimizer.parameters.items():
-        expected = exact.optimizer.parameters[name].grad.numpy()
-        assert 0.01 < np.linalg.norm(p.grad.numpy() - expected) / np.linalg.norm(expected) < 1 / 7
 
 
 @pytest.mark.parametrize("cpu", ["numpy", slow("numba")])

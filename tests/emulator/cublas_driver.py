@@ -13,6 +13,7 @@ import ml_dtypes
 import numpy as np
 
 TYPES = {0: np.float32, 1: np.float64, 2: np.float16, 14: ml_dtypes.bfloat16}
+TYPES |= {28: ml_dtypes.float8_e4m3fn, 29: ml_dtypes.float8_e5m2}
 INVALID_VALUE, NOT_SUPPORTED = 7, 15
 identifiers = itertools.count(1000)
 

@@ -2,7 +2,16 @@
 
 import numpy as np
 
-from .cublas_driver import TYPES, StatusError, binding, identifiers, matrix, memory, require
+from .cublas_driver import (
+    NOT_SUPPORTED,
+    TYPES,
+    StatusError,
+    binding,
+    identifiers,
+    matrix,
+    memory,
+    require,
+)
 from .cublas_routines import check_types, product, scalar
 
 # Each attribute's number, with its name and the type that its value must have.
@@ -13,6 +22,9 @@ DESC_ATTRIBUTES = {
     8: ("BIAS_POINTER", np.int64),
     11: ("EPILOGUE_AUX_POINTER", np.int64),
     12: ("EPILOGUE_AUX_LD", np.int64),
+    17: ("A_SCALE_POINTER", np.int64),
+    18: ("B_SCALE_POINTER", np.int64),
+    25: ("FAST_ACCUM", np.int8),
 }
 PREFERENCE_ATTRIBUTES = {
     1: ("MAX_WORKSPACE_BYTES", np.uint64),
@@ -20,6 +32,7 @@ PREFERENCE_ATTRIBUTES = {
     **{5 + i: (f"MIN_ALIGNMENT_{name}_BYTES", np.uint32) for i, name in enumerate("ABCD")},
 }
 BIAS, GELU, DGELU, AUX = 4, 32, 64, 128  # the bits of an epilogue
+FP8_PAIRS = [(28, 28), (28, 29), (29, 28)]
 descriptors = {}  # shared by all fakes, because a cached plan outlives the test that made it
 
 
@@ -83,7 +96,11 @@ class CublasLt:
     def _check(self, light_handle, desc, a, b, c, d):
         assert descriptors[light_handle]["context"] == self._driver.contexts.stack[-1] != 0
         desc, a, b, c, d = (descriptors[x] for x in (desc, a, b, c, d))
-        check_types(a["type"], b["type"], d["type"], desc["compute"])
+        if (a["type"], b["type"]) in FP8_PAIRS:
+            require((desc["TRANSA"], desc["TRANSB"], desc["compute"]) == (1, 0, 68), NOT_SUPPORTED)
+            require(not any(size % 16 for size in (a["ld"], b["ld"], a["shape"][0])), NOT_SUPPORTED)
+        else:
+            check_types(a["type"], b["type"], d["type"], desc["compute"])
         m, k = a["shape"][:: -1 if desc["TRANSA"] else 1]
         k_of_b, n = b["shape"][:: -1 if desc["TRANSB"] else 1]
         require(k == k_of_b and c == d and d["shape"] == (m, n))
@@ -118,6 +135,8 @@ class CublasLt:
             operands.append(matrix(ptr, TYPES[layout["type"]], *layout["shape"], layout["ld"]))
         a, b, c, d = operands
         alpha, beta = scalar(alpha, np.float32), scalar(beta, np.float32)
+        for name in {"A_SCALE_POINTER", "B_SCALE_POINTER"} & desc.keys():
+            alpha *= scalar(desc[name], np.float32)
         x = product(alpha, a, desc["TRANSA"], b, desc["TRANSB"], beta, c)
         epilogue = desc["EPILOGUE"]
         if epilogue & BIAS:

@@ -13,7 +13,9 @@ from ._errors import BlasError
 
 F16, BF16 = np.dtype(np.float16), np.dtype(ml_dtypes.bfloat16)
 F32, F64 = np.dtype(np.float32), np.dtype(np.float64)
-CUDA_TYPE: dict[np.dtype, int] = {F32: 0, F64: 1, F16: 2, BF16: 14}  # cudaDataType_t
+FP8 = E4M3, E5M2 = np.dtype(ml_dtypes.float8_e4m3fn), np.dtype(ml_dtypes.float8_e5m2)
+# cudaDataType_t
+CUDA_TYPE: dict[np.dtype, int] = {F32: 0, F64: 1, F16: 2, BF16: 14, E4M3: 28, E5M2: 29}
 _NOT_READY = 600
 
 

@@ -15,7 +15,7 @@ from ._errors import BlasError, NoAlgorithmError
 from ._gemm import column_major, matrices, output_types, types_for
 from ._handle import WORKSPACE_BYTES, handle_for
 from ._layout import INT_MAX, Matrix, leading_dimension
-from ._native import BF16, CUDA_TYPE, F16, F32
+from ._native import BF16, CUDA_TYPE, E5M2, F16, F32, FP8
 from ._view import View
 
 # Values of cublasLtEpilogue_t, cublasLtMatmulDescAttributes_t and ...PreferenceAttributes_t.
@@ -24,8 +24,8 @@ _EPILOGUES = {
     "gelu_aux": 160, "gelu_aux_bias": 164, "dgelu": 192,
 }  # fmt: skip
 _HAS_BIAS, _HAS_AUX = 4, 128
-_TRANS_A, _TRANS_B, _EPILOGUE, _AUX_LD = 3, 4, 7, 12
-_POINTERS = {"bias": 8, "aux": 11}
+_TRANS_A, _TRANS_B, _EPILOGUE, _AUX_LD, _FAST_ACCUM = 3, 4, 7, 12, 25
+_POINTERS = {"bias": 8, "aux": 11, "scale_b": 17, "scale_a": 18}  # our b is cuBLASLt's A
 _MAX_WORKSPACE, _REDUCTION_MASK, _MIN_ALIGNMENTS = 1, 3, (5, 6, 7, 8)
 _REDUCE_IN_COMPUTE_TYPE = 2
 _NOT_SUPPORTED = 15
@@ -33,6 +33,7 @@ _NOT_SUPPORTED = 15
 _RESULT = np.dtype([("algo", "u8", 8), ("workspace", "u8"), ("state", "i4"), ("rest", "i4", 5)])
 _MAX_CANDIDATES = 8
 _TYPES = (BF16, F16, F32)
+_SCALES = ("scale_a", "scale_b")
 
 
 class MatmulPlan:
@@ -40,6 +41,8 @@ class MatmulPlan:
 
     `trans_a` and `trans_b` say that the operand is stored transposed. By default b is stored
     (N, K), like a linear layer's weight. `lda`, `ldb` and `ldc` are the stored rows' strides.
+
+    FP8 operands each have a scale on the device, and the product is multiplied by both.
     """
 
     def __init__(
@@ -62,13 +65,19 @@ class MatmulPlan:
         algorithm: int | None = None,
         device: int | None = None,
         workspace: bool = True,
+        b_dtype: Any = None,
+        fast_sums: bool = False,
     ) -> None:
         self.m, self.n, self.k = m, n, k = _size("m", m), _size("n", n), _size("k", k)
         self.dtype = np.dtype(dtype)
-        self.out_dtype = self.dtype if out_dtype is None else np.dtype(out_dtype)
+        self.b_dtype = self.dtype if b_dtype is None else np.dtype(b_dtype)
+        usual = BF16 if self.dtype in FP8 else self.dtype
+        self.out_dtype = usual if out_dtype is None else np.dtype(out_dtype)
         self.epilogue, self.alignment = epilogue, alignment
-        if self.dtype not in _TYPES or self.out_dtype not in output_types(self.dtype):
+        if self.dtype not in _TYPES + FP8 or self.out_dtype not in _output_types(self.dtype):
             raise TypeError(f"no plan takes dtype {self.dtype} to out_dtype {self.out_dtype}")
+        if self.b_dtype not in _partners(self.dtype):
+            raise TypeError(f"no plan multiplies dtype {self.dtype} by b_dtype {self.b_dtype}")
         if epilogue not in _EPILOGUES:
             raise ValueError(f"epilogue must be one of {list(_EPILOGUES)}, not {epilogue!r}")
         if alignment not in (2, 4, 8, 16, 32, 64, 128, 256):
@@ -86,10 +95,13 @@ class MatmulPlan:
             raise self._unsupported("it is empty")
         if "aux" in self._extras and self._stored["c"].ld % 8:
             raise self._unsupported("aux needs an ldc that is a multiple of 8")
+        if self.dtype in FP8:
+            self._check_fp8()
+            self._extras += _SCALES
         self.device = _native.current_device() if device is None else device
         self._lock = threading.Lock()  # the bias and aux addresses live in the descriptor
         self._room = WORKSPACE_BYTES if workspace else 0
-        self._describe(tf32)
+        self._describe(tf32, fast_sums)
         self._asked_for_all = bool(tune or algorithm)
         self._results = self._heuristic(_MAX_CANDIDATES if self._asked_for_all else 1)
         if algorithm and algorithm >= len(self._results):
@@ -100,8 +112,9 @@ class MatmulPlan:
     def like(cls, a: Any, b: Any, c: Any, **options: Any) -> "MatmulPlan":
         """The plan for `gemm(a, b, c)`, with these operands' shapes, types and alignment."""
         call = Call(None, a=a, b=b, c=c)
-        dtype = call.dtype(_TYPES, "ab")
-        out_dtype = call.dtype(output_types(dtype), "c")
+        dtype = call.dtype(_TYPES + FP8, "a")
+        options["b_dtype"] = call.dtype(_partners(dtype), "b")
+        out_dtype = call.dtype(_output_types(dtype), "c")
         a, b, c = matrices(call, "abc")
         if not c.row_major:
             raise NoAlgorithmError("MatmulPlan", _NOT_SUPPORTED, "c must be row-major")
@@ -140,23 +153,45 @@ class MatmulPlan:
         *,
         bias: Any = None,
         aux: Any = None,
+        scale_a: Any = None,
+        scale_b: Any = None,
         stream: Any = None,
     ) -> None:
         """Run the plan. An operand planned as transposed may come as stored, or as its `.T`."""
-        extras = {name: x for name, x in (("bias", bias), ("aux", aux)) if x is not None}
-        for name in extras.keys() ^ self._extras:
+        given = dict(bias=bias, aux=aux, scale_a=scale_a, scale_b=scale_b)
+        extras = {name: x for name, x in given.items() if x is not None}
+        for name in sorted(extras.keys() ^ self._extras):
             verb = "takes no" if name in extras else "needs"
-            raise ValueError(f"a plan with epilogue={self.epilogue!r} {verb} {name}")
+            kind = f"dtype={self.dtype}" if name in _SCALES else f"epilogue={self.epilogue!r}"
+            raise ValueError(f"a plan with {kind} {verb} {name}")
         call = Call(stream, a=a, b=b, **extras, c=c)
-        call.dtype((self.dtype,), "ab")
-        call.dtype((self.out_dtype,), ("c", *extras))
         for name, view in call.views.items():
+            call.dtype((self._type_of(name),), [name])
             self._check(call, name, view)
         call.writes(*(("c", "aux") if "aux" in extras and self.epilogue != "dgelu" else "c"))
         self._launch(call, {name: view.ptr for name, view in call.views.items()}, alpha, beta)
 
+    def _type_of(self, name: str) -> np.dtype:
+        types = {"a": self.dtype, "b": self.b_dtype, "scale_a": F32, "scale_b": F32}
+        return types.get(name, self.out_dtype)
+
+    def _check_fp8(self) -> None:
+        a, b, c = self._stored.values()
+        if not a.row_major or b.row_major:
+            raise self._unsupported("FP8 needs a stored (M, K), and b stored (N, K)")
+        size = self.out_dtype.itemsize
+        if math.gcd(16, self.k, a.ld, b.ld, self.n * size, c.ld * size, self.alignment) < 16:
+            raise self._unsupported(
+                "FP8 needs rows that are a multiple of 16 bytes, and so aligned"
+            )
+        if self.epilogue not in ((None,) if self.out_dtype == F32 else (None, "bias")):
+            raise self._unsupported("FP8's only epilogue is a bias, for a result of 16 bits")
+
     def _check(self, call: Call, name: str, view: View) -> None:
-        if name == "bias":
+        if name in _SCALES:
+            if math.prod(view.shape) != 1:
+                raise ValueError(f"{name} has shape {view.shape}; expected one element")
+        elif name == "bias":
             if call.vector(name, self.n).inc != 1:
                 raise ValueError("bias must be contiguous")
         else:
@@ -185,14 +220,15 @@ class MatmulPlan:
                 handle.workspace(call.stream), self._room, call.stream,
             )  # fmt: skip
 
-    def _describe(self, tf32: bool) -> None:
+    def _describe(self, tf32: bool, fast_sums: bool) -> None:
         """Build the descriptors. Epilogues need column order, so this too swaps the operands."""
         p = column_major(*self._stored.values())
-        _, inputs, output, compute = types_for(self.dtype, self.out_dtype, tf32)
+        _, of_a, output, compute = types_for(self.dtype, self.out_dtype, tf32)
+        of_b = CUDA_TYPE[self.b_dtype]
         self._desc = self._create("matmul_desc", compute, CUDA_TYPE[F32])
         self._layouts = (
-            self._create("matrix_layout", inputs, *((p.k, p.m) if p.op_a else (p.m, p.k)), p.lda),
-            self._create("matrix_layout", inputs, *((p.n, p.k) if p.op_b else (p.k, p.n)), p.ldb),
+            self._create("matrix_layout", of_b, *((p.k, p.m) if p.op_a else (p.m, p.k)), p.lda),
+            self._create("matrix_layout", of_a, *((p.n, p.k) if p.op_b else (p.k, p.n)), p.ldb),
             self._create("matrix_layout", output, p.m, p.n, p.ldc),
         )
         _set("desc", self._desc, _TRANS_A, ctypes.c_int32(p.op_a))
@@ -200,6 +236,8 @@ class MatmulPlan:
         _set("desc", self._desc, _EPILOGUE, ctypes.c_uint32(_EPILOGUES[self.epilogue]))
         if "aux" in self._extras:
             _set("desc", self._desc, _AUX_LD, ctypes.c_int64(p.ldc))
+        if fast_sums and self.dtype in FP8:
+            _set("desc", self._desc, _FAST_ACCUM, ctypes.c_int8(1))
         self._preference = preference = self._create("matmul_preference")
         _set("preference", preference, _MAX_WORKSPACE, ctypes.c_uint64(self._room))
         # Partial sums stay in fp32 and are added in a fixed order.
@@ -255,7 +293,7 @@ class MatmulPlan:
         with call:
             try:
                 for name, count in counts.items():
-                    nbytes = count * (self.dtype if name in ("a", "b") else self.out_dtype).itemsize
+                    nbytes = count * self._type_of(name).itemsize
                     scratch[name] = _native.malloc(nbytes)
                     _native.fill(scratch[name], 0x2C, nbytes, 0)  # a small number in each type
                 times = np.empty((4, len(self._results)))
@@ -270,6 +308,15 @@ class MatmulPlan:
     def _unsupported(self, why: str) -> NoAlgorithmError:
         what = f"{self.dtype} {self.m} x {self.n} x {self.k} with epilogue={self.epilogue!r}"
         return NoAlgorithmError("MatmulPlan", _NOT_SUPPORTED, f"cannot plan {what}: {why}")
+
+
+def _partners(dtype: np.dtype) -> tuple[np.dtype, ...]:
+    """The types that b may have. At most one operand is e5m2."""
+    return tuple(x for x in FP8 if {x, dtype} != {E5M2}) if dtype in FP8 else (dtype,)
+
+
+def _output_types(dtype: np.dtype) -> tuple[np.dtype, ...]:
+    return _TYPES if dtype in FP8 else output_types(dtype)
 
 
 def _size(name: str, value: int, least: int = 0) -> int:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from . import _native
-from ._native import BF16, F16, F32, F64
+from ._native import BF16, E4M3, E5M2, F16, F32, F64
 
 
 class View:
@@ -88,7 +88,7 @@ def _from_interface(name: str, interface: dict[str, Any]) -> View:
     return view
 
 
-_TORCH_TYPES = {f"torch.{dtype}": dtype for dtype in (F16, BF16, F32, F64)}
+_TORCH_TYPES = {f"torch.{dtype}": dtype for dtype in (F16, BF16, F32, F64, E4M3, E5M2)}
 
 
 def _from_torch(name: str, tensor: Any, torch: Any) -> View:
@@ -124,6 +124,7 @@ class _DLTensor(ctypes.Structure):
 
 _DLPACK_CUDA = (2, 13)  # device memory, managed memory
 _DLPACK_TYPES = {(2, 16, 1): F16, (4, 16, 1): BF16, (2, 32, 1): F32, (2, 64, 1): F64}
+_DLPACK_TYPES |= {(10, 8, 1): E4M3, (12, 8, 1): E5M2}
 _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
 )

@@ -4,6 +4,7 @@ import itertools
 import math
 from typing import Any
 
+import xtrain
 from xtrain.autograd import Op
 from xtrain.backend.types import Mask
 from xtrain.fusion import rules
@@ -21,11 +22,12 @@ class Link(Node):
     """A node that runs together with the links behind it. Alone, it runs as its twin."""
 
     def compute(self) -> None:
-        chain = Chain(self)
+        kind = xtrain.fusion.fp8.Fp8Chain if self.context[0].precision == "fp8" else Chain
+        chain = kind(self)
         if wholes := chain.also_read_in_parts():
-            chain = Chain(self, wholes=wholes)
+            chain = kind(self, wholes=wholes)
         if not chain.fits_in_registers():
-            chain = Chain(self, along_rows=False)
+            chain = kind(self, along_rows=False)
         chain.run()
 
 
@@ -139,11 +141,17 @@ class Chain:
         steps = [node.rule.name for node in self.nodes.values() if node.rule]
         return ["bias"] * bool(self.biases) + steps
 
+    def is_one_op(self) -> bool:
+        return len(self.nodes) == 1 and self.root.twin and not self.biases
+
+    def apply(self, *inputs: Any, description: Description) -> Any:
+        return Fused.apply(*inputs, description=description)
+
     def run(self) -> None:
         root: Any = self.root
         if root.requires_grad and (len(self.nodes) > 1 or same not in root.rule.gradients):
             self._take_over_biases()
-        if len(self.nodes) == 1 and root.twin and not self.biases:
+        if self.is_one_op():
             return root.become(root.twin(*[value_of(self.look(x)) for x in root.inputs]))
         outputs = [self.result, *self._worth_storing()]
         description = Description(
@@ -154,7 +162,7 @@ class Chain:
             self.names(),
         )
         inputs = [*map(value_of, self.inputs.values()), *self.biases.values()]
-        for n, result in zip(outputs, Fused.apply(*inputs, description=description), strict=True):
+        for n, result in zip(outputs, self.apply(*inputs, description=description), strict=True):
             if (node := self.nodes[n]).value is None:  # running an input may have run it too
                 node.become(result if node.requires_grad else Tensor(result.array))
 

@@ -8,7 +8,7 @@ import numpy as np
 from xtrain import backend
 from xtrain.autograd import Op
 from xtrain.backend.types import Array, Destination, Mask, Shape, accumulator, bfloat16
-from xtrain.fusion.formula import Formula
+from xtrain.fusion.formula import Formula, Plan
 from xtrain.fusion.gradients import place_for, take_back
 
 WIDEST = 1 << 14  # a row that is summed must fit in the registers of one block
@@ -29,13 +29,14 @@ class Fused(Op):
         values = dict(reversed(list(zip(self.inputs, inputs, strict=True))))
         self.outputs = list(outputs.items())
         extras = self._plan_backward(values) if any(self._edges) else {}
-        stored = {
-            n: backend.empty(self._shape_of(n), dtype) for n, dtype in (outputs | extras).items()
-        }
+        stored = {n: self._room_for(n, dtype) for n, dtype in (outputs | extras).items()}
         self._run(list(stored), values, list(stored.values()), [])
         values |= stored
         self.saved = [values[n] for n in self.reads] if any(self._edges) else []
         return tuple(stored[n] for n in outputs)
+
+    def _room_for(self, n: int, dtype: np.dtype) -> Array:
+        return backend.empty(self._shape_of(n), dtype)
 
     def _plan_backward(self, values: dict[int, Any]) -> dict[int, np.dtype]:
         """Add the gradient's steps, and return what forward must store for them besides."""
@@ -139,13 +140,16 @@ class Fused(Op):
         self, results: list[int], values: dict[int, Any], outs: list[Array], sums: list[Destination]
     ) -> None:
         plan = self.formula.plan(results, values, takes_out=True)
-        args = [values[n] for n in plan.given]
-        masks = [isinstance(x, Mask) for x in args]
-        if not (plan.along_rows or sums or any(masks) or len({x.shape for x in outs}) > 1):
+        args = self._arguments(plan, values)
+        masked = any(isinstance(x, tuple) for x in args)
+        if not (plan.along_rows or sums or masked or len({x.shape for x in outs}) > 1):
             backend.elementwise(plan, *args, out=tuple(outs))
             return
-        widths = [self.formula.steps[n].width for n in plan.given]
-        args = [(x, w) if mask else x for x, w, mask in zip(args, widths, masks, strict=True)]
         if len(self.shape) == 1:  # a single row
             outs = [x[None] for x in outs]
         backend.rowwise(plan, self.shape[:-1] or (1,), args, outs, sums)
+
+    def _arguments(self, plan: Plan, values: dict[int, Any]) -> list[Any]:
+        """A mask goes with its width."""
+        given = [(values[n], self.formula.steps[n].width) for n in plan.given]
+        return [(x, width) if isinstance(x, Mask) else x for x, width in given]

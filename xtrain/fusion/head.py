@@ -12,10 +12,12 @@ import numpy as np
 from xtrain import backend
 from xtrain.autograd import Op
 from xtrain.backend import writes
+from xtrain.backend.fp8 import Scaled
 from xtrain.backend.types import Array, Destination, accumulator, bfloat16
-from xtrain.fusion import rules
+from xtrain.fusion import fp8, rules  # noqa: F401
 from xtrain.fusion.chain import Chain, Link
 from xtrain.fusion.formula import RowRule
+from xtrain.fusion.fp8_head import Fp8Head
 from xtrain.fusion.linear import is_plain_product
 from xtrain.fusion.nodes import Reshaped, Section
 from xtrain.fusion.pending import ready, value_of, waiting
@@ -132,16 +134,12 @@ class HeadLoss(Op):
             for i, (shape, edge, direct) in enumerate(zip(shapes, edges, self.direct, strict=True))
         ]  # fmt: skip
         total, step = backend.empty((), accumulator(x.dtype)), rows_at_once(weight.shape[0])
-        x, targets, score = as_rows(x), loss.pop("targets"), Score(after, operands, edges, **loss)
-        for at in range(0, x.shape[0], step):
+        targets, dx = loss.pop("targets"), as_rows(self.grads[0]) if edges[0] else None
+        kind = Fp8Head if isinstance(x, Scaled) else Head
+        head = kind(x, weight, bias, Score(after, operands, edges, **loss), dx)
+        for at in range(0, targets.shape[0], step):
             rows, into = slice(at, at + step), [self._into(i, at > 0) for i in range(1, len(edges))]
-            logits = backend.matmul(x[rows], weight.T, bias=bias)  # (step, V); then their gradient
-            losses = score(logits, targets[rows], into[2:])
-            backend.reduce("sum", losses, (0,), Destination(total, add=at > 0))
-            backend.weight_gradients(logits, x[rows], *into[:2])
-            if edges[0]:
-                backend.matmul(logits, weight, as_rows(self.grads[0])[rows])
-            del logits  # before the next are made
+            backend.reduce("sum", head(rows, targets[rows], into), (0,), Destination(total, at > 0))
         return total
 
     def _into(self, index: int, add: bool) -> Destination | None:
@@ -160,6 +158,22 @@ class HeadLoss(Op):
             x if x is None or i < 3 else x.reshape(*[1] * (len(edge.shape) - 1), -1)  # type: ignore[union-attr]
             for i, (x, edge) in enumerate(zip(self.grads, self._edges, strict=True))
         ]
+
+
+class Head:
+    """Gives the losses of some rows. Their gradients go to `dx`, and `into` the other inputs'."""
+
+    def __init__(self, x: Array, weight: Array, bias: Array, score: "Score", dx: Array) -> None:
+        self.x, self.weight, self.bias, self.score, self.dx = as_rows(x), weight, bias, score, dx
+
+    def __call__(self, rows: slice, targets: Array, into: list[Any]) -> Array:
+        x = self.x[rows]
+        logits = backend.matmul(x, self.weight.T, bias=self.bias)  # (step, V); then their gradient
+        losses = self.score(logits, targets, into[2:])
+        backend.weight_gradients(logits, x, *into[:2])
+        if self.dx is not None:
+            backend.matmul(logits, self.weight, self.dx[rows])
+        return losses
 
 
 class Score:

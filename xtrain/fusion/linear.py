@@ -9,6 +9,7 @@ import math
 import weakref
 from typing import Any
 
+import xtrain
 from xtrain import autograd, backend
 from xtrain.backend import products, writes
 from xtrain.backend.types import Array, int32
@@ -29,12 +30,12 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | No
     if not fits or (bias is not None and bias.shape != weight.shape[:1]):
         return None  # the twin then reports a mistake where it is made
     if backend.current().precision == "fp8" and fp8.takes(weight):
-        return None
+        return xtrain.fusion.fp8.linear(x, weight, bias)
     dtype, shape = product_type(x, weight, bias), (*x.shape[:-1], weight.shape[0])
     # Made first and then rounded, a weight gets its gradient in float32.
-    weights = [y if y is None else _made(_made(y).to(dtype)) for y in (weight, bias)]
+    weights = [y if y is None else made(made(y).to(dtype)) for y in (weight, bias)]
     gelu = waiting(x) if backend.current().epilogues else None
-    if gelu and gelu.rule is rules.GELU and is_plain_product(hidden := gelu.inputs[0]):
+    if gelu and gelu.rule is rules.GELU and _is_usual_product(hidden := gelu.inputs[0]):
         before, after = LinearThenGelu.apply(*map(value_of, hidden.inputs))
         hidden.become(before)
         return Product(
@@ -47,10 +48,15 @@ def is_plain_product(x: Any) -> bool:
     return bool(waiting(x, Product)) and len(x.inputs) == 3
 
 
+def _is_usual_product(x: Any) -> bool:
+    """Not one in FP8."""
+    return is_plain_product(x) and type(x) is Product
+
+
 def rows_of_product(x: Tensor, ids: Tensor) -> Tensor | None:
     """Rows of a product are the product of those rows, so a score makes no idle logits."""
     product = waiting(view.inputs[0] if (view := waiting(x, Reshaped)) else x)
-    if not is_plain_product(product) or product.requires_grad or ids.dtype != int32:
+    if not _is_usual_product(product) or product.requires_grad or ids.dtype != int32:
         return None
     if x.shape[1:] != product.shape[-1:] or not 0 < math.prod(ids.shape) < x.shape[0]:
         return None
@@ -58,7 +64,7 @@ def rows_of_product(x: Tensor, ids: Tensor) -> Tensor | None:
     return linear(as_rows(rows)[ids], weight, bias)
 
 
-def _made(x: Tensor) -> Tensor:
+def made(x: Tensor) -> Tensor:
     if isinstance(x, Pending):
         x.node.run()
     return x
@@ -67,10 +73,10 @@ def _made(x: Tensor) -> Tensor:
 def _rounded(x: Tensor, dtype: Any) -> Tensor:
     """x in the product's type. Layers that read the same activation share one rounding of it."""
     if x.dtype == dtype:
-        return _made(x)
+        return made(x)
     if (earlier := vars(x).get("_rounding")) and earlier.is_of(x, dtype):
         return earlier.result
-    result = _made(x.to(dtype))
+    result = made(x.to(dtype))
     if isinstance(x, Pending) or x._edge:  # a leaf has its own way to keep one: `_bf16`
         vars(x)["_rounding"] = Rounding(x, result)
     return result

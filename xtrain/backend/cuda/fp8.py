@@ -1,0 +1,122 @@
+"""Launchers for 8-bit matrices: the kernel that makes them, and cuBLASLt's product."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import ml_dtypes
+
+from xtrain.backend.cuda import driver, memory
+from xtrain.backend.cuda.arrays import empty, packed
+from xtrain.backend.cuda.basic import reduce
+from xtrain.backend.cuda.formulas import Trace, apply_formula, merge_axes
+from xtrain.backend.cuda.launcher import run
+from xtrain.backend.cuda.products import _plan
+from xtrain.backend.cuda.rowwise import MOST_BLOCKS, RESIDENT_THREADS, _add_up, _as_rows, _layout
+from xtrain.backend.fp8 import LEAST, STEP, Scaled
+from xtrain.backend.types import Array, Destination, Shape, ceil_div, float32
+from xtrain.errors import XtrainError
+from xtrain_kernels import quantize as kernels
+from xtrain_kernels.rowwise import Layout
+
+SITES = 4096  # more than these share their guesses, which costs only time
+WORDS_IN_FLIGHT = 40  # that a thread loads before it uses the first
+ALONG_ROWS = True
+
+
+class Guesses:
+    """What each matrix keeps from step to step."""
+
+    def __init__(self) -> None:
+        self.numbers: dict[Any, int] = {}
+        self.table = empty((SITES, kernels.KEPT_WORDS), float32)
+        apply_formula(lambda: 0.0, [], [self.table], None)
+
+    def of(self, site: Any) -> Array:
+        return self.table[self.numbers.setdefault(site, len(self.numbers)) % SITES]
+
+
+@functools.cache
+def _guesses(pool: memory.Pool) -> Guesses:
+    return Guesses()
+
+
+def quantize(x: Array, into: Scaled, sums: Sequence[Destination]) -> None:
+    if x.shape != into.values.shape:
+        for total in sums:
+            reduce("sum", x, (0,), total)
+        padded, sums = empty(into.values.shape, x.dtype), ()
+        apply_formula(lambda: 0.0, [], [padded], None)
+        apply_formula(lambda x: x, [x], [padded[: x.shape[0], : x.shape[1]]], None)
+        x = padded
+    whole = into._replace(shape=x.shape)
+    rowwise(lambda x: (x,) * (1 + len(sums)), x.shape[:1], [packed(x)], [whole], sums)
+
+
+def rowwise(
+    formula: Any, rows: Shape, args: Any, outs: Sequence[Any], sums: Sequence[Destination]
+) -> bool:
+    """False, with nothing done, if the results need padding or the operands are not aligned."""
+    trace, count = Trace(formula, args), math.prod(rows)
+    inputs = [x if isinstance(x, tuple) else _as_rows(x) for x in trace.inputs]
+    arrays = [x for x in [*inputs, *outs] if not isinstance(x, tuple)]
+    shape, strides = merge_axes(rows, [x[..., 0] for x in arrays])
+    placed = {id(x): (x, tuple(steps)) for x, steps in zip(arrays, strides, strict=True)}
+    streamed = [x for x in arrays if any(placed[id(x)][1])]
+    widths = [x[1] if isinstance(x, tuple) else x.shape[-1] for x in inputs]
+    widths += [y.shape[-1] for y in outs] + [into.array.size for into in sums]
+    layout = _layout(trace, widths, arrays, streamed, True)
+    narrow = [y for y in outs if isinstance(y, Scaled)]
+    if layout.vector < 4 or any(y.values.shape != (count, y.shape[-1]) for y in narrow):
+        return False
+
+    early = [n for n, x in enumerate(inputs) if any(x is y for y in streamed)]
+    ahead = _rows_ahead([inputs[n] for n in early], layout)
+    along_rows = any(name == "row_sum" for name, _, _ in trace.steps)
+    if along_rows and not ALONG_ROWS:
+        return False
+    if not along_rows:  # a warp takes 32 rows, which fill a sector of the transposed copy
+        layout = layout._replace(lanes=8)
+        early = [n for n, x in enumerate(inputs) if not isinstance(x, tuple)]
+    tiles, blocks = ceil_div(layout.piece, layout.tile), ceil_div(count, layout.rows * kernels.ROWS)
+    full_card = ceil_div(driver.multiprocessors() * RESIDENT_THREADS // layout.threads, tiles)
+    blocks = min(blocks, full_card if sums and along_rows else MOST_BLOCKS)
+    partials = tuple(empty((blocks, into.array.size), float32) for into in sums)
+
+    rough = all(y.dtype.itemsize == 2 for y in outs if y.shape[-1] > 1)
+    kinds = tuple(_format(y.values.dtype) if isinstance(y, Scaled) else None for y in outs)
+    program = trace.program(rough)
+    kernel = kernels.quantize(program, tuple(widths), kinds, tuple(early), layout, ahead)
+    sources = tuple(x[0] if isinstance(x, tuple) else placed[id(x)] for x in inputs)
+    targets = tuple(placed.get(id(y)) or (*y[:3], _guesses(memory.pool).of(y.site)) for y in outs)
+    arguments = count, tuple(shape), (sources, targets, tuple(trace.constants)), partials
+    run(kernel, (tiles, blocks), *arguments, 0)
+    run(kernel, (tiles, min(blocks, full_card)), *arguments, 1)
+    _add_up(partials, sums)
+    return True
+
+
+def _rows_ahead(inputs: list[Array], layout: Layout) -> int:
+    words = sum(layout.registers(x.shape[-1]) * x.dtype.itemsize / 4 for x in inputs)
+    return next((rows for rows in (8, 4, 2) if rows * words <= WORDS_IN_FLIGHT), 1)
+
+
+def _format(dtype: Any) -> kernels.Format:
+    name = dtype.name.removeprefix("float8_")[:4]
+    return kernels.Format(name, float(ml_dtypes.finfo(dtype).max), STEP[dtype], LEAST)
+
+
+def gemm_scaled(
+    a: Array, b: Array, into: Destination, bias: Array, scale_a: Array, scale_b: Array
+) -> None:
+    out = into.array
+    if out.shape != (a.shape[0], b.shape[1]) or out.ptr % 16:  # the operands are padded
+        sums = empty((a.shape[0], b.shape[1]), float32)
+        gemm_scaled(a, b, Destination(sums), None, scale_a, scale_b)
+        terms = sums[: out.shape[0], : out.shape[1]], 0.0 if bias is None else bias
+        apply_formula(lambda x, y, z: x + y + z, [*terms, out if into.add else 0.0], [out], None)
+    elif plan := _plan(a, b, out, None if bias is None else "bias"):
+        plan.execute(a, b, out, 1, into.add, bias=packed(bias), scale_a=scale_a, scale_b=scale_b)
+    else:
+        raise XtrainError(f'cuBLASLt has no FP8 product of {a.shape} and {b.shape}. Use "bf16"')
