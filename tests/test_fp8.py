@@ -1,11 +1,14 @@
 """FP8 layers against PyTorch's roundings in float64, on the CPU, the emulator and a card."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 import torch
 
 import xtrain
 from tests.helpers import assert_close, assert_same_bits, switched, toy_config, toy_corpus
+from tests.runs import bits
 from tests.test_training import make, state_after
 from xtrain import XtrainError, backend, nn, ops
 from xtrain.backend import fp8, probe
@@ -55,7 +58,7 @@ def test_rounding_is_exact_whatever_was_guessed(device, kind):
         assert_close(backend.to_numpy(total), values.astype(float).sum(0), 2.0**-18)
 
 
-@pytest.mark.parametrize("fused", [True, False])
+@pytest.mark.parametrize("fused", [True, pytest.param(False, marks=heavy)])
 @pytest.mark.parametrize("shape", [(32, 48, 80), (7, 35, 17)], ids=str)
 def test_products_are_those_of_pytorch_s_roundings(device, shape, fused):
     (rows, inputs, outputs), rng = shape, np.random.default_rng(0)
@@ -219,26 +222,28 @@ def test_adapters_train_over_frozen_layers(device):
 
 
 @pytest.mark.gpu
-def test_a_run_on_a_card_learns_and_resumes_to_the_same_bits(tmp_path):
-    def run(name, steps, precision="fp8"):
+def test_a_run_on_a_card_resumes_to_the_same_bits(tmp_path):
+    def start(name, steps):
         config = toy_config(
             "cuda",
             model=dict(width=128, context=16, dropout=0.1),
             optim=dict(lr=1e-3, decay_steps=20),
             train=dict(batch=8, steps=steps),
-            compute=dict(precision=precision),
+            compute=FP8,
             run=dict(dir=str(tmp_path / name)),
         )
         train(config, corpus=toy_corpus())
-        return xtrain.run.checkpoint.load(tmp_path / name / "checkpoint.safetensors")
 
-    whole = run("whole", 20)
-    run("halves", 5)
-    assert_same_bits(run("halves", 20).weights, whole.weights)
+    start("whole", 20)
+    start("halves", 5)
+    train(tmp_path / "halves", "train.steps=20", corpus=toy_corpus())
+    assert bits(tmp_path / "halves") == bits(tmp_path / "whole")
 
 
-def test_an_older_card_is_refused_by_name(cuda, monkeypatch):
+def test_an_older_card_is_refused_by_name():
     card = probe.Card("A100", (8, 0), (13, 0), 1)
-    monkeypatch.setattr(backend.choices, "find_card", lambda: (card, ""))
-    with pytest.raises(XtrainError, match=r'"fp8" needs compute capability 8.9, and A100 has 8.0'):
-        xtrain.use(precision="fp8")
+    with (
+        mock.patch.object(backend.choices, "find_card", lambda: (card, "")),
+        pytest.raises(XtrainError, match=r'"fp8" needs compute capability 8.9, and A100 has 8.0'),
+    ):
+        backend.choose(precision="fp8")

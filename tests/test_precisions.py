@@ -172,8 +172,15 @@ def test_they_learn_as_fp32_does_also_with_recomputation(precision, cpu):
     assert loss(precision=precision, recompute=True) == pytest.approx(plain, rel=0.01)
 
 
+def test_one_pass_repeats_no_token():
+    split = bench_precisions.OnePass(np.arange(97))
+    seen = np.concatenate([split.batch(5, step, 4, 8)[1] for step in range(3)])
+    assert sorted(seen.flat) == list(range(1, 97))
+
+
 def test_the_comparison_of_precisions_runs(on_cpu):
-    bench_precisions.main(["tiny.toml", "train.steps=8", "--seeds", "2", "--json", "out.json"])
+    options = "--seeds 2 --packages json --json out.json"
+    bench_precisions.main(["tiny.toml", "train.steps=8", *options.split()])
     found = json.loads(Path("out.json").read_text())["summary"]
     assert found["bf16"]["gap_percent"] == [0, 0] and found["fp16"]["seed_range_percent"] > 0
     assert Path("out.png").exists()

@@ -107,12 +107,11 @@ def quantize(
     program: Program,
     widths: tuple[int, ...],
     kinds: tuple[Format | None, ...],
-    early: tuple[int, ...],
     layout: Layout,
     ahead: int,
 ) -> Kernel:
     """Each output has a kind. With None it is (array, strides), as in `rowwise`, and otherwise
-    (values, transposed, scale, kept). The `early` inputs are loaded for `ahead` rows at once."""
+    (values, transposed, scale, kept). The inputs are loaded for `ahead` rows at once."""
     result_widths, rows_at_once = widths[program.inputs :], layout.rows * ROWS
     narrow = {n: kind for n, kind in enumerate(kinds) if kind}
     summed = result_widths[len(kinds) :]
@@ -150,7 +149,7 @@ def quantize(
             return share.load(inputs[n][0] + offset_of(position, inputs[n][1]), widths[n])
 
         values = Values(program, share, read, constants)
-        for n in early:
+        for n in range(program.inputs):
             values[n]
         return values
 
@@ -201,7 +200,7 @@ def quantize(
             with when(ptx.thread() < layout.lanes):
                 share.store(y + block * width, width, x)
 
-    shared = block_reduction_bytes(layout.threads, layout.vector, min(layout.lanes, 32))
+    shared = block_reduction_bytes(layout.threads, layout.vector, layout.lanes)
 
     @kernel(layout.threads, shared, layout.resident)
     def run(rows: int, shape: Any, arrays: Any, partials: Any, again: int) -> None:

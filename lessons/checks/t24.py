@@ -3,7 +3,7 @@ import numpy as np
 from lessons.judge import compare, require
 from lessons.solutions.t24 import E4M3, E5M2, FP16, Float
 from xtrain import tensor
-from xtrain.ops import fp8
+from xtrain.backend import fp8
 
 _MADE_UP = Float("a made-up type", 4, 2.0**-3, 62.0)  # so that `astype` is no answer
 _REAL = {E4M3: fp8.E4M3, E5M2: fp8.E5M2}
@@ -149,17 +149,21 @@ def check_quantize(quantize):
         compare(values * scale, np.zeros((2, 3)), "zeros", hint=hint, what="values * scale")
 
 
+def _apart(x, kind):
+    scale = np.abs(x).max() / np.float32(kind.largest)
+    return (x / scale).astype(_REAL[kind]).astype(float), scale
+
+
 def _in_8_bits(x, kind):
-    values, scale = fp8.quantize(x, _REAL[kind])
-    return values.astype(np.float32) * scale
+    return np.multiply(*_apart(x, kind))
 
 
 def check_Fp8Linear(Fp8Linear):
-    def run(op, *bias):
+    def run(op):
         leaves = [tensor(array, requires_grad=True) for array in (x, weight)]
-        y = op.apply(*leaves, *bias)
+        y = op.apply(*leaves)
         require(y.shape == dy.shape, f"With {given}, y has shape {y.shape}, and not {dy.shape}.")
-        op.apply(*(tensor(array * 3) for array in (x, weight)), *bias)  # as a later layer would
+        op.apply(*(tensor(array * 3) for array in (x, weight)))  # as a later layer would
         y.backward(tensor(dy))
         require(all(leaf.grad is not None for leaf in leaves), "Return both gradients.")
         return y.numpy(), *(leaf.grad.numpy() for leaf in leaves)
@@ -174,8 +178,8 @@ def check_Fp8Linear(Fp8Linear):
             {"dy": (dy, E5M2), "weight": (weight, E4M3)},
             {"dy": (dy.T, E5M2), "x": (x, E4M3)},
         ]
-        results = ("y", "dx", "dweight"), operands, run(Fp8Linear), run(fp8.Fp8Linear, None)
-        for name, pair, found, expected in zip(*results, strict=True):
+        for name, pair, found in zip(("y", "dx", "dweight"), operands, run(Fp8Linear), strict=True):
+            expected = np.matmul(*(_in_8_bits(*operand) for operand in pair.values()))
             unit = np.abs(expected).max()
             causes = {cause: result / unit for cause, result in _wrong_products(pair).items()}
             hint = (
@@ -194,7 +198,7 @@ def _wrong_products(pair):
         mistakes = {
             f"this product took {name} itself, and not its 8-bit copy": x,
             f"{name} was rounded to {other.name}, and needs {kind.name}": _in_8_bits(x, other),
-            f"the scale of {name} is missing": fp8.quantize(x, _REAL[kind]).values.astype(float),
+            f"the scale of {name} is missing": _apart(x, kind)[0],
         }
         for cause, operand in mistakes.items():
             found[cause] = np.matmul(*(right | {name: operand}).values())

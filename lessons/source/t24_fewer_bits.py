@@ -20,6 +20,7 @@ sys.path += [".", ".."]  # finds the course from the repository's root, or from 
 
 import os
 from collections import namedtuple
+from unittest import mock
 
 import numpy as np
 
@@ -315,8 +316,7 @@ A scale is the same for every term of a sum, so it can wait outside. The tensor 
 ### Exercise 5: Fp8Linear
 
 Write that layer as an op, like lesson 4's `Gate`, with `quantized`. Quantize each tensor once, and
-use the 8-bit copy in both of its products. Do not round the results. The check compares all three
-with the engine's own FP8 layer.
+use the 8-bit copy in both of its products. Do not round the results.
 """
 
 
@@ -337,7 +337,7 @@ check("t24.Fp8Linear", Fp8Linear)
 ## Predict, then measure
 
 Your op now takes the place of every linear layer. Beside it run fp32 and the engine's `"fp8"`,
-which leaves narrow layers alone, so the model is 128 wide this time.
+which would leave layers this small alone, so we lower its threshold.
 
 1. Every operand is wrong by some percent. Will the loss be some percent worse?
 2. The gradients are as small as ever, and these runs have no loss scale. Do they need one?
@@ -352,7 +352,8 @@ def my_linear(x, weight, bias=None):  # this model has no biases
 
 
 curves = {"fp32": train("fp32", NoScaler(), *wide)[0]}
-curves["xtrain's FP8"] = train("fp8", NoScaler(), *wide)[0]
+with mock.patch.object(ops.fp8, "BREAK_EVEN", 0):
+    curves["xtrain's FP8"] = train("fp8", NoScaler(), *wide)[0]
 with swap(ops, "linear", my_linear):
     curves["your FP8"] = train("fp32", NoScaler(), *wide)[0]
 for name, curve in curves.items():
@@ -388,19 +389,21 @@ show("xtrain/optim/loss_scale.py:_unscaled", "xtrain/optim/loss_scale.py:_adjust
 
 # %% [markdown]
 """
-And these are your `quantize` and your products. `backend.elementwise(f, x)` is `f(x)`, stored in
-`out` or rounded to `dtype`, and `backend.reduce("max", x, (0, 1))` is `x.max()`. `Scaled` is the
-pair of values and scale. `into` says which array gets the result, and whether to add to what it
-holds.
+And these are your scale and your layer. `fp8.quantize` fills a `Scaled`, which holds the values
+and the scale, and which `room` makes. `fp8.product(a, b, into)` is `a @ b.T` times both scales.
+`destination` says which array gets a gradient.
+
+This scale is a power of four, or for gradients of 256. That wastes some range, but such a scale
+seldom changes from step to step. So a GPU guesses that it has not, and rounds each value as it is
+made, with no pass to find the largest first. After a wrong guess it does the work again.
 """
 
 # %%
-show("xtrain/ops/fp8.py:quantize", "xtrain/ops/fp8.py:product")
+show("xtrain/backend/fp8.py:scale_for", "xtrain/ops/fp8.py:Fp8Linear")
 
 # %% [markdown]
 """
-The engine leaves some products in bf16: attention's, those of narrow layers, and that of a head
-with a large vocabulary, whose gradient spreads too far for one scale.
+The engine leaves some products in bf16: attention's, and those of small layers.
 [Precision](../docs/precision.md) has the rules. The master weights and the long sums are fp32
 throughout, as in lesson 12.
 

@@ -24,7 +24,6 @@ DESC_ATTRIBUTES = {
     12: ("EPILOGUE_AUX_LD", np.int64),
     17: ("A_SCALE_POINTER", np.int64),
     18: ("B_SCALE_POINTER", np.int64),
-    25: ("FAST_ACCUM", np.int8),
 }
 PREFERENCE_ATTRIBUTES = {
     1: ("MAX_WORKSPACE_BYTES", np.uint64),

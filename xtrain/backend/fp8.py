@@ -78,7 +78,8 @@ def quantize(x: Array, into: Scaled, sums: Sequence[Destination] = ()) -> Scaled
 
 
 def rowwise(formula: Any, rows: Shape, args: Any, outs: Sequence[Any], sums: Any) -> None:
-    """`backend.rowwise`, where some of `outs` are `Scaled`. A card does it all in one kernel."""
+    """`backend.rowwise`, where some of `outs` are `Scaled`. Unless the formula sums along rows,
+    a card does it all in one kernel."""
     if current().device == "cuda" and primitives(".fp8").rowwise(formula, rows, args, outs, sums):
         return
     wide = [backend.empty(y.shape, y.dtype) if isinstance(y, Scaled) else y for y in outs]

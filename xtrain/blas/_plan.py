@@ -24,7 +24,7 @@ _EPILOGUES = {
     "gelu_aux": 160, "gelu_aux_bias": 164, "dgelu": 192,
 }  # fmt: skip
 _HAS_BIAS, _HAS_AUX = 4, 128
-_TRANS_A, _TRANS_B, _EPILOGUE, _AUX_LD, _FAST_ACCUM = 3, 4, 7, 12, 25
+_TRANS_A, _TRANS_B, _EPILOGUE, _AUX_LD = 3, 4, 7, 12
 _POINTERS = {"bias": 8, "aux": 11, "scale_b": 17, "scale_a": 18}  # our b is cuBLASLt's A
 _MAX_WORKSPACE, _REDUCTION_MASK, _MIN_ALIGNMENTS = 1, 3, (5, 6, 7, 8)
 _REDUCE_IN_COMPUTE_TYPE = 2
@@ -66,7 +66,6 @@ class MatmulPlan:
         device: int | None = None,
         workspace: bool = True,
         b_dtype: Any = None,
-        fast_sums: bool = False,
     ) -> None:
         self.m, self.n, self.k = m, n, k = _size("m", m), _size("n", n), _size("k", k)
         self.dtype = np.dtype(dtype)
@@ -101,7 +100,7 @@ class MatmulPlan:
         self.device = _native.current_device() if device is None else device
         self._lock = threading.Lock()  # the bias and aux addresses live in the descriptor
         self._room = WORKSPACE_BYTES if workspace else 0
-        self._describe(tf32, fast_sums)
+        self._describe(tf32)
         self._asked_for_all = bool(tune or algorithm)
         self._results = self._heuristic(_MAX_CANDIDATES if self._asked_for_all else 1)
         if algorithm and algorithm >= len(self._results):
@@ -220,7 +219,7 @@ class MatmulPlan:
                 handle.workspace(call.stream), self._room, call.stream,
             )  # fmt: skip
 
-    def _describe(self, tf32: bool, fast_sums: bool) -> None:
+    def _describe(self, tf32: bool) -> None:
         """Build the descriptors. Epilogues need column order, so this too swaps the operands."""
         p = column_major(*self._stored.values())
         _, of_a, output, compute = types_for(self.dtype, self.out_dtype, tf32)
@@ -236,8 +235,6 @@ class MatmulPlan:
         _set("desc", self._desc, _EPILOGUE, ctypes.c_uint32(_EPILOGUES[self.epilogue]))
         if "aux" in self._extras:
             _set("desc", self._desc, _AUX_LD, ctypes.c_int64(p.ldc))
-        if fast_sums and self.dtype in FP8:
-            _set("desc", self._desc, _FAST_ACCUM, ctypes.c_int8(1))
         self._preference = preference = self._create("matmul_preference")
         _set("preference", preference, _MAX_WORKSPACE, ctypes.c_uint64(self._room))
         # Partial sums stay in fp32 and are added in a fixed order.

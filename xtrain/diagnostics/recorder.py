@@ -19,6 +19,7 @@ _NOT_WORK = {"array", "empty", "write", "to_numpy", "mark", "seconds_between", "
 _NOT_WORK |= {"free_memory", "measure_memory", "trim"}
 _WORDS = {"apply_formula": "elementwise", "gemm": "matmul", "gemm_groups": "matmul_groups"}
 _WORDS |= {"forward": "flash_attention", "backward": "flash_attention_backward"}
+_WORDS |= {"gemm_scaled": "matmul_fp8"}
 
 
 class Span(NamedTuple):
@@ -42,7 +43,7 @@ class Recorder:
 
     def call(self, name: str, primitive: Any, *args: Any, **options: Any) -> Any:
         result, name = primitive(*args, **options), _WORDS.get(name, name)
-        if name == "dropout" and result is args[0]:
+        if result is False or (name == "dropout" and result is args[0]):  # it did nothing
             return result
         who, op = _caller()
         sizes = (

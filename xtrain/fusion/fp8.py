@@ -39,7 +39,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None:
 
 def _quantized(x: Tensor, weight: Any) -> Tensor:
     """Layers that read the same activation share one rounding of it."""
-    earlier = vars(x).get("_quantized")
+    earlier: Any = vars(x).get("_quantized")
     enough = earlier and (earlier.result.array.transposed is not None or not weight.requires_grad)
     if enough and earlier.is_of(x, bfloat16):
         return earlier.result

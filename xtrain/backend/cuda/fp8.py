@@ -13,7 +13,7 @@ from xtrain.backend.cuda.basic import reduce
 from xtrain.backend.cuda.formulas import Trace, apply_formula, merge_axes
 from xtrain.backend.cuda.launcher import run
 from xtrain.backend.cuda.products import _plan
-from xtrain.backend.cuda.rowwise import MOST_BLOCKS, RESIDENT_THREADS, _add_up, _as_rows, _layout
+from xtrain.backend.cuda.rowwise import MOST_BLOCKS, _add_up, _as_rows, _layout
 from xtrain.backend.fp8 import LEAST, STEP, Scaled
 from xtrain.backend.types import Array, Destination, Shape, ceil_div, float32
 from xtrain.errors import XtrainError
@@ -22,7 +22,6 @@ from xtrain_kernels.rowwise import Layout
 
 SITES = 4096  # more than these share their guesses, which costs only time
 WORDS_IN_FLIGHT = 40  # that a thread loads before it uses the first
-ALONG_ROWS = True
 
 
 class Guesses:
@@ -57,8 +56,12 @@ def quantize(x: Array, into: Scaled, sums: Sequence[Destination]) -> None:
 def rowwise(
     formula: Any, rows: Shape, args: Any, outs: Sequence[Any], sums: Sequence[Destination]
 ) -> bool:
-    """False, with nothing done, if the results need padding or the operands are not aligned."""
+    """False, with nothing done, if the results need padding or the operands are not aligned. And
+    for a norm: its block holds too few rows to fill a sector of the transposed copy, and is slower
+    than a second pass."""
     trace, count = Trace(formula, args), math.prod(rows)
+    if any(name == "row_sum" for name, _, _ in trace.steps):
+        return False
     inputs = [x if isinstance(x, tuple) else _as_rows(x) for x in trace.inputs]
     arrays = [x for x in [*inputs, *outs] if not isinstance(x, tuple)]
     shape, strides = merge_axes(rows, [x[..., 0] for x in arrays])
@@ -66,28 +69,21 @@ def rowwise(
     streamed = [x for x in arrays if any(placed[id(x)][1])]
     widths = [x[1] if isinstance(x, tuple) else x.shape[-1] for x in inputs]
     widths += [y.shape[-1] for y in outs] + [into.array.size for into in sums]
-    layout = _layout(trace, widths, arrays, streamed, True)
+    # With eight threads to a row, a warp has 32 rows.
+    layout = _layout(trace, widths, arrays, streamed, True)._replace(lanes=8)
     narrow = [y for y in outs if isinstance(y, Scaled)]
     if layout.vector < 4 or any(y.values.shape != (count, y.shape[-1]) for y in narrow):
         return False
 
-    early = [n for n, x in enumerate(inputs) if any(x is y for y in streamed)]
-    ahead = _rows_ahead([inputs[n] for n in early], layout)
-    along_rows = any(name == "row_sum" for name, _, _ in trace.steps)
-    if along_rows and not ALONG_ROWS:
-        return False
-    if not along_rows:  # a warp takes 32 rows, which fill a sector of the transposed copy
-        layout = layout._replace(lanes=8)
-        early = [n for n, x in enumerate(inputs) if not isinstance(x, tuple)]
     tiles, blocks = ceil_div(layout.piece, layout.tile), ceil_div(count, layout.rows * kernels.ROWS)
-    full_card = ceil_div(driver.multiprocessors() * RESIDENT_THREADS // layout.threads, tiles)
-    blocks = min(blocks, full_card if sums and along_rows else MOST_BLOCKS)
+    full_card = ceil_div(driver.multiprocessors() * layout.resident, tiles)
+    blocks = min(blocks, MOST_BLOCKS)
     partials = tuple(empty((blocks, into.array.size), float32) for into in sums)
 
     rough = all(y.dtype.itemsize == 2 for y in outs if y.shape[-1] > 1)
     kinds = tuple(_format(y.values.dtype) if isinstance(y, Scaled) else None for y in outs)
     program = trace.program(rough)
-    kernel = kernels.quantize(program, tuple(widths), kinds, tuple(early), layout, ahead)
+    kernel = kernels.quantize(program, tuple(widths), kinds, layout, _rows_ahead(streamed, layout))
     sources = tuple(x[0] if isinstance(x, tuple) else placed[id(x)] for x in inputs)
     targets = tuple(placed.get(id(y)) or (*y[:3], _guesses(memory.pool).of(y.site)) for y in outs)
     arguments = count, tuple(shape), (sources, targets, tuple(trace.constants)), partials
