@@ -1,5 +1,6 @@
 """From a Python function and its argument types to machine code, for any card, without one."""
 
+import contextvars
 import dataclasses
 import functools
 import hashlib
@@ -16,6 +17,7 @@ from numba import cuda
 from numba.cuda import dispatcher, types
 
 Capability = tuple[int, int]
+compiling_for = contextvars.ContextVar("compiling_for", default=(8, 0))  # `ptx.py` asks
 
 
 class LinkError(RuntimeError):
@@ -61,9 +63,12 @@ def to_ptx(target: Any, kinds: tuple[Any, ...], capability: Capability) -> str:
     """Compile a `Kernel`, or a plain numba function, to PTX."""
     ours = isinstance(target, Kernel)
     card = python_types.SimpleNamespace(compute_capability=capability)
+    context = contextvars.copy_context()
+    context.run(compiling_for.set, capability)
     # A call to a device function asks for the current card, and there may be none.
     with mock.patch.object(dispatcher, "get_current_device", lambda: card):
-        code, _ = cuda.compile_ptx(
+        code, _ = context.run(
+            cuda.compile_ptx,
             target.function if ours else target,
             types.void(*map(_numba_type, kinds)),
             cc=_architecture(capability),

@@ -36,8 +36,8 @@ class Program(NamedTuple):
     rough: bool  # whether the hardware's approximations will do
 
 
-def _round_to_bf16(x: Vector) -> Vector:
-    return ptx.unpack_bf16(ptx.pack_bf16(join([x, x[:1]] if len(x) % 2 else [x])))[: len(x)]
+def _rounded(x: Vector, half: ptx.Half) -> Vector:
+    return ptx.unpack(ptx.pack(join([x, x[:1]] if len(x) % 2 else [x]), half), half)[: len(x)]
 
 
 def _logical(combine: Callable[..., Any]) -> Callable[..., Any]:
@@ -73,13 +73,15 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "absolute": library("fabsf"),
     **{name: library(name + "f") for name in ["exp", "expm1", "log1p", "sin", "cos", "floor"]},
 }
-# Where every result is rounded to bfloat16, the hardware's approximations cost no accuracy.
+# Where every result is rounded to 16 bits, the hardware's approximations cost no accuracy.
 ROUGH = FUNCTIONS | {"tanh": ptx.fast_tanh, "exp": exp, "divide": ptx.fast_divide}
+ROUNDINGS = {"round_to_bf16": "bf16", "round_to_fp16": "f16"}
 
 
 def evaluate(name: str, operands: list[Vector], rough: bool) -> Vector:
-    function = _round_to_bf16 if name == "round_to_bf16" else (ROUGH if rough else FUNCTIONS)[name]
-    return convert(function(*operands), F32)
+    if name in ROUNDINGS:
+        return _rounded(operands[0], ROUNDINGS[name])
+    return convert((ROUGH if rough else FUNCTIONS)[name](*operands), F32)
 
 
 def results_of(program: Program, values: list[Vector]) -> list[Vector]:

@@ -1,8 +1,8 @@
 """Flash attention on tensor cores: the (T, T) scores never reach global memory.
 
-`q` and `out` are (B, T, heads, size) in bfloat16, and `k` and `v` (B, T, kv_heads, size). A block
-owns 64 positions of one head and streams the other side past them, 64 at a time, as `streams.py`
-describes. Backward is two kernels, one that owns queries and one that owns
+`q` and `out` are (B, T, heads, size), and `k` and `v` (B, T, kv_heads, size), all in the 16-bit
+type `half`. A block owns 64 positions of one head and streams the other side past them, 64 at a
+time, as `streams.py` describes. Backward is two kernels, one that owns queries and one that owns
 keys. That computes the scores twice, but no two blocks add into the same place, so there are no
 atomics and the bits repeat. Which tiles a block visits is up to `visibility.py`.
 
@@ -20,12 +20,12 @@ from numba import cuda
 from xtrain_kernels import ptx, streams, tiles
 from xtrain_kernels.compiler import Kernel, kernel
 from xtrain_kernels.dropout import drop, row_keys, scale_of
+from xtrain_kernels.ptx import Half
 from xtrain_kernels.registers import Pointer, inline, join, when
 from xtrain_kernels.streams import PAGE, Stream
 from xtrain_kernels.tiles import (
     SIZE,
     THREADS,
-    Address,
     Head,
     Strided,
     Vector,
@@ -55,6 +55,7 @@ from xtrain_kernels.visibility import (
 )
 
 Mask: TypeAlias = Any  # as dropout.py describes it
+Page: TypeAlias = Any  # a tile's statistics: an address in shared memory, or a pointer
 Sizes: TypeAlias = tuple[int, int, int, int]  # B, T, heads, kv_heads
 
 # Where a row's maximum starts. Its first tile may be all hidden, and -inf less -inf would be NaN.
@@ -133,19 +134,29 @@ def _saved(statistics: Pointer, head: Head, tile: int, which: int) -> Vector:
 
 
 @inline
-def _by_query(page: Address, which: int) -> Vector:
+def _page_for(stream: Stream, turn: int, statistics: Pointer, head: Head, tile: int) -> Page:
+    """A turn's page. A stream that keeps none fetches nothing ahead, so `tile` is the turn's."""
+    return streams.page(stream, turn) if stream.pages else _page(statistics, head, tile)
+
+
+@inline
+def _by_query(page: Page, which: int) -> Vector:
     """One statistic, spread over transposed scores."""
-    return tiles.by_column(page + which * 4 * SIZE, "r" if which == DROPOUT_KEY else "f")
+    return tiles.by_column(page, which, "r" if which == DROPOUT_KEY else "f")
 
 
 # ---- The kernels ----
 
 
 @functools.cache
-def flash_forward(size: int, hopper: bool, groups: int = 1) -> Kernel:
+def flash_forward(
+    size: int, hopper: bool, groups: int = 1, half: Half = "bf16", turing: bool = False
+) -> Kernel:
     share = SIZE * size // THREADS  # a thread's elements of a tile
-    paired, ahead = groups > 1, min(groups, 2)
-    stream = Stream(size, hopper, groups, own_tiles=1, ahead=ahead, stages=ahead + groups)
+    early = min(groups, 2)
+    usual = Stream(size, hopper, groups, own_tiles=1, ahead=early, stages=early + groups)
+    stream = Stream.on_turing(size, own_tiles=1) if turing else usual
+    paired, ahead = groups > 1, stream.ahead
 
     @kernel(**stream.launch(resident=(5 if hopper else 4) if size == 64 else 2))
     def run(
@@ -184,7 +195,7 @@ def flash_forward(size: int, hopper: bool, groups: int = 1) -> Kernel:
             if j + ahead < end:
                 streams.fetch(stream, turn + ahead, k, v, kv_head, j + ahead, None)
 
-            scores = tiles.times_transposed(left, keys, size, hopper)
+            scores = tiles.times_transposed(left, keys, size, hopper, half)
             if is_partly_hidden(span, j):
                 scores = hide(scores, rule, head, tile, j, False)
 
@@ -193,9 +204,9 @@ def flash_forward(size: int, hopper: bool, groups: int = 1) -> Kernel:
             shrink = ptx.exp2(top - new_top)
             weights = ptx.exp2(scores * scale2 - by_row(new_top, SIZE))
             top, total = new_top, total * shrink + own_share("sum", weights)
-            # Dropout's scale comes last: rounded to bfloat16 here, it would bias the whole row.
+            # Dropout's scale comes last: rounded to 16 bits here, it would bias the whole row.
             weights = drop(weights, mask, dropout_keys, tiles.own_columns(j * SIZE), False)
-            result = tiles.add_product(result * by_row(shrink, size), weights, values, hopper)
+            result = tiles.add_product(result * by_row(shrink, size), weights, values, hopper, half)
             streams.end_turn(stream, turn)
 
         total = across_row("sum", total)
@@ -205,18 +216,19 @@ def flash_forward(size: int, hopper: bool, groups: int = 1) -> Kernel:
         # An exact division calls a function, and in a kernel that makes a call, the assembler lets
         # each of Hopper's products finish before the next starts.
         factor = ptx.fast_divide(scale_of(mask), total)
-        tiles.write(result * by_row(factor, size), queries, out, head, tile)
+        tiles.write(result * by_row(factor, size), queries, out, head, tile, half)
 
     return run
 
 
 @functools.cache
-def flash_backward_queries(size: int, hopper: bool, groups: int = 1) -> Kernel:
+def flash_backward_queries(
+    size: int, hopper: bool, groups: int = 1, half: Half = "bf16", turing: bool = False
+) -> Kernel:
     share = SIZE * size // THREADS
-    stream, paired = (
-        Stream(size, hopper, groups, own_tiles=2, ahead=groups, stages=2 * groups),
-        groups > 1,
-    )
+    usual = Stream(size, hopper, groups, own_tiles=2, ahead=groups, stages=2 * groups)
+    stream = Stream.on_turing(size, own_tiles=2) if turing else usual
+    paired, ahead = groups > 1, stream.ahead
     wait = not (hopper and size == 128)  # if not, arithmetic overlaps products, in more registers
 
     @kernel(**stream.launch(resident=4 if size == 64 else 2))
@@ -248,7 +260,7 @@ def flash_backward_queries(size: int, hopper: bool, groups: int = 1) -> Kernel:
         tiles.fetch(outputs, out, head, tile, size)
         span, visits = span_of(rule, head, tile, False), _visits(stream, rule, head, block, False)
         begin, end = first_tile(visits), end_tile(visits)
-        for turn in range(groups):
+        for turn in range(ahead):
             if turn == 0 or begin + turn < end:
                 streams.fetch(stream, turn, k, v, kv_head, begin + turn, None)
         log_total = _saved(statistics, head, tile, LOG_TOTAL)
@@ -256,7 +268,7 @@ def flash_backward_queries(size: int, hopper: bool, groups: int = 1) -> Kernel:
 
         # Softmax's backward needs sum(weights * dweights) over a whole row. It equals this.
         tiles.arrive(hopper)
-        products = tiles.read(outputs, size) * tiles.read(grads, size)
+        products = tiles.read(outputs, size, half) * tiles.read(grads, size, half)
         mean = across_row("sum", own_share("sum", products))
         _save(statistics, head, tile, MEAN, mean)
         _save(statistics, head, tile, DROPOUT_KEY, dropout_keys)
@@ -268,11 +280,11 @@ def flash_backward_queries(size: int, hopper: bool, groups: int = 1) -> Kernel:
             j = begin + turn
             keys, values = streams.tile(stream, turn, 0), streams.tile(stream, turn, 1)
             streams.await_turn(stream, turn)
-            if j + groups < end:
-                streams.fetch(stream, turn + groups, k, v, kv_head, j + groups, None)
+            if j + ahead < end:
+                streams.fetch(stream, turn + ahead, k, v, kv_head, j + ahead, None)
 
-            scores = tiles.times_transposed(left, keys, size, hopper, wait)
-            dweights = tiles.times_transposed(left_grads, values, size, hopper, wait)
+            scores = tiles.times_transposed(left, keys, size, hopper, half, wait)
+            dweights = tiles.times_transposed(left_grads, values, size, hopper, half, wait)
             scores = tiles.done(scores, 1, wait)
             if is_partly_hidden(span, j):
                 scores = hide(scores, rule, head, tile, j, False)
@@ -280,20 +292,23 @@ def flash_backward_queries(size: int, hopper: bool, groups: int = 1) -> Kernel:
             dweights = tiles.done(dweights, 0, wait)
             dweights = drop(dweights, mask, by_row(dropout_keys, SIZE), tiles.own_columns(j * SIZE))
             dscores = weights * (dweights - by_row(mean, SIZE))
-            dqueries = tiles.add_product(dqueries, dscores, keys, hopper)
+            dqueries = tiles.add_product(dqueries, dscores, keys, hopper, half)
             streams.end_turn(stream, turn)
 
-        tiles.write(dqueries * scale, queries, dq, head, tile)
+        tiles.write(dqueries * scale, queries, dq, head, tile, half)
 
     return run
 
 
 @functools.cache
-def flash_backward_keys(size: int, hopper: bool, groups: int = 1) -> Kernel:
+def flash_backward_keys(
+    size: int, hopper: bool, groups: int = 1, half: Half = "bf16", turing: bool = False
+) -> Kernel:
     """Here the scores are transposed: a row is a key, and a column a query."""
     share = SIZE * size // THREADS
-    stream = Stream(size, hopper, groups, own_tiles=2, pages=True, ahead=groups, stages=2 * groups)
-    wait = not (hopper and size == 128)
+    usual = Stream(size, hopper, groups, own_tiles=2, pages=True, ahead=groups, stages=2 * groups)
+    stream = Stream.on_turing(size, own_tiles=2) if turing else usual
+    wait, ahead = not (hopper and size == 128), stream.ahead
 
     @kernel(**stream.launch(resident=3 if size == 64 else 2))
     def run(
@@ -328,7 +343,7 @@ def flash_backward_keys(size: int, hopper: bool, groups: int = 1) -> Kernel:
 
         # Visit the same tiles of every head that shares these keys. Next to be fetched is `i`.
         head, i, turns = _partner(kv_head, heads), begin, quotient(heads, kv_heads) * (end - begin)
-        for turn in range(groups):
+        for turn in range(ahead):
             if turn == 0 or turn < turns:
                 _fetch_queries(stream, turn, q, dout, statistics, head, i)
                 head, i = (head, i + 1) if i + 1 < end else (_next_head(head), begin)
@@ -338,31 +353,32 @@ def flash_backward_keys(size: int, hopper: bool, groups: int = 1) -> Kernel:
         dkeys, dvalues, current = full(share, 0.0), full(share, 0.0), begin - 1
         for turn in range(turns):
             queries, grads = streams.tile(stream, turn, 0), streams.tile(stream, turn, 1)
-            page, current = streams.page(stream, turn), current + 1 if current + 1 < end else begin
+            page = _page_for(stream, turn, statistics, head, i)
+            current = current + 1 if current + 1 < end else begin
             streams.await_turn(stream, turn)
-            if turn + groups < turns:
-                _fetch_queries(stream, turn + groups, q, dout, statistics, head, i)
+            if turn + ahead < turns:
+                _fetch_queries(stream, turn + ahead, q, dout, statistics, head, i)
                 head, i = (head, i + 1) if i + 1 < end else (_next_head(head), begin)
 
-            scores = dweights = tiles.times_transposed(keys, queries, size, hopper, wait)
+            scores = dweights = tiles.times_transposed(keys, queries, size, hopper, half, wait)
             if not wait:
-                dweights = tiles.times_transposed(values, grads, size, hopper, wait)
+                dweights = tiles.times_transposed(values, grads, size, hopper, half, wait)
                 scores = tiles.done(scores, 1, wait)
             if is_partly_hidden(span, current):
                 scores = hide(scores, rule, kv_head, tile, current, True)
             weights = ptx.exp2(scores * scale2 - _by_query(page, LOG_TOTAL))
             kept = _kept(weights, mask, page, positions)
-            dvalues = tiles.add_product(dvalues, kept, grads, hopper, wait)
+            dvalues = tiles.add_product(dvalues, kept, grads, hopper, half, wait)
             if wait:
-                dweights = tiles.times_transposed(values, grads, size, hopper)
+                dweights = tiles.times_transposed(values, grads, size, hopper, half)
             dweights = tiles.done(dweights, 1, wait)
             dscores = _score_gradient(weights, kept, dweights, _by_query(page, MEAN), mask)
-            dkeys = tiles.add_product(dkeys, dscores, queries, hopper)
+            dkeys = tiles.add_product(dkeys, dscores, queries, hopper, half)
             dvalues = tiles.done(dvalues, 0, wait)
             streams.end_turn(stream, turn)
 
-        tiles.write(dkeys * scale, keys, dk, kv_head, tile)
-        tiles.write(dvalues, values, dv, kv_head, tile)
+        tiles.write(dkeys * scale, keys, dk, kv_head, tile, half)
+        tiles.write(dvalues, values, dv, kv_head, tile, half)
 
     return run
 
@@ -373,7 +389,7 @@ def _next_head(head: Head) -> Head:
 
 
 @inline
-def _kept(weights: Vector, mask: Mask, page: Address, positions: Vector) -> Vector:
+def _kept(weights: Vector, mask: Mask, page: Page, positions: Vector) -> Vector:
     return weights if mask is None else drop(weights, mask, _by_query(page, DROPOUT_KEY), positions)
 
 

@@ -2,12 +2,16 @@
 
 Shared memory is addressed in bytes, from `shared_base()`. A kernel says how much it needs with
 `@kernel(shared_bytes=...)`.
+
+Compute capability 7.5, which is Turing, lacks a few of the instructions. There the same names
+stand for what it has instead.
 """
 
-from typing import Any
+from typing import Any, TypeAlias
 
 from llvmlite import ir
 
+from xtrain_kernels.compiler import compiling_for
 from xtrain_kernels.registers import (
     F32,
     I64,
@@ -24,7 +28,9 @@ from xtrain_kernels.registers import (
     join,
 )
 
-WORD_BYTES = 4  # a register holds one word: a float32, a uint32 or two bfloat16
+Half: TypeAlias = str  # a type of 16 bits, as PTX names it: "bf16" or "f16"
+
+WORD_BYTES = 4  # a register holds one word: a float32, a uint32 or two numbers of 16 bits
 _TYPES = {"f": F32, "r": U32, "l": I64}
 _LETTERS = {kind: letter for letter, kind in _TYPES.items()}
 
@@ -58,6 +64,10 @@ def _list(first: int, count: int) -> str:
     return "{" + ", ".join(f"${i}" for i in range(first, first + count)) + "}"
 
 
+def _is_turing() -> bool:
+    return compiling_for.get() < (8, 0)
+
+
 def _call(name: str, result: ir.Type) -> ir.Value:
     module = builder().module
     function = module.globals.get(name) or ir.Function(module, ir.FunctionType(result, []), name)
@@ -85,10 +95,27 @@ def reinterpret(x: Vector) -> Vector:
 
 
 @inline
+def pack(x: Vector, half: Half) -> Vector:
+    """Round to 16 bits, two to a word, the first in the low half. Turing has no bfloat16."""
+    text = f"cvt.rn.{half}x2.f32 $0, $2, $1;"
+    if _is_turing():
+        each = f"cvt.rn.{half}.f32 low, $1; cvt.rn.{half}.f32 high, $2;"
+        text = f"{{ .reg .b16 low, high; {each} mov.b32 $0, {{low, high}}; }}"
+    return join(_asm(text, "r", x[i : i + 2]) for i in range(0, len(x), 2))
+
+
+@inline
+def unpack(words: Vector, half: Half) -> Vector:
+    if half == "bf16":
+        return unpack_bf16(words)
+    each = "cvt.f32.f16 $0, low; cvt.f32.f16 $1, high;"
+    text = f"{{ .reg .b16 low, high; mov.b32 {{low, high}}, $2; {each} }}"
+    return join(_asm(text, "ff", word) for word in words)
+
+
+@inline
 def pack_bf16(x: Vector) -> Vector:
-    """Round to bfloat16, two to a word, the first in the low half. Compute capability 8.0."""
-    pairs = [x[i : i + 2] for i in range(0, len(x), 2)]
-    return join(_asm("cvt.rn.bf16x2.f32 $0, $2, $1;", "r", pair) for pair in pairs)
+    return pack(x, "bf16")
 
 
 @inline
@@ -105,7 +132,7 @@ def exp2(x: Vector) -> Vector:
 
 @inline
 def fast_tanh(x: Vector) -> Vector:
-    """One instruction, good to 11 bits: enough where the result is rounded to bfloat16's 8."""
+    """One instruction, good to 11 bits: no worse than rounding the result to either half."""
     return join(_asm("tanh.approx.f32 $0, $1;", "f", value) for value in x)
 
 
@@ -182,37 +209,48 @@ def store_shared(address: SharedAddress, x: Vector) -> None:
 
 @inline
 def copy_async(address: SharedAddress, pointer: Pointer, offset: Index, valid: Condition) -> None:
-    """Start copying 16 bytes to shared memory, past the registers; zeros where not `valid`."""
+    """Start copying 16 bytes to shared memory, past the registers; zeros where not `valid`.
+
+    Turing copies through the registers, and so has nothing to wait for afterwards.
+    """
+    if _is_turing():
+        store_shared(address, load_or_zeros(pointer, offset, valid))
+        return
     text = "cp.async.cg.shared.global [$0], [$1], 16, $2;"
     _asm(text, "", address, pointer + offset, convert(valid, U32) * 16, ordered=True)
 
 
 @inline
 def commit_copies() -> None:
-    _asm("cp.async.commit_group;", "", ordered=True)
+    if not _is_turing():
+        _asm("cp.async.commit_group;", "", ordered=True)
 
 
 @inline
 def await_copies(pending: int) -> None:
     """Wait until at most `pending` of this thread's committed groups are still under way."""
-    _asm(f"cp.async.wait_group {pending};", "", ordered=True)
+    if not _is_turing():
+        _asm(f"cp.async.wait_group {pending};", "", ordered=True)
 
 
-# ---- Tensor cores, one warp at a time (compute capability 8.0) ----
+# ---- Tensor cores, one warp at a time ----
 
 
 @inline
 def load_matrices(address: SharedAddress, transpose: bool) -> Vector:
-    """Four 8 x 8 bfloat16 matrices, laid out for `mma`. Lane i gives the address of row i of 32."""
+    """Four 8 x 8 16-bit matrices, laid out for `mma`. Lane i gives the address of row i of 32."""
     text = f"ldmatrix.sync.aligned.m8n8.x4{'.trans' * transpose}.shared.b16 {_list(0, 4)}, [$4];"
     return _asm(text, "rrrr", address, ordered=True)
 
 
 @inline
-def mma(c: Vector, a: Vector, b: Vector) -> Vector:
+def mma(c: Vector, a: Vector, b: Vector, half: Half = "bf16") -> Vector:
     """c (16 x 8, float32) + a (16 x 16) @ b (16 x 8), each spread over the warp's registers."""
-    operands = f"{_list(0, 4)}, {_list(4, 4)}, {_list(8, 2)}, {_list(10, 4)}"
-    text = f"mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {operands};"
+    if _is_turing() and len(b) == 2:  # it takes 8 of the depth at a time
+        return mma(mma(c, a[:2], b[0], half), a[2:], b[1], half)
+    left, right = _list(4, len(a)), _list(4 + len(a), len(b))
+    operands = f"{_list(0, 4)}, {left}, {right}, {_list(4 + len(a) + len(b), 4)}"
+    text = f"mma.sync.aligned.m16n8k{8 * len(b)}.row.col.f32.{half}.{half}.f32 {operands};"
     return _asm(text, "ffff", a, b, c, ordered=True)
 
 

@@ -3,7 +3,7 @@
 A copy is asynchronous: one thread starts it, and goes on until it chooses to wait.
 """
 
-from xtrain_kernels.ptx import _asm, _list, thread
+from xtrain_kernels.ptx import Half, _asm, _list, thread
 from xtrain_kernels.registers import (
     I64,
     U32,
@@ -18,7 +18,7 @@ from xtrain_kernels.registers import (
 )
 
 BARRIER_BYTES, MAP_BYTES = 8, 128
-PANEL_BYTES = 64 * 128  # 64 rows of 64 bfloat16, swizzled as tiles.py describes
+PANEL_BYTES = 64 * 128  # 64 rows of 64 halves, swizzled as tiles.py describes
 
 
 def _do(text: str, *operands: Vector) -> None:
@@ -151,6 +151,7 @@ def product(
     add: Condition,
     depth: int = 64,
     wait: bool = True,
+    half: Half = "bf16",
 ) -> Vector:
     """a @ b.T, plus `total` if `add`. `a` has 64 rows, in shared memory or packed in registers.
 
@@ -159,7 +160,7 @@ def product(
     """
     n, steps, held = 32 if total is None else len(total), depth // 16, len(a) > 1
     left = a if held else _descriptors(a, a_transposed, depth)
-    mma = f"wgmma.mma_async.sync.aligned.m64n{2 * n}k16.f32.bf16.bf16 {_list(0, n)}"
+    mma = f"wgmma.mma_async.sync.aligned.m64n{2 * n}k16.f32.{half}.{half} {_list(0, n)}"
     layouts = f"1, 1, {'' if held else f'{a_transposed:d}, '}{b_transposed:d}"
     text = ["{ .reg .pred yes, add; setp.eq.u32 yes, 0, 0;"]
     text += [f"setp.ne.u32 add, ${n + len(left) + steps}, 0; wgmma.fence.sync.aligned;"]

@@ -55,11 +55,11 @@ class Vec:
 class Pointer:
     """An address in global memory. Adding to it moves by elements, as in C."""
 
-    def __init__(self, value: ir.Value) -> None:
-        self.value = value
+    def __init__(self, value: ir.Value, dtype: Any = None) -> None:
+        self.value, self.dtype = value, dtype  # numba's, since to LLVM all 16 bits are alike
 
     def __add__(self, offset: Index) -> Pointer:
-        return Pointer(builder().gep(self.value, convert(offset, I64).values))
+        return Pointer(builder().gep(self.value, convert(offset, I64).values), self.dtype)
 
     if TYPE_CHECKING:  # in a kernel's own body, numba also lets a pointer be indexed
 
@@ -152,7 +152,7 @@ def _wrap(context: Any, numba_type: Any, value: ir.Value) -> Any:
     if isinstance(numba_type, types.NoneType):
         return None
     if isinstance(numba_type, types.CPointer):
-        return Pointer(value)
+        return Pointer(value, numba_type.dtype)
     if isinstance(numba_type, _VecType):
         return Vec(cgutils.unpack_tuple(b, value))
     if isinstance(numba_type, types.BaseTuple):
@@ -167,6 +167,8 @@ def _wrap(context: Any, numba_type: Any, value: ir.Value) -> Any:
 def _type_of(result: Any) -> Any:
     if result is None:
         return types.none
+    if isinstance(result, Pointer):
+        return types.CPointer(result.dtype)
     if len(result) == 1 and result.kind in (BOOL, I64):  # plain, so `if` and `range` accept them
         return types.boolean if result.kind == BOOL else types.int64
     return _VecType(result.kind, len(result))
@@ -203,6 +205,8 @@ def _teach_numba(name: Any, function: Any, accepts: Callable[..., bool], *patter
         result = _emit(function, context, into, signature.args, args)
         if isinstance(signature.return_type, _VecType):
             return cgutils.pack_array(into, result.values)
+        if isinstance(result, Pointer):
+            return result.value
         return context.get_dummy_value() if result is None else result.values[0]
 
     infer_global(name, types.Function(Template))

@@ -6,6 +6,10 @@ With heads of 128 that reads more than the L2 cache can deliver. So on Hopper a 
 fills a ring, as in `gemm/hopper.py`, and no barrier holds the groups together, so one does its
 softmax while another has the tensor cores.
 
+Turing cannot copy in the background, and has only 64 KiB of shared memory. There a turn fetches its
+own pair and nothing ahead. With heads of 64 two blocks then fit, and one multiplies while the other
+waits. The tiles leave no room for the statistics, which are read from global memory.
+
 Shared memory holds the ring's tiles, the groups' own, a page of statistics for each stage, and the
 barriers.
 """
@@ -32,6 +36,10 @@ class Stream(Fixed):
     ahead: int = 1  # turns that are fetched early
     stages: int = 2  # in the ring: those, the turn at hand, and any by which a group may lag
 
+    @classmethod
+    def on_turing(cls, size: int, own_tiles: int) -> "Stream":
+        return cls(size, hopper=False, groups=1, own_tiles=own_tiles, ahead=0, stages=1)
+
     @property
     def reporters(self) -> int:
         """Of a warp's threads, how many end a turn. Each answers for what it read by itself."""
@@ -50,7 +58,7 @@ class Stream(Fixed):
         return {
             "threads": THREADS * self.groups,
             "shared_bytes": self.first_barrier + paired * 2 * self.stages * BARRIER_BYTES,
-            "resident": 1 if paired else resident,
+            "resident": 1 if paired else resident if self.ahead else 2,
             "tensor_maps": 2 * paired,
         }
 
@@ -108,6 +116,8 @@ def fetch(
         if stream.pages:
             with when((chunk := ptx.thread()) < PAGE_BYTES // 16):
                 ptx.copy_async(page(stream, turn) + chunk * 16, source, chunk * 4, True)
+        if not stream.ahead:  # they are for the turn at hand
+            ptx.barrier()
         return
     (sequence, number, _, _), full = head, _full(stream, turn)
     with when(ptx.thread() == 0):

@@ -1,8 +1,8 @@
 """Matrices of 64 rows for the tensor cores, each handled by four warps.
 
-In shared memory a tile is bfloat16, in panels of 64 columns. A panel's rows are 128 bytes, the
-width of all the banks, so a column would sit in one bank. The 16-byte chunks of each row are
-therefore shuffled by the row's number (a swizzle), and any 8 rows can be read at once.
+In shared memory a tile is bfloat16 or float16, in panels of 64 columns. A panel's rows are 128
+bytes, the width of all the banks, so a column would sit in one bank. The 16-byte chunks of each row
+are therefore shuffled by the row's number (a swizzle), and any 8 rows can be read at once.
 
 In registers a tile is float32, in the layout that the tensor cores give. Warp w has 16 rows. Its
 lane 4g + q holds rows g and g + 8, and of every 8 columns, 2q and 2q + 1. So a Vec lists, for each
@@ -12,8 +12,9 @@ lane 4g + q holds rows g and g + 8, and of every 8 columns, 2q and 2q + 1. So a 
 from typing import Any, NamedTuple, TypeAlias
 
 from xtrain_kernels import ptx, ptx_hopper
+from xtrain_kernels.ptx import Half
 from xtrain_kernels.registers import U32, Pointer, convert, inline, join, when
-from xtrain_kernels.vectors import across_warp, full, store_words, within_thread
+from xtrain_kernels.vectors import across_warp, full, load, load_words, store_words, within_thread
 
 SIZE = 64
 THREADS = 128
@@ -105,16 +106,16 @@ def _pairs(tile: Tile, columns: int) -> list[Address]:
 
 
 @inline
-def read(tile: Tile, columns: int) -> Vector:
-    return ptx.unpack_bf16(join(ptx.load_shared(at, "r", 1) for at in _pairs(tile, columns)))
+def read(tile: Tile, columns: int, half: Half) -> Vector:
+    return ptx.unpack(join(ptx.load_shared(at, "r", 1) for at in _pairs(tile, columns)), half)
 
 
 @inline
-def write(x: Vector, tile: Tile, target: Strided, head: Head, index: int) -> None:
+def write(x: Vector, tile: Tile, target: Strided, head: Head, index: int, half: Half) -> None:
     """Store to global memory by way of a spare tile, which turns 4-byte pieces into whole rows."""
     columns = 2 * len(x)
     ptx.barrier()
-    for address, word in zip(_pairs(tile, columns), ptx.pack_bf16(x), strict=True):
+    for address, word in zip(_pairs(tile, columns), ptx.pack(x, half), strict=True):
         ptx.store_shared(address, word)
     ptx.barrier()
     for address, pointer, exists in _chunks(tile, target, head, index, columns):
@@ -146,10 +147,17 @@ def own_columns(start: int) -> Vector:
 
 
 @inline
-def by_column(address: Address, letter: str) -> Vector:
-    """Spread 64 words of shared memory, one per column, over this thread's elements."""
-    first = address + (_thread() & 3) * 8
-    pairs = [ptx.load_shared(first + 4 * j, letter, 2) for j in range(0, SIZE, 8)]
+def by_column(table: Address | Pointer, line: int, letter: str) -> Vector:
+    """Spread a line of 64 words, one per column, over this thread's elements."""
+    if isinstance(table, Pointer):
+        first, get = (
+            table + line * SIZE + (_thread() & 3) * 2,
+            load if letter == "f" else load_words,
+        )
+        pairs = [get(first, j, 2) for j in range(0, SIZE, 8)]
+    else:
+        first = table + line * 4 * SIZE + (_thread() & 3) * 8
+        pairs = [ptx.load_shared(first + 4 * j, letter, 2) for j in range(0, SIZE, 8)]
     return join(pair for pair in pairs for _ in range(2))
 
 
@@ -174,17 +182,19 @@ def held(a: Tile, columns: int, in_registers: bool) -> Vector:
     long as the product itself, so Hopper keeps it in registers where there are enough."""
     if not in_registers:
         return a
-    row, half = (_thread() >> 5) * 16 + (_thread() & 15), _thread() >> 4 & 1
+    row, side = (_thread() >> 5) * 16 + (_thread() & 15), _thread() >> 4 & 1
     steps = range(0, columns // 8, 2)
-    return join(ptx.load_matrices(_address(a, row, half, 0, k), False) for k in steps)
+    return join(ptx.load_matrices(_address(a, row, side, 0, k), False) for k in steps)
 
 
 @inline
-def times_transposed(a: Tile, b: Tile, depth: int, hopper: bool, wait: bool = True) -> Vector:
+def times_transposed(
+    a: Tile, b: Tile, depth: int, hopper: bool, half: Half, wait: bool = True
+) -> Vector:
     """a @ b.T, for two tiles of `depth` columns."""
     steps = range(0, depth // 8, 2)  # the tensor cores take 16 columns, two chunks, at a time
     if hopper:
-        return ptx_hopper.product(None, a, b, False, False, False, depth, wait)
+        return ptx_hopper.product(None, a, b, False, False, False, depth, wait, half)
 
     lane, result = _thread() & 31, [full(4, 0.0)] * 8
     a_row, b_row = (_thread() >> 5) * 16 + (lane & 15), (lane & 7) + (lane >> 4) * 8
@@ -192,27 +202,29 @@ def times_transposed(a: Tile, b: Tile, depth: int, hopper: bool, wait: bool = Tr
         left = ptx.load_matrices(_address(a, a_row, lane >> 4, 0, k), False)
         for j in range(0, 8, 2):
             right = ptx.load_matrices(_address(b, b_row, (lane >> 3) & 1, 8 * j, k), False)
-            result[j] = ptx.mma(result[j], left, right[:2])
-            result[j + 1] = ptx.mma(result[j + 1], left, right[2:])
+            result[j] = ptx.mma(result[j], left, right[:2], half)
+            result[j + 1] = ptx.mma(result[j + 1], left, right[2:], half)
     return join(result)
 
 
 @inline
-def add_product(total: Vector, a: Vector, b: Tile, hopper: bool, wait: bool = True) -> Vector:
+def add_product(
+    total: Vector, a: Vector, b: Tile, hopper: bool, half: Half, wait: bool = True
+) -> Vector:
     """total + a @ b, for `a` in registers and a shared tile `b`.
 
     The layout of a product is also the layout of a left operand, so `a` never leaves the thread.
     """
-    left = ptx.pack_bf16(a)
+    left = ptx.pack(a, half)
     if hopper:
-        return ptx_hopper.product(total, left, b, False, True, True, SIZE, wait)
+        return ptx_hopper.product(total, left, b, False, True, True, SIZE, wait, half)
 
     lane, result = _thread() & 31, [total[i : i + 4] for i in range(0, len(total), 4)]
     for k in range(4):
         for j in range(0, len(result), 2):
             right = ptx.load_matrices(_address(b, lane & 15, lane >> 4, 16 * k, j), True)
-            result[j] = ptx.mma(result[j], left[4 * k : 4 * k + 4], right[:2])
-            result[j + 1] = ptx.mma(result[j + 1], left[4 * k : 4 * k + 4], right[2:])
+            result[j] = ptx.mma(result[j], left[4 * k : 4 * k + 4], right[:2], half)
+            result[j + 1] = ptx.mma(result[j + 1], left[4 * k : 4 * k + 4], right[2:], half)
     return join(result)
 
 

@@ -1,7 +1,8 @@
 """What kernels do with Vecs besides arithmetic: make them, load and store them, reduce them.
 
-Arrays reach our kernels as flat pointers to float32, int32 or bfloat16 (which travels as uint16).
-`load` widens any of them to float32 and `store` rounds back, so one kernel serves every precision.
+Arrays reach our kernels as flat pointers to float32, int32, float16 or bfloat16 (which travels as
+uint16). `load` widens any of them to float32 and `store` rounds back, so one kernel serves every
+precision.
 """
 
 import functools
@@ -9,6 +10,7 @@ import operator
 from collections.abc import Callable
 
 from llvmlite import ir
+from numba.cuda import types
 
 from xtrain_kernels import ptx
 from xtrain_kernels.registers import (
@@ -31,7 +33,6 @@ from xtrain_kernels.registers import (
     when,
 )
 
-BF16 = ir.IntType(16)
 INFINITY, NAN = float("inf"), float("nan")
 LOG2_E = 1.4426950408889634
 
@@ -106,6 +107,10 @@ def store_words(pointer: Pointer, offset: Index, words: Vector) -> None:
     _write(pointer + offset, words)
 
 
+def _half_of(pointer: Pointer) -> ptx.Half:
+    return "f16" if pointer.dtype == types.float16 else "bf16"
+
+
 @inline
 def load(pointer: Pointer, offset: Index, count: int) -> Vector:
     """`count` neighbours as float32. The address must be a multiple of their size (up to 16)."""
@@ -115,8 +120,8 @@ def load(pointer: Pointer, offset: Index, count: int) -> Vector:
     if element == U32:
         return each(lambda value: b.sitofp(value, F32), _read(at, U32, count))
     if count == 1:
-        return ptx.unpack_bf16(Vec([b.zext(b.load(at.value), U32)]))[0]
-    return ptx.unpack_bf16(_read(at, U32, count // 2))
+        return ptx.unpack(Vec([b.zext(b.load(at.value), U32)]), _half_of(at))[0]
+    return ptx.unpack(_read(at, U32, count // 2), _half_of(at))
 
 
 @inline
@@ -127,9 +132,9 @@ def store(pointer: Pointer, offset: Index, x: Vector) -> None:
     elif element == U32:
         _write(at, each(lambda value: b.fptosi(value, U32), x))
     elif len(x) == 1:
-        b.store(b.trunc(ptx.pack_bf16(join([x, x])).values[0], BF16), at.value)
+        b.store(b.trunc(ptx.pack(join([x, x]), _half_of(at)).values[0], element), at.value)
     else:
-        _write(at, ptx.pack_bf16(x))
+        _write(at, ptx.pack(x, _half_of(at)))
 
 
 # ---- Mathematics ----

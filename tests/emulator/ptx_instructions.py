@@ -12,7 +12,7 @@ MODIFIERS = {*TYPES, *SPACES} | set(
     sys rn rz rm rp rni rzi rmi rpi ftz sat approx full NaN lo hi wide cc l r wrap clamp bf16x2
     f16x2 eq ne lt le gt ge ls hs equ neu ltu leu gtu geu num nan and or xor add min max inc dec
     exch cas sync aligned warp red popc uni idx up down bfly ballot any all async commit_group
-    wait_group wait_all m8n8 x1 x2 x4 trans m16n8k16 row col
+    wait_group wait_all m8n8 x1 x2 x4 trans m16n8k8 m16n8k16 row col
     satfinite e4m3x2 e5m2x2""".split()  # noqa: SIM905
 )
 ATOMIC = LOGIC | {
@@ -223,21 +223,22 @@ def load_matrix(op):
 
 def multiply_matrices(op):
     """Each register of a warp is an 8 x 8 piece, in which lane t has pair t % 4 of row t // 4."""
-    if op.modifiers[2:] != ["m16n8k16", "row", "col", "f32", "bf16", "bf16", "f32"]:
+    shape, half = f"m16n8k{8 * len(op.operands[2])}", op.choice(("bf16", "f16"))
+    if op.modifiers[2:] != [shape, "row", "col", "f32", half, half, "f32"]:
         raise KeyError(op.modifiers)
     writes = [writer(x) for x in op.operands[0]]
     a, b, c = ([reader(x, U32) for x in fragment] for fragment in op.operands[1:])
 
     def pieces(m, reads):  # (register, warp, 8, 8)
-        pairs = np.stack([m.active(read(m)) for read in reads]).view("u2")
-        return (pairs.astype(U32) << 16).view(F32).reshape(len(reads), -1, 8, 8)
+        pairs = np.stack([m.active(read(m)) for read in reads]).view(TYPES[half])
+        return pairs.astype(F32).reshape(len(reads), -1, 8, 8)
 
     def step(m):
         require_whole_warps(m)
-        # A is [[a0, a2], [a1, a3]], and B transposed is [b0, b1].
+        # A is [[a0, a2], [a1, a3]], and B transposed is [b0, b1]. A depth of 8 is their left half.
         left, right = pieces(m, a), pieces(m, b).swapaxes(2, 3).copy()
-        product = left[:2] @ right[0] + left[2:] @ right[1]  # (upper or lower, warp, 8, 8)
-        product = product.reshape(2, -1, 2)
+        product = sum(left[2 * k : 2 * k + 2] @ right[k] for k in range(len(b)))
+        product = product.reshape(2, -1, 2)  # (upper or lower, lane, pair)
         sums = [c[i](m).view(F32) + m.spread(product[i // 2, :, i % 2]) for i in range(4)]
         for write, value in zip(writes, sums, strict=True):
             write(m, value)

@@ -10,7 +10,7 @@ import numpy as np
 from xtrain.backend import probe
 from xtrain.backend.cuda import driver, memory
 from xtrain.backend.cuda.formulas import apply_formula
-from xtrain.backend.types import Array, CaptureError, Shape, bfloat16, float32, int32
+from xtrain.backend.types import HALVES, Array, CaptureError, Shape, bfloat16, float32, int32
 from xtrain.blas import View
 
 
@@ -118,8 +118,8 @@ class DeviceArray(View):
 
 def empty(shape: Shape, dtype: Any) -> Array:
     shape, dtype = tuple(map(int, shape)), np.dtype(dtype)
-    if dtype not in (float32, bfloat16, int32) and not dtype.name.startswith("float8"):
-        raise TypeError(f"arrays on the GPU are float32, bfloat16 or int32, not {dtype}")
+    if dtype not in (float32, *HALVES, int32) and not dtype.name.startswith("float8"):
+        raise TypeError(f"arrays on the GPU are float32, bfloat16, float16 or int32, not {dtype}")
     block = memory.Block(math.prod(shape) * dtype.itemsize)
     return DeviceArray(block, block.address, shape, row_major(shape), dtype)
 

@@ -13,12 +13,13 @@ from xtrain import backend
 from xtrain.backend.cuda import driver
 from xtrain.backend.cuda.arrays import empty, packed
 from xtrain.backend.cuda.flash import DEFAULTS, readable, scale_of, writable
-from xtrain.backend.types import Array, Attending, Mask, bfloat16, float32, int32
+from xtrain.backend.types import Array, Attending, Mask, float32, int32
 from xtrain.blas import View
 from xtrain.errors import XtrainError
 
 _TYPES = {
     "bfloat16": cudnn.data_type.BFLOAT16,
+    "float16": cudnn.data_type.HALF,
     "float32": cudnn.data_type.FLOAT,
     "int64": cudnn.data_type.INT64,
 }
@@ -55,7 +56,7 @@ def _build(
 ) -> Any:
     wide = _TYPES["float32"]
     graph = cudnn.pygraph(
-        io_data_type=_TYPES["bfloat16"],
+        io_data_type=_TYPES[inputs["q"].dtype.name],
         intermediate_data_type=wide,
         compute_data_type=wide,
         handle=_handle(),
@@ -84,7 +85,7 @@ def _execute(
     rate, shape = mask.threshold / 2**32 if mask else 0.0, inputs["q"].shape
     arrays = [*inputs.values(), *outputs.values()]
     fixed = rate, scale_of(options, shape[3]), bool(options.causal)
-    key = tuple((x.shape, x.strides) for x in arrays), fixed
+    key = tuple((x.shape, x.strides, x.dtype) for x in arrays), fixed
     if key not in _plans:
         try:
             _plans[key] = _build(inputs, outputs, *fixed)
@@ -103,7 +104,7 @@ def forward(
     if options.window or options.documents is not None:
         raise XtrainError('compute.attention = "cudnn" takes no window and no document ids')
     batch, length, heads, _ = q.shape
-    out, stats = empty(q.shape, bfloat16), empty((batch, heads, length, 1), float32)
+    out, stats = empty(q.shape, q.dtype), empty((batch, heads, length, 1), float32)
     inputs = _by_head(q=readable(q), k=readable(k), v=readable(v)) | _randomness(mask)
     results = _by_head(o=out) | {"stats": stats}
     _execute(inputs, results, mask, options)

@@ -11,7 +11,7 @@ from xtrain.backend.cuda.arrays import empty, packed
 from xtrain.backend.cuda.formulas import apply_formula
 from xtrain.backend.cuda.launcher import run
 from xtrain.backend.settings import current
-from xtrain.backend.types import Array, Attending, Mask, ceil_div, float32, int32
+from xtrain.backend.types import Array, Attending, Mask, ceil_div, float16, float32, int32
 from xtrain_kernels import flash as kernels
 from xtrain_kernels import visibility
 from xtrain_kernels.tiles import SIZE
@@ -90,7 +90,8 @@ def _run(factory: Any, owned: Array, streamed: list[tuple[Array, int]], *argumen
     groups = 1 if not paired else 3 if factory is kernels.flash_forward else 2
     grid = min(jobs, kernels.GROUP), ceil_div(length, groups * SIZE), ceil_div(jobs, kernels.GROUP)
     maps = b"".join(_tensor_map(*x) for x in streamed) if paired else b""
-    run(factory(size, _is_hopper(), groups), grid, *arguments, tensor_maps=maps)
+    half, turing = "f16" if owned.dtype == float16 else "bf16", current().capability < (8, 0)
+    run(factory(size, _is_hopper(), groups, half, turing), grid, *arguments, tensor_maps=maps)
 
 
 def _tensor_map(x: Array, stride: int) -> bytes:

@@ -7,7 +7,7 @@ from typing import Any
 from xtrain.backend import tracing
 from xtrain.backend.cuda.launcher import run
 from xtrain.backend.tracing import merge_axes
-from xtrain.backend.types import Array, bfloat16, ceil_div
+from xtrain.backend.types import HALVES, Array, ceil_div
 from xtrain.blas import View
 from xtrain_kernels import elementwise as kernels
 
@@ -23,7 +23,7 @@ class Trace(tracing.Trace):
 def _vector(sizes: list[int], operands: list[View], strides: list[list[int]]) -> int:
     """How many neighbours a thread takes: 16 bytes' worth, if every operand's layout allows."""
     moving = [(x, s) for x, s in zip(operands, strides, strict=True) if s[-1]]
-    vector = 8 if all(x.dtype == bfloat16 or 0 in s for x, s in moving) else 4
+    vector = 8 if all(x.dtype in HALVES or 0 in s for x, s in moving) else 4
     for x, (*outer, inner) in moving:
         aligned = x.ptr % min(16, vector * x.dtype.itemsize) == 0
         if inner != 1 or not aligned or any(stride % vector for stride in outer):
@@ -46,7 +46,7 @@ def apply_formula(
 
     widths = tuple(vector if s[-1] else 1 for s in strides[:split])
     placed = tuple((x, (*s[:-1], s[-1] * vector)) for x, s in zip(operands, strides, strict=True))
-    rough = all(out.dtype == bfloat16 for out in outs)
+    rough = all(out.dtype in HALVES for out in outs)
     kernel = kernels.elementwise(trace.program(rough), widths, vector)
     arguments = count, tuple(sizes), placed[:split], placed[split:], tuple(trace.constants), unless
     run(kernel, ceil_div(count, kernel.threads), *arguments)

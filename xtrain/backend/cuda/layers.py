@@ -6,7 +6,7 @@ from xtrain.backend.cuda.arrays import empty, packed
 from xtrain.backend.cuda.basic import vector_for
 from xtrain.backend.cuda.formulas import Trace, apply_formula
 from xtrain.backend.cuda.launcher import run
-from xtrain.backend.types import Array, Mask, bfloat16, ceil_div, float32
+from xtrain.backend.types import HALVES, Array, Mask, ceil_div, float32
 from xtrain_kernels import dropout as dropout_kernels
 from xtrain_kernels import softmax as softmax_kernels
 
@@ -73,7 +73,7 @@ def cross_entropy(
     threads = 32 if width <= 1024 else 256 if width <= 16384 else 1024
     trace = Trace(formula or (lambda x: x), [source])
     threads, resident = loss_blocks(threads, bool(formula))
-    program = trace.program(rough=source.dtype == bfloat16)
+    program = trace.program(rough=source.dtype in HALVES)
     kernel = softmax_kernels.cross_entropy(vector, threads, resident, program)
     run(
         kernel,

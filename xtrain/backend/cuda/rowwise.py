@@ -9,7 +9,7 @@ from xtrain.backend.cuda.arrays import empty
 from xtrain.backend.cuda.basic import reduce
 from xtrain.backend.cuda.formulas import Trace, merge_axes
 from xtrain.backend.cuda.launcher import overlap, run
-from xtrain.backend.types import Array, Destination, Shape, bfloat16, ceil_div, float32
+from xtrain.backend.types import HALVES, Array, Destination, Shape, ceil_div, float32
 from xtrain_kernels import rowwise as kernels
 
 MOST_BLOCKS = 65535  # along a grid's second axis
@@ -38,7 +38,7 @@ def rowwise(
     blocks = min(blocks, full_card if sums else MOST_BLOCKS)
     partials = tuple(empty((blocks, into.array.size), float32) for into in sums)
 
-    rough = all(x.dtype == bfloat16 for x in outs if x.shape[-1] > 1) and bool(outs)
+    rough = all(x.dtype in HALVES for x in outs if x.shape[-1] > 1) and bool(outs)
     early = tuple(n for n, x in enumerate(inputs) if any(x is y for y in streamed))
     kernel = kernels.rowwise(trace.program(rough), tuple(widths), early, layout)
     sources = tuple(x[0] if isinstance(x, tuple) else placed[id(x)] for x in inputs)
@@ -62,7 +62,7 @@ def _layout(
     pieces = max(widths + joined) // piece
 
     # 16 bytes at a time, but fewer where alignment or the room in the registers demands it.
-    vector = 8 if all(x.dtype == bfloat16 for x in streamed if _is_whole(x, streamed)) else 4
+    vector = 8 if all(x.dtype in HALVES for x in streamed if _is_whole(x, streamed)) else 4
     while vector > 1 and (piece % vector or pieces * vector > 16 or not _aligned(arrays, vector)):
         vector //= 2
     vectors, most = piece // vector, max(1, (16 if vector == 8 else 12) // (pieces * vector))
