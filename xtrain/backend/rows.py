@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from xtrain.backend.types import bfloat16, float32
+from xtrain.backend.types import bfloat16, float16, float32
 
-__all__ = ["columns", "join", "round_to_bf16", "row_sum"]
+__all__ = ["columns", "join", "round_to_bf16", "round_to_fp16", "row_sum"]
 
 
 def _traceable(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -53,3 +53,8 @@ def join(*parts: Any, widths: tuple[int, ...]) -> Any:
 def round_to_bf16(x: Any) -> Any:
     """This one is pointwise, and `backend.elementwise` takes it too."""
     return x.astype(bfloat16).astype(float32)
+
+
+@_traceable
+def round_to_fp16(x: Any) -> Any:
+    return x.astype(float16).astype(float32)

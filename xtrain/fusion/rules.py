@@ -16,6 +16,7 @@ from xtrain.ops.arithmetic import MULTIPLY, Rule, same
 GELU = Rule("gelu", formulas.gelu, [formulas.gelu_backward])
 DROPOUT = MULTIPLY._replace(name="dropout")  # its second operand is what the mask multiplies by
 ROUND = Rule("cast", rows.round_to_bf16, [same])
+ROUND_TO_FP16 = Rule("cast", rows.round_to_fp16, [same])
 WIDEN = Rule("cast", lambda x: x, [same])  # a formula works in float32 anyway
 DETACH = Rule("detach", lambda x: x, [None])
 CENTRE = Rule("centre", np.subtract, [same, None])

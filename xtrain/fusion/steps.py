@@ -6,7 +6,16 @@ from typing import Any
 import numpy as np
 
 from xtrain import backend
-from xtrain.backend.types import Mask, accumulator, bfloat16, float32, float64, int32
+from xtrain.backend.types import (
+    HALVES,
+    Mask,
+    accumulator,
+    bfloat16,
+    float16,
+    float32,
+    float64,
+    int32,
+)
 from xtrain.fusion import rules
 from xtrain.fusion.chain import Link, Norm
 from xtrain.fusion.formula import RowRule
@@ -71,7 +80,7 @@ def cast(x: Tensor, dtype: np.dtype) -> Tensor | None:
     """A rounding that was asked for happens, also in the middle of a formula."""
     if dtype == x.dtype:
         return x if waiting(x) else None
-    if dtype not in (float32, bfloat16) or x.dtype == float64:
+    if dtype not in (float32, *HALVES) or x.dtype == float64:
         return None
     if not isinstance(x, Pending) and x._bf16 is not None:
         return None
@@ -89,7 +98,7 @@ def _cast_to(dtype: np.dtype) -> Any:
 
 
 def _rule_to(dtype: np.dtype) -> Rule:
-    return rules.ROUND if dtype == bfloat16 else rules.WIDEN
+    return {bfloat16: rules.ROUND, float16: rules.ROUND_TO_FP16}.get(dtype, rules.WIDEN)
 
 
 def detach(x: Tensor) -> Tensor | None:

@@ -5,6 +5,7 @@ AVX-512, AVX2 and Arm. A number may stand wherever a vector does. A comparison g
 """
 
 import itertools
+import math
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -137,17 +138,32 @@ total = _across_lanes(ir.IRBuilder.fadd)
 largest = _across_lanes(lambda b, x, y: b.select(b.fcmp_ordered(">", x, y), x, y))
 
 
-@instruction(vector, vector)
-def _rounded_bits(b: Any, x: Any) -> Any:
-    """To 16 bits, with ties to even."""
-    bits, (one, shift, half) = b.bitcast(x, INTS), [_spread(b, I32(n)) for n in (1, 16, 0x7FFF)]
-    bits = b.add(b.add(bits, half), b.and_(b.lshr(bits, shift), one))
-    return b.bitcast(b.shl(b.lshr(bits, shift), shift), FLOATS)
+def _without_last(places: int) -> Any:
+    """Rounds so many bits away, with ties to even."""
+
+    @instruction(vector, vector)
+    def rounded(b: Any, x: Any) -> Any:
+        one, shift, half = (_spread(b, I32(n)) for n in (1, places, 2 ** (places - 1) - 1))
+        bits = b.bitcast(x, INTS)
+        bits = b.add(b.add(bits, half), b.and_(b.lshr(bits, shift), one))
+        return b.bitcast(b.shl(b.lshr(bits, shift), shift), FLOATS)
+
+    return rounded
+
+
+_as_bf16, _as_fp16 = _without_last(16), _without_last(13)
 
 
 @inline
 def round_to_bf16(x: Vector) -> Vector:
-    return where(x == x, _rounded_bits(x), x)
+    return where(x == x, _as_bf16(x), x)
+
+
+@inline
+def round_to_fp16(x: Vector) -> Vector:
+    """Its small numbers are 2⁻²⁴ apart, as those of float32 are near 0.75. It ends at 65,504."""
+    y = where(absolute(x) < 2.0**-14, (x + 0.75) - 0.75, _as_fp16(x))
+    return where(absolute(x) < 65520.0, y, x * math.inf)
 
 
 @inline
