@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from xtrain import backend, hub, nn
 from xtrain.autograd import no_grad
-from xtrain.backend.types import bfloat16
+from xtrain.backend.types import HALVES
 from xtrain.config import Config, ModelConfig, apply_overrides
 from xtrain.config.loading import parse_overrides
 from xtrain.config.options import Options
@@ -107,7 +107,7 @@ class Pretrained:
 
     def _check_size(self, config: ModelConfig) -> None:
         """A few bytes of config can ask for any amount of memory."""
-        per_weight = 4 + 2 * (backend.current().dtype == bfloat16)
+        per_weight = 4 + 2 * (backend.current().dtype in HALVES)
         # Rotary positions have no weights to show their number, but they have a table of angles.
         angles = config.longest * config.head_width * (config.family == "llama")
         needed = per_weight * weight_count(config) + 16 * angles

@@ -48,7 +48,7 @@ class Tensor:
         self._edge = edge
         # An optimizer points these into its flat buffers.
         self._grad_storage: Array = None
-        self._bf16: Array = None
+        self._bf16: Array = None  # its rounding to bf16, or under fp16 to that
 
     @property
     def data(self) -> Array:

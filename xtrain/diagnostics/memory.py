@@ -10,7 +10,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from xtrain import backend, nn
-from xtrain.backend.types import bfloat16, ceil_div
+from xtrain.backend.types import HALVES, ceil_div
 from xtrain.config import Config, ModelConfig
 from xtrain.errors import XtrainError
 from xtrain.models import build_model
@@ -112,7 +112,7 @@ class Budget:
         """Our own families can be judged before a long tokenization."""
         model, numbers = config.model, 3 if config.optim.name == "sgd" else 4
         settings, frozen = backend.current(), model.freeze or model.lora
-        if_frozen = 2 if settings.device == "cuda" and settings.dtype == bfloat16 else 4
+        if_frozen = 2 if settings.device == "cuda" and settings.dtype in HALVES else 4
         per_weight = if_frozen if frozen else 4 * numbers * self._while_saving  # at the least
         needed = per_weight * weight_count(model)
         without_positions = per_weight * weight_count(replace(model, context=1))

@@ -1,6 +1,6 @@
 """Weights that `model.lora` or `model.freeze` keep as they are: a run's base.
 
-A product in bf16 reads only a weight's rounding. Float32 is there for the small updates of
+A product in 16 bits reads only a weight's rounding. Float32 is there for the small updates of
 training, so a card need not hold it for a frozen matrix. The host does, for saving.
 """
 
@@ -11,13 +11,13 @@ from typing import Any
 import numpy as np
 
 from xtrain import backend, nn
-from xtrain.backend.types import Array, bfloat16, float32
+from xtrain.backend.types import HALVES, Array, float32
 from xtrain.ops import state
 from xtrain.tensor import Tensor
 
 
-def _card_in_bf16() -> bool:
-    return backend.current().device == "cuda" and backend.current().dtype == bfloat16
+def _card_in_16_bits() -> bool:
+    return backend.current().device == "cuda" and backend.current().dtype in HALVES
 
 
 class OnHost(nn.Parameter):
@@ -55,7 +55,7 @@ def building_on_host(wanted: bool) -> Iterator[None]:
             usual(parameter)
 
     usual = state.place
-    state.place = keep if wanted and _card_in_bf16() else usual
+    state.place = keep if wanted and _card_in_16_bits() else usual
     try:
         yield
     finally:
@@ -79,7 +79,7 @@ class Frozen(nn.Parameter):
         if not self.lent:
             return self.exact.copy()
         held = super().numpy()
-        return np.where(held == self.exact.astype(bfloat16), self.exact, held.astype(float32))
+        return np.where(held == self.exact.astype(held.dtype), self.exact, held.astype(float32))
 
     @property
     def data(self) -> Array:
@@ -103,9 +103,10 @@ def hold(name: str, parameter: nn.Parameter) -> None:
     parameter.requires_grad = False
     if type(parameter) not in (nn.Parameter, OnHost):  # a subclass keeps its own ways
         return
-    if _card_in_bf16() and parameter.ndim > 1 and "router" not in name:
+    if _card_in_16_bits() and parameter.ndim > 1 and "router" not in name:
         exact = vars(parameter)["array"] if type(parameter) is OnHost else parameter.numpy()
-        _become(parameter, Frozen, exact=exact, array=backend.array(exact.astype(bfloat16)))
+        rounded = backend.array(exact.astype(backend.current().dtype))
+        _become(parameter, Frozen, exact=exact, array=rounded)
     else:
         _become(parameter, Frozen, array=parameter.array)
 

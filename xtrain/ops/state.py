@@ -1,4 +1,4 @@
-"""A module's state: its buffers, what it saves and loads, and its weights' bf16 copies."""
+"""A module's state: its buffers, what it saves and loads, and its weights' 16-bit copies."""
 
 import operator
 from collections.abc import Callable, Iterator, Mapping
@@ -8,7 +8,7 @@ import numpy as np
 
 from xtrain import backend
 from xtrain.backend import writes
-from xtrain.backend.types import Array, Destination, bfloat16, float32, int32
+from xtrain.backend.types import HALVES, Array, Destination, float32, int32
 from xtrain.errors import XtrainError
 from xtrain.ops.shapes import EXACT
 from xtrain.tensor import Tensor
@@ -116,10 +116,10 @@ class Stateful:
 
 
 def keep_bf16_copies(model: Any) -> None:
-    """In bf16, round the weights once and not in every pass. An optimizer does this itself."""
-    if backend.current().dtype == bfloat16:
+    """In bf16 or fp16, round the weights once and not in every pass, as an optimizer does."""
+    if (dtype := backend.current().dtype) in HALVES:
         for parameter in model.parameters():
-            parameter._bf16 = backend.cast(parameter.array, bfloat16)
+            parameter._bf16 = backend.cast(parameter.array, dtype)
 
 
 def check_shapes(found: Mapping[str, Any], wanted: Mapping[str, Any], what: str) -> None:

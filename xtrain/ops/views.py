@@ -11,7 +11,7 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from xtrain import autograd, backend
 from xtrain.autograd import Op, fusable
 from xtrain.backend import writes
-from xtrain.backend.types import Array, Destination, bfloat16, int32
+from xtrain.backend.types import Array, Destination, int32
 from xtrain.ops import masks
 from xtrain.tensor import Tensor, tensor
 
@@ -83,7 +83,7 @@ def detach(x: Tensor) -> Tensor:
 @fusable
 def cast(x: Tensor, dtype: np.dtype) -> Tensor:
     lent = id(writes.memory_of(x.array)) in writes.unguarded  # so its copy may be out of date
-    ready = x._bf16 if dtype == bfloat16 and not lent else None
+    ready = x._bf16 if x._bf16 is not None and x._bf16.dtype == dtype and not lent else None
     array = backend.cast(x.array, dtype) if ready is None else ready
     return Tensor(array, edge=x.edge if autograd.recording else None)
 

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from xtrain import backend
-from xtrain.backend.types import Array, Destination, bfloat16, round_up
+from xtrain.backend.types import HALVES, Array, Destination, round_up
 from xtrain.nn import Module, Parameter, check_shapes
 
-ALIGNMENT = 128  # elements, so that even a bf16 copy starts on the 256 bytes that cuBLAS likes
+ALIGNMENT = 128  # elements, so that even a 16-bit copy starts on the 256 bytes that cuBLAS likes
 
 
 class FlatBuffers:
@@ -28,9 +28,9 @@ class FlatBuffers:
             p.array = backend.deposit(p.array, Destination(self.view(self.weights, name)))
             p.grad, p._grad_storage, p._bf16 = None, self.view(self.grads, name), None
         self._weight_views = {name: p.array for name, p in self.parameters.items()}
-        self.bf16 = None
-        if backend.current().dtype == bfloat16:
-            self.bf16 = backend.cast(self.weights, bfloat16)
+        self.bf16 = None  # the weights as products take them, which under fp16 is that type
+        if (dtype := backend.current().dtype) in HALVES:
+            self.bf16 = backend.cast(self.weights, dtype)
             for name, p in self.parameters.items():
                 p._bf16 = self.view(self.bf16, name)
         backend.trim()  # the arrays that the parameters had before

@@ -6,7 +6,7 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from xtrain import backend
-from xtrain.backend.types import Array, bfloat16
+from xtrain.backend.types import HALVES, Array
 from xtrain.config import ModelConfig, OptimConfig
 from xtrain.errors import XtrainError
 from xtrain.models import frozen, lora
@@ -46,9 +46,9 @@ def freeze(model: Module, config: ModelConfig) -> None:
     fixed = [p for p in model.parameters() if not p.requires_grad]
     if config.freeze and len(fixed) == len(model.parameters()):
         raise XtrainError(f"model.freeze = {list(config.freeze)} leaves no parameter to train")
-    if backend.current().dtype == bfloat16:  # round them once, and not in every pass
-        for parameter in (p for p in fixed if p.dtype != bfloat16):
-            parameter._bf16 = backend.cast(parameter.array, bfloat16)
+    if (dtype := backend.current().dtype) in HALVES:  # round them once, and not in every pass
+        for parameter in (p for p in fixed if p.dtype != dtype):
+            parameter._bf16 = backend.cast(parameter.array, dtype)
 
 
 def set_groups(optimizer: Optimizer, groups: Sequence[Mapping[str, Any]]) -> None:

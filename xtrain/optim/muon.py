@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from xtrain import backend
-from xtrain.backend.types import Array, bfloat16, float32
+from xtrain.backend.types import Array, bfloat16, float16, float32
 from xtrain.config import OptimConfig
 from xtrain.nn import Module, Parameter
 from xtrain.optim.adamw import AdamW
@@ -61,13 +61,22 @@ class Muon(AdamW):
             start = self.spans[names[0]].start
             part = slice(start, start + sum(self.parameters[name].array.size for name in names))
             grads, momentum = self.grads[part], self.momentum[part]
-            in_bf16 = backend.current().dtype == bfloat16  # fp16 would lose a small gradient
-            x = backend.empty(grads.shape, bfloat16 if in_bf16 else float32)
+            dtype = backend.current().dtype  # fp16 holds a small gradient only once it is scaled up
+            x = backend.empty(grads.shape, bfloat16 if dtype == bfloat16 else float32)
             out = momentum, x
             backend.elementwise(nesterov, grads, momentum, scale, out=out, unless=self._blocked)
-            direction = orthogonalize(x.reshape(-1, rows, columns)).reshape(-1)
+            x = x.reshape(-1, rows, columns)
+            direction = orthogonalize(_of_norm_one(x, dtype) if dtype == float16 else x).reshape(-1)
             stretch = math.sqrt(max(1, rows / columns))
             self.apply(descend, [], direction, self.lr, stretch, *rates, part=part)
+
+
+def _of_norm_one(x: Array, dtype: Any) -> Array:
+    """Each matrix of a stack, over the root of the sum of its squares."""
+    squares = backend.reduce("squares", x, (1, 2))[:, None, None]
+    return backend.elementwise(
+        lambda x, squares: x / np.maximum(np.sqrt(squares), 1e-7), x, squares, dtype=dtype
+    )
 
 
 def orthogonalize(x: Array) -> Array:
@@ -76,10 +85,7 @@ def orthogonalize(x: Array) -> Array:
     Each maps a singular value s to a s + b s³ + c s⁵, which carries (0, 1] to about 0.7 to 1.2.
     """
     a, b, c = 3.4445, -4.7750, 2.0315
-    squares = backend.reduce("squares", x, (1, 2))[:, None, None]
-    x = backend.elementwise(
-        lambda x, squares: x / np.maximum(np.sqrt(squares), 1e-7), x, squares, dtype=x.dtype
-    )
+    x = _of_norm_one(x, x.dtype)
     wide = x.shape[1] <= x.shape[2]  # work with the smaller of the two Gram matrices
     index = backend.arange(min(x.shape[1:]))
     for _ in range(5):
