@@ -483,14 +483,16 @@ def test_an_older_card_refuses_what_it_lacks(precision, on_cpu, machine):
 
 
 @pytest.mark.parametrize("cuda", ["emulated"], indirect=True)
-def test_an_older_card_trains_in_fp32_and_says_so(cuda, on_cpu, monkeypatch, capsys):
+def test_an_older_card_trains_in_fp16_and_says_so(cuda, on_cpu, monkeypatch, capsys):
     monkeypatch.setattr("tests.emulator.driver.CARD", probe.Card("Tesla T4", (7, 5), (13, 0), 1))
     keys = "train.steps=1", "model.context=4", "train.eval_tokens=8"
     train("tiny.toml", "run.dir=cpu", *keys)
     train("tiny.toml", "run.dir=run", "compute.device=auto", "compute.precision=auto", *keys)
     out = capsys.readouterr().out
-    assert "compute  cuda, fp32" in out and "using fp32: bf16 needs compute capability 8.0" in out
+    assert "compute  cuda, fp16, gemm cublas, attention recomputed" in out
+    assert "using fp16 with loss scaling: bf16 needs compute capability 8.0" in out
     speeds = [line for line in out.splitlines() if "tokens/s" in line]
     assert len(speeds) == 2 and "%" not in "".join(speeds)  # no share of a peak that is not known
-    assert lines("run") == [pytest.approx(line, rel=1e-5) for line in lines("cpu")]
+    for name in "loss", "val_loss":  # within one rounding to fp16
+        assert lines("run")[-1][name] == pytest.approx(lines("cpu")[-1][name], rel=2.0**-11)
     assert load_config("run/config.toml").compute.precision == "auto"

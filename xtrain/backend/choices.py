@@ -15,10 +15,13 @@ from xtrain.errors import XtrainError
 FLASH_HEAD_SIZES = (64, 128)
 
 
-def choose(gemm: str | Callable[..., None] = "auto", **keys: Any) -> Settings:
+def choose(
+    gemm: str | Callable[..., None] = "auto", *, scales_loss: bool = False, **keys: Any
+) -> Settings:
     """Settle the "auto"s among the `[compute]` keys. An explicit choice is honoured or refused.
 
     `gemm` may also be your own function f(a, b, out), for float32 stacks of matrices.
+    `scales_loss` says that the caller trains with a loss scale, without which "auto" is never fp16.
     """
     asked = ComputeConfig(gemm="auto" if callable(gemm) else gemm, **keys)  # type: ignore[arg-type]
     card, remarks = None, []
@@ -37,19 +40,15 @@ def choose(gemm: str | Callable[..., None] = "auto", **keys: Any) -> Settings:
                 f'compute.precision = "fp8" {age.replace("8.0", "8.9", 1)}. '
                 f'Use "{"bf16" if modern else "fp16"}"'
             )
-        if precision == "fp16":
-            raise XtrainError(
-                f'compute.precision = "{precision}" has no GPU kernels, and is only emulated. '
-                f'Use "{"bf16" if modern else "fp32"}", or add compute.device=cpu'
-            )
         if precision in ("bf16", "tf32") and not modern:
-            raise XtrainError(f'compute.precision = "{precision}" {age}. Use "fp32"')
+            raise XtrainError(f'compute.precision = "{precision}" {age}. Use "fp16" or "fp32"')
         if gemm == "tensor_core" and not (modern and precision in ("auto", "bf16")):
             why = 'needs compute.precision = "bf16"' if modern else age
             raise XtrainError(f'compute.gemm = "tensor_core" {why}')
         if precision == "auto":
-            precision = "bf16" if modern else "fp32"
-            remarks += [] if modern else [f"using fp32: bf16 {age}"]
+            precision = "bf16" if modern else "fp16" if scales_loss else "fp32"
+            scaling = " with loss scaling" * scales_loss
+            remarks += [] if modern else [f"using {precision}{scaling}: bf16 {age}"]
     else:
         gemms = [("gemm", "cublas"), ("gemm", "tensor_core")]
         for key, value in [("precision", "tf32"), *gemms, ("graph", True)]:
@@ -102,6 +101,16 @@ def numba_problem() -> str | None:
     return f"numba is older than 0.61. {remedy}" if numba.version_info.short < (0, 61) else None
 
 
+def is_turing(settings: Settings) -> bool:
+    """Whether the card is of compute capability 7.5, as a T4 is. It has fp16 and no bf16."""
+    return settings.device == "cuda" and settings.capability < (8, 0)
+
+
+def without_flash(settings: Settings) -> str:
+    """Turing cards have little memory, and no cuDNN attention for what our kernels do not take."""
+    return "recomputed" if is_turing(settings) and settings.precision == "fp16" else "batched"
+
+
 def attention_for(settings: Settings, head_size: int, dropout: bool) -> str:
     if settings.attention != "auto":
         obstacle = _obstacle(settings, settings.attention, head_size, dropout)
@@ -115,7 +124,7 @@ def attention_for(settings: Settings, head_size: int, dropout: bool) -> str:
         str(settings.gemm), []
     )
     fitting = (name for name in candidates if not _obstacle(settings, name, head_size, dropout))
-    if (best := next(fitting, "batched")) == "cudnn" and (problem := cudnn_problem()):
+    if (best := next(fitting, without_flash(settings))) == "cudnn" and (problem := cudnn_problem()):
         warnings.warn(f"using batched attention: cuDNN {problem}", stacklevel=1)
         return "batched"
     return best
@@ -124,11 +133,15 @@ def attention_for(settings: Settings, head_size: int, dropout: bool) -> str:
 def _obstacle(settings: Settings, attention: str, head_size: int, dropout: bool) -> str | None:
     if attention in ("loop", "batched"):
         return None
-    if settings.device != "cuda" or settings.precision not in ("bf16", "fp8"):
-        return f"needs cuda and bf16, and this is {settings.device} and {settings.precision}"
+    if settings.device != "cuda" or settings.precision not in ("bf16", "fp16", "fp8"):
+        return (
+            f"needs cuda and bf16 or fp16, and this is {settings.device} and {settings.precision}"
+        )
     if attention == "flash":
         fits = head_size in FLASH_HEAD_SIZES
         return None if fits else f"needs heads of size 64 or 128, not {head_size}"
+    if is_turing(settings):
+        return "needs compute capability 8.0"
     if not importlib.util.find_spec("cudnn"):
         return "needs the extra cudnn-cu12 or cudnn-cu13"
     if dropout and settings.attention == "auto":

@@ -11,7 +11,7 @@ import numpy as np
 
 import xtrain
 from xtrain.backend import writes
-from xtrain.backend.types import bfloat16, float16, float32
+from xtrain.backend.types import HALVES, bfloat16, float16, float32
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,8 +37,8 @@ class Settings:
 
     @property
     def epilogues(self) -> bool:
-        """Whether GELU rides on the end of a product, whose tanh is only good for bf16."""
-        return self.fused and self.gemm in ("cublas", "tensor_core") and self.dtype == bfloat16
+        """Whether GELU rides on the end of a product, whose tanh is only good for 16 bits."""
+        return self.fused and self.gemm in ("cublas", "tensor_core") and self.dtype in HALVES
 
     def attention_for(self, head_size: int, dropout: bool) -> str:
         if (self.attention, self.device) == ("auto", "cpu"):

@@ -50,7 +50,7 @@ def compile_problem(capability: tuple[int, int]) -> str | None:
 
 def _verdict(key: str, value: str | bool, compiles: bool) -> str:
     try:
-        settings = backend.choose(**{key: value})  # type: ignore[arg-type]
+        settings = backend.choose(scales_loss=True, **{key: value})  # type: ignore[arg-type]
         settings.attention_for(head_size=64, dropout=False)
     except XtrainError as error:
         return f"no: {error}"
@@ -85,10 +85,12 @@ def show() -> None:
         print("GPU: none, since", why_not)
     print("CPU:", _about_cpu())
     print("cache:", cache_dir())
-    auto = backend.choose()
+    auto = backend.choose(scales_loss=True)
     attention = auto.attention_for(head_size=64, dropout=False)
     picks = f"{auto.device}, {auto.precision}, gemm {auto.gemm}, attention {attention}"
     print(f"auto picks: {picks} (for heads of 64)")
+    if auto.precision == "fp16":
+        print(f"  and {backend.choose().precision} for sampling, scoring and a loop of your own")
     for key, values in CHOICES.items():
         for value in values:
             print(f"  {f'{key} = {value}'.lower():<21}{_verdict(key, value, not problem)}")

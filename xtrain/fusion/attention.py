@@ -19,7 +19,7 @@ def attend_by(
     kind: str, q: Tensor, k: Tensor, v: Tensor, options: Attending, bias: Any, mask: Mask | None
 ) -> Tensor | None:
     by_head = _by_head(q, k, v) and not (bias is not None and bias.requires_grad)
-    if kind == "loop" or (bias is not None and not by_head):
+    if kind in ("loop", "recomputed") or (bias is not None and not by_head):
         return None
     lens = Lens()
     q, k, v = autocast(*[_as_tensor(lens(waiting(x) or x)) for x in (q, k, v)])

@@ -44,8 +44,8 @@ def attend(q: Tensor, k: Tensor, v: Tensor, p: float = 0.0, **options: Any) -> T
 def attend_by(
     kind: str, q: Tensor, k: Tensor, v: Tensor, options: Attending, bias: Any, mask: Mask | None
 ) -> Tensor:
-    if kind != "batched" and bias is None:
-        return forms.attend_by(kind, q, k, v, options, mask)
+    if kind == "recomputed" or (kind != "batched" and bias is None):
+        return forms.attend_by(kind, q, k, v, options, bias, mask)
     # Two strided-batched products serve all the heads. Those that share keys stack their queries.
     (batch, length, heads, size), groups = q.shape, k.shape[0] * k.shape[2]
     q, k, v = (x.transpose(1, 2).reshape(groups, -1, size) for x in autocast(q, k, v))

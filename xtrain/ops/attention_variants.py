@@ -8,14 +8,13 @@ import math
 import numbers
 from typing import Any
 
-import numpy as np
-
 import xtrain
 from xtrain import backend
 from xtrain.autograd import fusable
+from xtrain.backend.choices import without_flash
 from xtrain.backend.types import Attending, Mask, Shape, accumulator, int32
 from xtrain.ops.arithmetic import where
-from xtrain.ops.attention_forms import unpack
+from xtrain.ops.attention_forms import hiding, unpack
 from xtrain.ops.products import product_type
 from xtrain.tensor import Tensor
 
@@ -57,7 +56,9 @@ def attend(
         return attend_by(kind, q, k, v, options, None, dropout_mask)
     if regular:
         return attend_within(kind, q, k, v, options, dropout_mask)
-    total = _hiding(options, backend.arange(length) if positions is None else positions.array, keys)
+    kind = without_flash(backend.current()) if kind == "flash" else kind
+    places = backend.arange(length) if positions is None else positions.array
+    total = Tensor(hiding(options, places, keys))
     if mask is None and bias is None:
         return attend_by(kind, q, k, v, options, total, dropout_mask)
 
@@ -77,29 +78,15 @@ def attend_within(
     """Where `options` alone say which keys a query sees."""
     from xtrain.ops.attention import attend_by
 
-    hiding = _hiding(options, backend.arange(q.shape[1]), k.shape[1])
-    return attend_by(kind, q, k, v, options, hiding, mask)
+    bias = Tensor(hiding(options, backend.arange(q.shape[1]), k.shape[1]))
+    return attend_by(kind, q, k, v, options, bias, mask)
 
 
 def _takes(kind: str, options: Attending) -> bool:
     """Whether this form of attention needs no bias. cuDNN, if asked for by name, may refuse."""
-    if kind == "flash" or backend.current().attention == "cudnn":
+    if kind in ("flash", "recomputed") or backend.current().attention == "cudnn":
         return True
     return not options.window and options.documents is None and (options.causal or kind == "cudnn")
-
-
-def _hiding(options: Attending, positions: Any, keys: int) -> Tensor:
-    """(T, S), or (B, 1, T, S) if the rows differ: 0 where query i sees key j, else -inf."""
-    behind = options.window or math.inf
-    ahead = 1 if options.causal else behind
-
-    def hide(i: Any, j: Any, first: Any = 0, second: Any = 0) -> Any:
-        return np.where((i - j < behind) & (j - i < ahead) & (first == second), 0, -np.inf)
-
-    ids = options.documents
-    pairs = () if ids is None else (ids[:, None, :, None], ids[:, None, None, :])
-    queries = positions[:, None] if positions.ndim == 1 else positions[:, None, :, None]
-    return Tensor(backend.elementwise(hide, queries, backend.arange(keys), *pairs))
 
 
 def _check_numbers(scale: Any, window: Any) -> None:

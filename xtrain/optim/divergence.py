@@ -4,6 +4,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from xtrain import backend
+from xtrain.backend.choices import is_turing
 from xtrain.backend.types import CaptureError
 from xtrain.config import OptimConfig
 from xtrain.errors import XtrainError
@@ -28,6 +29,7 @@ def of_optimizer(optimizer: "Optimizer", steps: int) -> XtrainError:
 def error(config: OptimConfig, step: int, what: str) -> XtrainError:
     key = "optim.lr or optim.muon_lr" if config.name == "muon" else "optim.lr"
     problem = f"training diverged at step {step}: {what} is not finite. Try a lower {key}"
-    if backend.current().precision == "fp16":
-        problem += '. If the model\'s activations pass 65,504, use compute.precision = "bf16"'
+    if (settings := backend.current()).precision == "fp16":
+        wider = "fp32" if is_turing(settings) else "bf16"
+        problem += f'. If the model\'s activations pass 65,504, use compute.precision = "{wider}"'
     return XtrainError(problem)

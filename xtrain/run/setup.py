@@ -78,9 +78,8 @@ def choose_compute(plan: Plan, gemm: Callable[..., None] | None) -> tuple[Settin
         )
     if config.compute.device != "cpu":
         world.choose_card()
-    settings = backend.choose(
-        **config_to_dict(config)["compute"] | ({"gemm": gemm} if gemm else {})
-    )
+    keys = config_to_dict(config)["compute"] | ({"gemm": gemm} if gemm else {})
+    settings = backend.choose(scales_loss=True, **keys)
     _same_on_every_rank("device", (settings.device, settings.precision, *settings.remarks))
     _same_on_every_rank("compute.cpu", settings.cpu)
     with backend.use(settings):
