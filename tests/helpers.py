@@ -13,8 +13,8 @@ from xtrain.data import Corpus, Split, Tokenizer
 
 # The relative error of one rounding. An op may be a few of these from the truth: a bf16 op rounds
 # its result and what it saves; fp32 sums and approximate exponentials lose a few more places.
-ROUNDING = {xtrain.float32: 2.0**-24, xtrain.bfloat16: 2.0**-8}
-ROUNDINGS = {xtrain.float32: 64, xtrain.bfloat16: 2}
+ROUNDING = {xtrain.float32: 2.0**-24, xtrain.bfloat16: 2.0**-8, xtrain.float16: 2.0**-11}
+ROUNDINGS = {xtrain.float32: 64, xtrain.bfloat16: 2, xtrain.float16: 2}
 
 
 def slow(*values):
@@ -27,7 +27,7 @@ def switched(**changes):
 
 
 def precision_of(dtype):
-    return switched(precision="bf16" if dtype == xtrain.bfloat16 else "fp32")
+    return switched(precision={xtrain.bfloat16: "bf16", xtrain.float16: "fp16"}.get(dtype, "fp32"))
 
 
 def assert_close(got, expected, tolerance, what=""):

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import xtrain
-from tests.helpers import ROUNDING, ROUNDINGS, assert_close, switched
-from xtrain import backend, bfloat16, tensor
+from tests.helpers import ROUNDING, ROUNDINGS, assert_close, slow, switched
+from xtrain import backend, bfloat16, float16, tensor
 from xtrain.backend import cpu
 from xtrain.backend.types import Attending, Mask
 from xtrain.errors import XtrainError
@@ -39,7 +39,7 @@ def launchers(kind):
 
 
 def upload(values):
-    return tensor(values, bfloat16).data
+    return tensor(values, values.dtype).data
 
 
 def dropout_mask(key, p):
@@ -74,10 +74,10 @@ def unusable(q, k, v):
 # ---- The two ways, each giving out, dq, dk and dv ----
 
 
-def draw(batch, length, heads, kv_heads, size):
+def draw(batch, length, heads, kv_heads, size, dtype=bfloat16):
     """q, k, v and dout."""
     rng, counts = np.random.default_rng(0), (heads, kv_heads, kv_heads, heads)
-    return [rng.standard_normal((batch, length, n, size)).astype(bfloat16) for n in counts]
+    return [rng.standard_normal((batch, length, n, size)).astype(dtype) for n in counts]
 
 
 def on_device(kind, values, p=0.0, layouts=(sections, sections), **options):
@@ -118,12 +118,12 @@ def in_torch(values, p=0.0, scale=None, stored=None, **options):
     return [out.detach(), *torch.autograd.grad(total, inputs)]
 
 
-def compare(kind, case, layouts=(sections, sections), **options):
-    values, p = draw(*case[:5]), case[5]
+def compare(kind, case, layouts=(sections, sections), dtype=bfloat16, **options):
+    values, p = draw(*case[:5], dtype), case[5]
     got = on_device(kind, values, p, layouts, **options)
     expected = in_torch(values, p, stored=got[0] if p else None, **options)
     for name, ours, theirs in zip(["out", "dq", "dk", "dv"], got, expected, strict=True):
-        assert_close(ours, theirs, TOLERANCE, name)
+        assert_close(ours, theirs, ROUNDING[dtype] * ROUNDINGS[dtype], name)
 
 
 # ---- Causal attention ----
@@ -340,8 +340,9 @@ def test_a_replay_follows_new_documents(cuda):
         assert_close(backend.to_numpy(out), in_torch(values, documents=runs(lengths))[0], TOLERANCE)
 
 
+@pytest.mark.parametrize("dtype", [bfloat16, slow(float16)], ids=str)
 @pytest.mark.parametrize("size", [64, 128])
-def test_all_options_compile_for_hopper_without_a_division(cuda, size, monkeypatch):
+def test_all_options_compile_for_hopper_without_a_division(cuda, size, dtype, monkeypatch):
     """An exact division is a call, and one call anywhere slows every product of the kernel."""
     from xtrain.backend.cuda import launcher
     from xtrain_kernels import compiler
@@ -353,7 +354,8 @@ def test_all_options_compile_for_hopper_without_a_division(cuda, size, monkeypat
     )
     monkeypatch.setattr(flash, "PAIRED_FROM", 0)
     monkeypatch.setattr(flash, "_tensor_map", lambda x, stride: b"")
-    on_device("flash", draw(1, 2, 1, 1, size), 0.1, causal=False, window=1, documents=runs([2]))
+    values = draw(1, 2, 1, 1, size, dtype)
+    on_device("flash", values, 0.1, causal=False, window=1, documents=runs([2]))
     assert len(launches) == 4
     for kernel, args in launches:
         ptx = compiler.to_ptx(kernel, launcher._flatten(args, True, []), (9, 0))
@@ -361,8 +363,8 @@ def test_all_options_compile_for_hopper_without_a_division(cuda, size, monkeypat
         assert compiler.to_cubin(ptx, (9, 0)).startswith(b"\x7fELF")
 
 
-def distinct_results(kind, case, **options):
-    values, p = draw(*case[:5]), case[5]
+def distinct_results(kind, case, dtype=bfloat16, **options):
+    values, p = draw(*case[:5], dtype), case[5]
     tries = (on_device(kind, values, p, **options) for _ in range(4))
     return len({b"".join(x.tobytes() for x in results) for results in tries})
 

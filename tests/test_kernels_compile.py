@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import itertools
 import re
 
 import numpy as np
@@ -11,7 +12,7 @@ from tests.helpers import slow
 
 pytest.importorskip("numba_cuda")
 import xtrain
-from tests.emulator.driver import emulated_card
+from tests.emulator.driver import CARD, emulated_card
 from tests.helpers import toy_config, toy_corpus
 from xtrain import ops, tensor
 from xtrain.backend.cuda import launcher
@@ -28,7 +29,7 @@ FLASH = [flash.flash_forward, flash.flash_backward_queries, flash.flash_backward
 
 
 @functools.cache
-def launches(precision):
+def launches(precision, capability=CARD.capability):
     """What training steps launch, noted down instead of run."""
     seen = {}
 
@@ -45,6 +46,7 @@ def launches(precision):
 
     with emulated_card(), pytest.MonkeyPatch.context() as patch, np.errstate(all="ignore"):
         patch.setattr(launcher, "_start", note)
+        patch.setattr("tests.emulator.driver.CARD", CARD._replace(capability=capability))
         patch.setattr("xtrain.optim.divergence.check", lambda optimizer: None)  # nothing has run
         step(dict(gemm="tiled"), bias=True)
         step({}, family="llama", heads=1)
@@ -68,7 +70,8 @@ def function_of(kernel):
 def for_card(kernel, capability):
     """The launches were noted on a card that is not a Hopper, which has kernels of its own."""
     twins = {
-        factory(size, False, 1): factory(size, True, 1) for factory in FLASH for size in (64, 128)
+        factory(size, False, 1, half, False): factory(size, True, 1, half, False)
+        for factory, size, half in itertools.product(FLASH, (64, 128), ("bf16", "f16"))
     }
     return twins.get(kernel, kernel) if capability == (9, 0) else kernel
 
@@ -93,10 +96,21 @@ def test_the_steps_reach_every_kernel():
 
 
 @pytest.mark.parametrize(
-    "capability", [slow(x) if x == (8, 9) else x for x in SHARED_BYTES], ids=str
+    "precision, capability",
+    [
+        ("fp16", (7, 5)),
+        ("bf16", (8, 0)),
+        ("bf16", (9, 0)),
+        slow("fp32", (7, 5)),
+        slow("bf16", (8, 9)),
+    ]
+    + [slow("fp16", capability) for capability in [(8, 0), (8, 9), (9, 0)]],
+    ids=str,
 )
-def test_no_float64_and_no_more_shared_memory_than_the_card_has(capability):
-    for kernel, kinds in launches("bf16" if capability >= (8, 0) else "fp32"):
+def test_no_float64_and_no_more_shared_memory_than_the_card_has(precision, capability):
+    for kernel, kinds in (
+        launches(precision, (7, 5)) if capability < (8, 0) else launches(precision)
+    ):
         kernel = for_card(kernel, capability)
         name, ptx = function_of(kernel).__qualname__, compiler.to_ptx(kernel, kinds, capability)
         assert ".f64" not in ptx, name
@@ -106,5 +120,5 @@ def test_no_float64_and_no_more_shared_memory_than_the_card_has(capability):
 
 
 def test_every_variant_has_its_own_name_in_the_cache():
-    everything = {*launches("fp32"), *launches("bf16")}
+    everything = {*launches("fp32"), *launches("bf16"), *launches("fp16", (7, 5))}
     assert len({compiler.fingerprint(*launch, (8, 0)) for launch in everything}) == len(everything)
