@@ -108,6 +108,7 @@ def test_what_stays_in_bf16(monkeypatch):
     assert same(16, 4096) and same(4096, 16) and same(1536, 384) and not same(2048, 1024)
     with xtrain.no_grad():
         assert same(2048, 1024)
+    assert "so all work in bf16" in make("cpu", compute=FP8).remarks[0]
 
 
 def gate(x, up, down, extra):
@@ -247,3 +248,8 @@ def test_an_older_card_is_refused_by_name():
         pytest.raises(XtrainError, match=r'"fp8" needs compute capability 8.9, and A100 has 8.0'),
     ):
         backend.choose(precision="fp8")
+
+
+def test_another_gemm_is_refused(cuda):
+    with pytest.raises(XtrainError, match=r'"fp8" needs compute.gemm = "cublas"'):
+        backend.choose(precision="fp8", gemm="tiled")

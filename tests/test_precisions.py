@@ -179,7 +179,7 @@ def test_one_pass_repeats_no_token():
 
 
 def test_the_comparison_of_precisions_runs(on_cpu):
-    options = "--seeds 2 --packages json --json out.json"
+    options = "train.eval_tokens=64 --seeds 2 --packages json --json out.json"
     bench_precisions.main(["tiny.toml", "train.steps=8", *options.split()])
     found = json.loads(Path("out.json").read_text())["summary"]
     assert found["bf16"]["gap_percent"] == [0, 0] and found["fp16"]["seed_range_percent"] > 0

@@ -19,7 +19,7 @@ from xtrain_kernels.compiler import Kernel, kernel
 from xtrain_kernels.elementwise import Program, offset_of, position_of
 from xtrain_kernels.ptx import _asm, reinterpret
 from xtrain_kernels.registers import I64, Index, Pointer, Vector, convert, inline, join, when
-from xtrain_kernels.rowwise import Layout, Share, Values
+from xtrain_kernels.rowwise import Layout, Share, Values, reader
 from xtrain_kernels.vectors import (
     NAN,
     across_block,
@@ -142,13 +142,7 @@ def quantize(
 
     def values_of(row: Index, share: Share, shape: Any, arrays: Any) -> Values:
         (inputs, _, constants), position = arrays, position_of(row, shape)
-
-        def read(n: int) -> Vector:
-            if len(inputs[n]) > 2:
-                return share.dropout_factors(inputs[n], row, widths[n])
-            return share.load(inputs[n][0] + offset_of(position, inputs[n][1]), widths[n])
-
-        values = Values(program, share, read, constants)
+        values = Values(program, share, reader(share, inputs, widths, row, position), constants)
         for n in range(program.inputs):
             values[n]
         return values

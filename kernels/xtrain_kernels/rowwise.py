@@ -116,6 +116,17 @@ class Share:
         return join(across_block("sum", part, threads, lanes) for part in self.vectors(x))
 
 
+def reader(share: Share, inputs: Any, widths: Any, row: Index, position: Any) -> Any:
+    """A function that fetches this row of input n, which is (array, strides) or a dropout mask."""
+
+    def read(n: int) -> Vector:
+        if len(inputs[n]) > 2:
+            return share.dropout_factors(inputs[n], row, widths[n])
+        return share.load(inputs[n][0] + offset_of(position, inputs[n][1]), widths[n])
+
+    return read
+
+
 class Values(dict):
     """The formula's values for one row. Each is loaded or worked out when it is first wanted."""
 
@@ -171,13 +182,7 @@ def rowwise(
         inside = rows_at_once == 1 or row < rows
         row = where(inside, row, first)  # spare threads must still take part in the sums
         position = position_of(row, shape)
-
-        def read(n: int) -> Vector:
-            if len(inputs[n]) > 2:
-                return share.dropout_factors(inputs[n], row, widths[n])
-            return share.load(inputs[n][0] + offset_of(position, inputs[n][1]), widths[n])
-
-        values = Values(program, share, read, constants)
+        values = Values(program, share, reader(share, inputs, widths, row, position), constants)
         for n in [*streamed, *values.steps]:  # those loads first, so that all are in flight at once
             values[n]
         results = list(zip([values[n] for n in program.results], result_widths, strict=True))

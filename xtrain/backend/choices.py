@@ -45,6 +45,8 @@ def choose(
         if gemm == "tensor_core" and not (modern and precision in ("auto", "bf16")):
             why = 'needs compute.precision = "bf16"' if modern else age
             raise XtrainError(f'compute.gemm = "tensor_core" {why}')
+        if precision == "fp8" and gemm not in ("auto", "cublas"):
+            raise XtrainError('compute.precision = "fp8" needs compute.gemm = "cublas"')
         if precision == "auto":
             precision = "bf16" if modern else "fp16" if scales_loss else "fp32"
             scaling = " with loss scaling" * scales_loss

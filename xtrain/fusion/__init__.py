@@ -1,6 +1,7 @@
 """What `compute.fused` does. Nothing here changes what a model computes; start at `patterns.py`."""
 
 from xtrain import autograd
+from xtrain.fusion import fp8  # noqa: F401
 from xtrain.fusion.patterns import fuse
 
 autograd.fuse = fuse

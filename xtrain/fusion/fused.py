@@ -7,7 +7,7 @@ import numpy as np
 
 from xtrain import backend
 from xtrain.autograd import Op
-from xtrain.backend.types import Array, Destination, Mask, Shape, accumulator, bfloat16
+from xtrain.backend.types import HALVES, Array, Destination, Mask, Shape, accumulator
 from xtrain.fusion.formula import Formula, Plan
 from xtrain.fusion.gradients import place_for, take_back
 
@@ -58,7 +58,7 @@ class Fused(Op):
         """Sums along the row, which take no room. And a norm's result, in the type of products,
         unless its input is an array no larger than that. And in NumPy, exponentials."""
         settings, dear = backend.current(), {}
-        narrow = bfloat16 if settings.dtype == bfloat16 else wide
+        narrow = settings.dtype if settings.dtype in HALVES else wide
         in_numpy = settings.device == "cpu" and settings.cpu == "numpy"
         exponentials = ("exp", "tanh", "sigmoid") if in_numpy else ()
         for n, step in enumerate(self.formula.steps):

@@ -13,8 +13,8 @@ from xtrain import backend
 from xtrain.autograd import Op
 from xtrain.backend import writes
 from xtrain.backend.fp8 import Scaled
-from xtrain.backend.types import Array, Destination, accumulator, bfloat16
-from xtrain.fusion import fp8, rules  # noqa: F401
+from xtrain.backend.types import Array, Destination, accumulator, float16
+from xtrain.fusion import rules
 from xtrain.fusion.chain import Chain, Link
 from xtrain.fusion.formula import RowRule
 from xtrain.fusion.fp8_head import Fp8Head
@@ -25,6 +25,7 @@ from xtrain.ops.products import as_rows
 from xtrain.tensor import Tensor
 
 MOST_LOGITS = 1 << 28  # at once. So many keep the products large enough to fill a card
+FP16_UNIT = 2.0**-15  # a probability that waits in fp16 counts these, or a small one would be lost
 
 
 def rows_at_once(columns: int) -> int:
@@ -35,6 +36,9 @@ def rows_at_once(columns: int) -> int:
 def mean_loss(
     logits: Tensor, targets: Tensor, count: Tensor, vocab: int, overwrite: bool, final: bool
 ) -> Tensor:
+    if backend.current().dtype == float16 and logits.requires_grad and not final:
+        # A loss scale is still to come. Without it, fp16 would lose the gradient over `count`.
+        return token_losses(logits, targets, vocab).sum() / count
     # Without the promise of a backward, its products are made in advance only where they must be.
     worth_it = waiting(logits) and (final or targets.shape[0] > rows_at_once(logits.shape[-1]))
     if worth_it and (after := AfterHead(waiting(logits))).fits():
@@ -76,9 +80,16 @@ class TokenLosses(Op):
 
     def forward(self, logits: Array, targets: Array, vocab: int) -> Array:
         self.grad = backend.empty(logits.shape, logits.dtype) if self.needs_grad(0) else None
-        return backend.cross_entropy(logits, targets, backend.one(), vocab, self.grad)
+        self.in_units = logits.dtype == float16
+        if not self.in_units:
+            return backend.cross_entropy(logits, targets, backend.one(), vocab, self.grad)
+        unit = backend.full((), FP16_UNIT)
+        losses = backend.cross_entropy(logits, targets, unit, vocab, self.grad)
+        return backend.elementwise(np.multiply, losses, FP16_UNIT)
 
     def backward(self, grad: Array) -> Array:
+        if self.in_units:
+            grad = backend.elementwise(np.multiply, grad, FP16_UNIT)
         return backend.elementwise(np.multiply, self.grad, grad[:, None], out=self.grad)
 
 
@@ -206,7 +217,7 @@ class Score:
                 logits, targets, self.count, self.vocab, grad, self.with_slope
             )
         values = self.values | {self.head: logits}
-        dtype = bfloat16 if logits.dtype == self.dtype == bfloat16 else accumulator(self.dtype)
+        dtype = self.dtype if logits.dtype == self.dtype else accumulator(self.dtype)
         values[self.seed] = y = backend.empty(logits.shape, dtype)
         backend.elementwise(self.value, *[values[n] for n in self.value.given], out=(y,))
         losses = backend.cross_entropy(

@@ -18,9 +18,11 @@ BREAK_EVEN = 360
 def takes(weight: Tensor) -> bool:
     """Without a gradient nothing is rounded to 8 bits, since a scale for the whole batch would
     make a score depend on its neighbours."""
-    if not autograd.recording or weight.ndim != 2:
-        return False
-    return math.prod(weight.shape) > BREAK_EVEN * sum(weight.shape)
+    return autograd.recording and gains(weight)
+
+
+def gains(weight: Tensor) -> bool:
+    return weight.ndim == 2 and math.prod(weight.shape) > BREAK_EVEN * sum(weight.shape)
 
 
 def name_of(weight: Array) -> Any:

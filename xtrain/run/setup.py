@@ -15,6 +15,7 @@ from xtrain.config import Config, ModelConfig, config_to_dict
 from xtrain.data import Corpus, Tokenizer, prepare
 from xtrain.errors import XtrainError
 from xtrain.models import build_model, frozen, lora, own
+from xtrain.ops import fp8
 from xtrain.optim.groups import freeze
 from xtrain.optim.loss_scale import LossScale
 from xtrain.pretrained import Pretrained, read_model
@@ -62,6 +63,8 @@ class Plan:
                 + ", ".join(names[:3])
                 + f" and {len(names) - 3} more" * (len(names) > 3)
             )
+        if backend.current().precision == "fp8" and not any(map(fp8.gains, model.parameters())):
+            self.remarks.append("no layer is large enough to gain from FP8, so all work in bf16")
         made = (optimizer or OPTIMIZERS[config.optim.name])(model, config.optim)
         if groups:
             optim.set_groups(made, groups)

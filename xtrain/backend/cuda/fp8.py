@@ -10,10 +10,10 @@ import ml_dtypes
 from xtrain.backend.cuda import driver, memory
 from xtrain.backend.cuda.arrays import empty, packed
 from xtrain.backend.cuda.basic import reduce
-from xtrain.backend.cuda.formulas import Trace, apply_formula, merge_axes
+from xtrain.backend.cuda.formulas import apply_formula
 from xtrain.backend.cuda.launcher import run
-from xtrain.backend.cuda.products import _plan
-from xtrain.backend.cuda.rowwise import MOST_BLOCKS, _add_up, _as_rows, _layout
+from xtrain.backend.cuda.products import plan_for
+from xtrain.backend.cuda.rowwise import MOST_BLOCKS, Operands, add_up
 from xtrain.backend.fp8 import LEAST, STEP, Scaled
 from xtrain.backend.types import Array, Destination, Shape, ceil_div, float32
 from xtrain.errors import XtrainError
@@ -59,37 +59,27 @@ def rowwise(
     """False, with nothing done, if the results need padding or the operands are not aligned. And
     for a norm: its block holds too few rows to fill a sector of the transposed copy, and is slower
     than a second pass."""
-    trace, count = Trace(formula, args), math.prod(rows)
-    if any(name == "row_sum" for name, _, _ in trace.steps):
-        return False
-    inputs = [x if isinstance(x, tuple) else _as_rows(x) for x in trace.inputs]
-    arrays = [x for x in [*inputs, *outs] if not isinstance(x, tuple)]
-    shape, strides = merge_axes(rows, [x[..., 0] for x in arrays])
-    placed = {id(x): (x, tuple(steps)) for x, steps in zip(arrays, strides, strict=True)}
-    streamed = [x for x in arrays if any(placed[id(x)][1])]
-    widths = [x[1] if isinstance(x, tuple) else x.shape[-1] for x in inputs]
-    widths += [y.shape[-1] for y in outs] + [into.array.size for into in sums]
-    # With eight threads to a row, a warp has 32 rows.
-    layout = _layout(trace, widths, arrays, streamed, True)._replace(lanes=8)
-    narrow = [y for y in outs if isinstance(y, Scaled)]
-    if layout.vector < 4 or any(y.values.shape != (count, y.shape[-1]) for y in narrow):
+    given, count = Operands(formula, rows, args, outs, sums), math.prod(rows)
+    layout = given.layout(resident=True)._replace(lanes=8)  # so that a warp has 32 rows
+    padded = any(y.values.shape != (count, y.shape[-1]) for y in outs if isinstance(y, Scaled))
+    if padded or layout.vector < 4 or any(step[0] == "row_sum" for step in given.program.steps):
         return False
 
-    tiles, blocks = ceil_div(layout.piece, layout.tile), ceil_div(count, layout.rows * kernels.ROWS)
-    full_card = ceil_div(driver.multiprocessors() * layout.resident, tiles)
-    blocks = min(blocks, MOST_BLOCKS)
-    partials = tuple(empty((blocks, into.array.size), float32) for into in sums)
-
-    rough = all(y.dtype.itemsize == 2 for y in outs if y.shape[-1] > 1)
     kinds = tuple(_format(y.values.dtype) if isinstance(y, Scaled) else None for y in outs)
-    program = trace.program(rough)
-    kernel = kernels.quantize(program, tuple(widths), kinds, layout, _rows_ahead(streamed, layout))
-    sources = tuple(x[0] if isinstance(x, tuple) else placed[id(x)] for x in inputs)
-    targets = tuple(placed.get(id(y)) or (*y[:3], _guesses(memory.pool).of(y.site)) for y in outs)
-    arguments = count, tuple(shape), (sources, targets, tuple(trace.constants)), partials
+    ahead = _rows_ahead(given.streamed, layout)
+    kernel = kernels.quantize(given.program, given.widths, kinds, layout, ahead)
+    targets = tuple(
+        plain or (y.values, y.transposed, y.scale, _guesses(memory.pool).of(y.site))
+        for y, plain in zip(outs, given.targets, strict=True)
+    )
+    tiles = ceil_div(layout.piece, layout.tile)
+    blocks = min(ceil_div(count, layout.rows * kernels.ROWS), MOST_BLOCKS)
+    partials = tuple(empty((blocks, into.array.size), float32) for into in sums)
+    arguments = count, given.shape, (given.sources, targets, given.constants), partials
     run(kernel, (tiles, blocks), *arguments, 0)
-    run(kernel, (tiles, min(blocks, full_card)), *arguments, 1)
-    _add_up(partials, sums)
+    full_card = ceil_div(driver.multiprocessors() * layout.resident, tiles)
+    run(kernel, (tiles, min(blocks, full_card)), *arguments, 1)  # it checks the guess
+    add_up(partials, sums)
     return True
 
 
@@ -112,7 +102,7 @@ def gemm_scaled(
         gemm_scaled(a, b, Destination(sums), None, scale_a, scale_b)
         terms = sums[: out.shape[0], : out.shape[1]], 0.0 if bias is None else bias
         apply_formula(lambda x, y, z: x + y + z, [*terms, out if into.add else 0.0], [out], None)
-    elif plan := _plan(a, b, out, None if bias is None else "bias"):
+    elif plan := plan_for(a, b, out, None if bias is None else "bias"):
         plan.execute(a, b, out, 1, into.add, bias=packed(bias), scale_a=scale_a, scale_b=scale_b)
     else:
         raise XtrainError(f'cuBLASLt has no FP8 product of {a.shape} and {b.shape}. Use "bf16"')

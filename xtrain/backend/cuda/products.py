@@ -54,7 +54,7 @@ def gemm(a: Array, b: Array, out: Array, alpha: float, beta: float, bias: Array)
     fusable = bias is None or (
         bias.dtype == out.dtype and bias.is_contiguous() and bias.ptr % 16 == 0
     )
-    if a.ndim == 2 and fusable and (plan := _plan(a, b, out, None if bias is None else "bias")):
+    if a.ndim == 2 and fusable and (plan := plan_for(a, b, out, None if bias is None else "bias")):
         plan.execute(a, b, out, alpha, beta, bias=bias)
         return
     (blas.gemm if a.ndim == 2 else blas.gemm_strided_batched)(a, b, out, alpha, beta, tf32=_tf32(a))
@@ -67,7 +67,7 @@ def gemm_gelu(a: Array, b: Array, bias: Array, before: Array, out: Array) -> Non
     if _is_ours(a, b):
         return tensor_core.gemm_gelu(a, b, bias, before, out)
     a, b, bias = _as_operand(a), _as_operand(b), packed(bias)
-    if plan := _plan(a, b, out, "gelu_aux" if bias is None else "gelu_aux_bias"):
+    if plan := plan_for(a, b, out, "gelu_aux" if bias is None else "gelu_aux_bias"):
         plan.execute(a, b, out, bias=bias, aux=before)
     else:
         gemm(a, b, before, 1, 0, bias)
@@ -79,7 +79,7 @@ def gemm_gelu_backward(a: Array, b: Array, before: Array, out: Array) -> None:
     if _is_ours(a, b):
         return tensor_core.gemm_gelu_backward(a, b, before, out)
     a, b = _as_operand(a), _as_operand(b)
-    if plan := _plan(a, b, out, "dgelu"):
+    if plan := plan_for(a, b, out, "dgelu"):
         plan.execute(a, b, out, aux=before)
     else:
         gemm(a, b, out, 1, 0, None)
@@ -97,7 +97,7 @@ def gemm_groups(a: list[Array], b: list[Array], out: list[Array], beta: float) -
             blas.gemm(*operands, 1.0, beta, tf32=_tf32(a[0]))
 
 
-def _plan(a: Array, b: Array, out: Array, epilogue: str | None) -> blas.MatmulPlan | None:
+def plan_for(a: Array, b: Array, out: Array, epilogue: str | None) -> blas.MatmulPlan | None:
     layouts = [(x.shape, x.strides, x.dtype.char) for x in (a, b, out)]
     problem = (*layouts, math.gcd(256, a.ptr, b.ptr, out.ptr), epilogue, _tf32(a))
     key = (problem, current().tuning)

@@ -16,6 +16,31 @@ MOST_BLOCKS = 65535  # along a grid's second axis
 RESIDENT_THREADS = 512  # where sums over the rows wait in registers. It leaves each thread 128
 
 
+class Operands:
+    """A formula and its arrays, as a kernel takes them. A tuple among them, such as dropout's, is
+    not laid out in rows."""
+
+    def __init__(
+        self, formula: Any, rows: Shape, args: Sequence[Any], outs: Sequence[Any], sums: Any
+    ) -> None:
+        self.trace = Trace(formula, args)
+        inputs = [x if isinstance(x, tuple) else _as_rows(x) for x in self.trace.inputs]
+        self.arrays = arrays = [x for x in [*inputs, *outs] if not isinstance(x, tuple)]
+        shape, strides = merge_axes(rows, [x[..., 0] for x in arrays])
+        placed = {id(x): (x, tuple(steps)) for x, steps in zip(arrays, strides, strict=True)}
+        self.shape, self.streamed = tuple(shape), [x for x in arrays if any(placed[id(x)][1])]
+        self.early = tuple(n for n, x in enumerate(inputs) if any(x is y for y in self.streamed))
+        self.sources = tuple(x[0] if isinstance(x, tuple) else placed[id(x)] for x in inputs)
+        self.targets = tuple(placed.get(id(y)) for y in outs)
+        widths = [x[1] if isinstance(x, tuple) else x.shape[-1] for x in inputs]
+        self.widths = (*widths, *[y.shape[-1] for y in outs], *[into.array.size for into in sums])
+        rough = all(y.dtype in HALVES for y in outs if y.shape[-1] > 1) and bool(outs)
+        self.program, self.constants = self.trace.program(rough), tuple(self.trace.constants)
+
+    def layout(self, resident: bool) -> kernels.Layout:
+        return _layout(self.trace, list(self.widths), self.arrays, self.streamed, resident)
+
+
 def rowwise(
     formula: Callable[..., Any],
     rows: Shape,
@@ -23,28 +48,16 @@ def rowwise(
     outs: Sequence[Array],
     sums: Sequence[Destination],
 ) -> None:
-    trace = Trace(formula, args)
-    inputs = [x if isinstance(x, tuple) else _as_rows(x) for x in trace.inputs]
-    arrays = [x for x in [*inputs, *outs] if not isinstance(x, tuple)]
-    shape, strides = merge_axes(rows, [x[..., 0] for x in arrays])
-    placed = {id(x): (x, tuple(steps)) for x, steps in zip(arrays, strides, strict=True)}
-    streamed = [x for x in arrays if any(placed[id(x)][1])]
-
-    widths = [x[1] if isinstance(x, tuple) else x.shape[-1] for x in [*inputs, *outs]]
-    widths += [into.array.size for into in sums]
-    layout = _layout(trace, widths, arrays, streamed, bool(sums))
+    given = Operands(formula, rows, args, outs, sums)
+    layout = given.layout(bool(sums))
     tiles, blocks = ceil_div(layout.piece, layout.tile), ceil_div(math.prod(rows), layout.rows)
     full_card = ceil_div(driver.multiprocessors() * layout.resident, tiles)
     blocks = min(blocks, full_card if sums else MOST_BLOCKS)
     partials = tuple(empty((blocks, into.array.size), float32) for into in sums)
-
-    rough = all(x.dtype in HALVES for x in outs if x.shape[-1] > 1) and bool(outs)
-    early = tuple(n for n, x in enumerate(inputs) if any(x is y for y in streamed))
-    kernel = kernels.rowwise(trace.program(rough), tuple(widths), early, layout)
-    sources = tuple(x[0] if isinstance(x, tuple) else placed[id(x)] for x in inputs)
-    operands = sources, tuple(placed[id(x)] for x in outs), tuple(trace.constants)
-    run(kernel, (tiles, blocks), math.prod(rows), tuple(shape), operands, partials)
-    _add_up(partials, sums)
+    kernel = kernels.rowwise(given.program, given.widths, given.early, layout)
+    arrays = given.sources, given.targets, given.constants
+    run(kernel, (tiles, blocks), math.prod(rows), given.shape, arrays, partials)
+    add_up(partials, sums)
 
 
 def _as_rows(x: Array) -> Array:
@@ -98,7 +111,7 @@ def _power_of_two(at_least: int) -> int:
     return 1 << (at_least - 1).bit_length()
 
 
-def _add_up(partials: Sequence[Array], sums: Sequence[Destination]) -> None:
+def add_up(partials: Sequence[Array], sums: Sequence[Destination]) -> None:
     """None of these fills the card, so two run at a time, unless one array is to get several."""
     jobs = [("sum", partial, (0,), into) for partial, into in zip(partials, sums, strict=True)]
     apart = len({into.array.ptr for into in sums}) == len(sums)
