@@ -252,7 +252,7 @@ master weights, most weights stop moving.
 
 The CPU has nothing to gain, since it does the fp32 work and the rounding too. If its bf16 row is
 ahead, that is the noise of a short timing. Cards from before 2020, such as Colab's T4, have no bf16
-either, and there the trainer stays in fp32 and says so.
+either, and there the trainer takes lesson 24's fp16 and says so.
 
 ## What to keep
 

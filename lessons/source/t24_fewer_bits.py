@@ -9,8 +9,8 @@ and none for bf16. And newer ones, such as the H100, can multiply floats of only
 Both kinds have too little range for what training meets, and one idea saves both: multiply the
 numbers by a **scale** that moves them to where the type is, and undo it afterwards.
 
-xtrain has no GPU kernels for either. It imitates them on the CPU, as you will, so this lesson runs
-there even if you have a card. It measures what they do to a model, and does not time them.
+xtrain runs both on a GPU, and imitates them on the CPU, as you will. So this lesson runs there even
+if you have a card. It measures what they do to a model, and does not time them.
 """
 
 # %%
