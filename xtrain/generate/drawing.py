@@ -1,4 +1,7 @@
-"""From logits (B, V) to a token for each row, on the host and in float64."""
+"""From logits (B, V) to a token for each row, on the host and in float64.
+
+This is the twin of `xtrain_kernels/draw.py`: the same random number gives the same token.
+"""
 
 from collections.abc import Sequence
 
@@ -7,6 +10,7 @@ import numpy as np
 from xtrain.errors import XtrainError
 
 BUCKETS = 1024  # a row of no more tokens than this is simply sorted
+NOT_FINITE = "the model's logits are not finite"
 
 
 def pick(
@@ -24,25 +28,31 @@ def pick_rows(
 ) -> np.ndarray:
     """Lay a row's probabilities end to end, and take the token at a random point along them."""
     if not np.isfinite(logits.max(1)).all():
-        raise XtrainError("the model's logits are not finite")
+        raise XtrainError(NOT_FINITE)
     if temperature == 0:
         return logits.argmax(1)
     points, rows = np.array([rng.random() for rng in rngs]), np.arange(len(logits))
     ids = np.broadcast_to(np.arange(logits.shape[1]), logits.shape)
     if 0 < top_k < logits.shape[1]:
-        ids = np.argpartition(logits, -top_k)[:, -top_k:]
+        ids = np.array([_likeliest(row, top_k) for row in logits])
         logits = logits[rows[:, None], ids]
     if top_p < 1 and logits.shape[1] > BUCKETS:
         each = zip(logits, points, strict=True)
         return ids[rows, [_in_nucleus(row, temperature, top_p, point) for row, point in each]]
     if top_p < 1:
-        order = rows[:, None], np.argsort(-logits)
+        order = rows[:, None], np.argsort(-logits, kind="stable")
         ids, logits = ids[order], logits[order]
     running = np.cumsum(np.exp(_scores(logits, temperature)), 1)
     total = running[:, -1]
     if top_p < 1:  # of the fewest tokens whose probabilities reach top_p
         total = running[rows, (running < top_p * total[:, None]).sum(1)]
     return ids[rows, (running > (points * total)[:, None]).argmax(1)]
+
+
+def _likeliest(logits: np.ndarray, count: int) -> np.ndarray:
+    """Their ids, from the likeliest down. Of two that tie, the lower id comes first."""
+    ids = np.flatnonzero(logits >= np.partition(logits, -count)[-count])
+    return ids[np.argsort(-logits[ids], kind="stable")[:count]]
 
 
 def _in_nucleus(logits: np.ndarray, temperature: float, top_p: float, point: float) -> int:
