@@ -2,6 +2,7 @@
 
 import gc
 import weakref
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -215,6 +216,8 @@ def test_one_that_cannot_be_batched_is_still_right(kind):
 def test_a_mistake_behind_a_parameter_that_starts_at_zero_is_found_once_it_matters():
     (model := OnePositionForAll()).gain.assign(0)
     batch_ids(model, PROMPTS, **OWN)
+    with mock.patch.object(trial, "passes", side_effect=AssertionError):  # nothing has changed
+        batch_ids(model, PROMPTS, **OWN)
     model.gain.assign(1)
     with pytest.warns(UserWarning, match="gave other logits"):
         assert batch_ids(model, PROMPTS, **OWN) == one_by_one(model, PROMPTS, **OWN)
@@ -281,10 +284,11 @@ def test_a_captured_step_is_kept_for_as_long_as_it_is_right(cuda, prompts, monke
 
     with switched(graph=True):
         check(lambda model: None, 1)
-        check(lambda model: model.gain.assign(2), 1)
-        check(lambda model: vars(model).update(gain=nn.Parameter(3.0)), 2)
-        check(lambda model: vars(model).update(gain=4), 3)
-        check(lambda model: vars(model).update(gain=5), 4)
+        check(lambda model: model.gain.assign(2), 2)  # the prompts' pass, which has come again
+        check(lambda model: model.gain.assign(-1), 2)
+        check(lambda model: vars(model).update(gain=nn.Parameter(3.0)), 3)
+        check(lambda model: vars(model).update(gain=4), 4)
+        check(lambda model: vars(model).update(gain=5), 5)
         gc.disable()
         try:
             alive, model = weakref.ref(model), None

@@ -7,11 +7,30 @@ over work that its inputs are waiting to do, or may return None, and then the tw
 from collections.abc import Callable
 from typing import Any
 
-from xtrain.fusion import attention, head, linear, steps, views
-from xtrain.ops import activations, arithmetic, joins, loss, norm, products, reductions
+from xtrain.fusion import attention, decode, head, linear, steps, views
+from xtrain.models.cache import KVCache
+from xtrain.ops import (
+    activations,
+    arithmetic,
+    attention_variants,
+    joins,
+    loss,
+    norm,
+    products,
+    reductions,
+)
 from xtrain.ops import views as plain_views
 from xtrain.ops.attention import attend_by
 from xtrain.ops.attention_variants import attend_within
+
+
+def _first_of(special: Callable[..., Any], usual: Callable[..., Any]) -> Callable[..., Any]:
+    def pattern(*args: Any, **options: Any) -> Any:
+        result = special(*args, **options)
+        return usual(*args, **options) if result is None else result
+
+    return pattern
+
 
 PATTERNS: dict[Callable[..., Any], Callable[..., Any]] = {
     # These wait, and a chain of them runs as one formula: one pass forward, and one back. So a norm
@@ -32,7 +51,8 @@ PATTERNS: dict[Callable[..., Any], Callable[..., Any]] = {
     plain_views.split: views.split,
     joins.cat: views.cat,
     # A linear layer takes the GELU before it, and the product before that, as cuBLASLt's epilogues.
-    products.linear: linear.linear,
+    # One of a few rows, with no gradient, takes whatever formula comes before it.
+    products.linear: _first_of(decode.linear, linear.linear),
     # Attention takes its inputs where they lie, and writes their gradients where those belong.
     attend_by: attention.attend_by,
     # On the CPU a window or documents need no T x T bias either.
@@ -41,6 +61,10 @@ PATTERNS: dict[Callable[..., Any], Callable[..., Any]] = {
     loss.mean_loss: head.mean_loss,
     # A loss for each token needs all the logits, but is still one pass each way.
     loss.token_losses: head.token_losses,
+    # For one new token, attention takes the rotations and the writes to the cache, and reads only
+    # the slots that are filled. A long prompt gets flash attention.
+    KVCache._store: decode.store,
+    attention_variants.attend: decode.attend,
 }
 
 

@@ -1,6 +1,7 @@
 """Text from a model, one token at a time.
 
-`loop.py` has the loop. It gets logits from `steps.py`, and tokens from `drawing.py`.
+`loop.py` has the loop. It gets logits from `steps.py`, and tokens from `drawing.py`, or on a
+GPU from `ahead.py`.
 """
 
 from collections import Counter

@@ -21,9 +21,9 @@ class KeptCache:
     made_for: Any = None
 
     @contextlib.contextmanager
-    def borrow(self, model: nn.Module, rows: int, slots: int) -> Iterator[Cached]:
+    def borrow(self, model: nn.Module, now: "About", rows: int, slots: int) -> Iterator[Cached]:
         """Meanwhile it is empty, so two unfinished calls never share a step."""
-        wanted, step, self.step = (about(model), rows, slots), self.step, None
+        wanted, step, self.step = (now, rows, slots), self.step, None
         if step is None or wanted != self.made_for:
             del step  # its memory is free for the next
             step = Cached(model, rows, slots)
@@ -38,6 +38,7 @@ class About:
     def __init__(self, description: list[Any]) -> None:
         self.description, self.last_call = description, KeptCache()
         self.passed: bool | None = None
+        self.zeros: list[int] = []  # the parameters that were all zero when it passed
 
 
 _models: dict[int, About] = {}  # by id, and for as long as the model lives
@@ -79,9 +80,8 @@ def _describe(value: Any, seen: set[int]) -> Iterator[Any]:
 
 
 def passes_trial(model: nn.Module, vocab: int, context: int) -> bool:
-    if (known := about(model)).passed is not None:
-        return known.passed
-    passed = trial.passes(model, vocab, context)
-    if not (passed and trial.could_hide_a_mistake(model)):
-        known.passed = passed
-    return passed
+    known = about(model)
+    if known.passed is None or trial.could_hide_a_mistake(model, known.zeros) != known.zeros:
+        known.passed = trial.passes(model, vocab, context)
+        known.zeros = trial.could_hide_a_mistake(model) if known.passed else []
+    return known.passed

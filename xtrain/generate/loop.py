@@ -13,7 +13,7 @@ from xtrain import backend, nn
 from xtrain.autograd import no_grad
 from xtrain.backend.types import round_up
 from xtrain.errors import XtrainError
-from xtrain.generate.drawing import log_probabilities, pick_rows
+from xtrain.generate.drawing import NOT_FINITE, log_probabilities, pick_rows
 from xtrain.generate.kept import KeptCache, about, passes_trial
 from xtrain.generate.steps import Cached, uncached
 from xtrain.generate.text import Text
@@ -77,6 +77,11 @@ class Row:
     def ended(self) -> bool:
         return bool(self.text and self.text.ended)
 
+    def add(self, token: int) -> None:
+        self.ids.append(token)
+        if self.text:
+            self.text.add(token)
+
 
 def in_batches(model: nn.Module, rows: list[Row], how: Options, size: int) -> list[list[Row]]:
     """Sorted by length, so that there is little padding, and copies of a prompt stay together."""
@@ -98,7 +103,13 @@ def extend(
     window = functools.cache(lambda count: uncached(model, count, slots))
     evaluating = Evaluating(model)  # not across a `yield`, where the caller may train
     with _cached_step(model, rows, how, slots) as step:
-        for number in range(how.tokens):
+        ahead = 0  # tokens that a GPU draws by itself: all, until some window slides
+        if step and step.draws:
+            ahead = max(0, min(how.tokens, slots + 1 - max(len(row.ids) for row in rows)))
+        if step and ahead:
+            _read_prompts(step, model, rows, how)
+            yield from _follow_device(step, rows, how, ahead)
+        for number in range(ahead, how.tokens):
             if not (going := [i for i, row in enumerate(rows) if not row.ended]):
                 return
             # Once a window slides, every position changes, and so does every cached key.
@@ -106,7 +117,9 @@ def extend(
             texts, logits = [row.ids for row in rows], None
             with no_grad(), evaluating:
                 if step and len(sliding) < len(going):
-                    logits = step.advance(texts) if number else _start(step, model, rows, how)
+                    if not number:
+                        _read_prompts(step, model, rows, how)
+                    logits = step.advance(texts) if number else step.logits.numpy()
                 for at in range(0, len(sliding), count := max(1, WINDOW_SLOTS // slots)):
                     some = sliding[at : at + count]
                     part = window(len(some))([texts[i] for i in some])
@@ -119,12 +132,29 @@ def extend(
             yield
 
 
+def _follow_device(step: Cached, rows: list[Row], how: Options, count: int) -> Iterator[None]:
+    """The device runs ahead. What it draws for a row that a stop string has ended is dropped."""
+    assert step.draws
+    ends = rows[0].text.end_tokens if rows[0].text else ()
+    drawn = step.draws.run(step, [row.rng for row in rows], how, ends, count)
+    for number, (tokens, logprobs) in enumerate(drawn):
+        if number and len(rows) == 1:
+            step.read.append(rows[0].ids[-1])
+        for row, token, logprob in zip(rows, tokens, logprobs, strict=True):
+            if not row.ended:
+                if math.isnan(logprob):
+                    raise XtrainError(NOT_FINITE)
+                row.add(token)
+                row.logprobs.append(logprob)
+        yield
+        if all(row.ended for row in rows):
+            return
+
+
 def _draw(rows: list[Row], logits: np.ndarray, how: Options, logprobs: bool) -> None:
     tokens = pick_rows(logits, how.temperature, how.top_k, how.top_p, [row.rng for row in rows])
     for row, token in zip(rows, tokens.tolist(), strict=True):
-        row.ids.append(token)
-        if row.text:
-            row.text.add(token)
+        row.add(token)
     if logprobs:
         values = log_probabilities(logits, how.temperature, tokens).tolist()
         for row, value in zip(rows, values, strict=True):
@@ -143,19 +173,20 @@ def _cached_step(
     model: nn.Module, rows: list[Row], how: Options, slots: int
 ) -> contextlib.AbstractContextManager[Cached | None]:
     if isinstance(how.cache, KeptCache):
-        return how.cache.borrow(model, len(rows), slots)
+        return how.cache.borrow(model, about(model), len(rows), slots)
     if how.cache and backend.current().graph:  # otherwise a new step costs nothing
-        return about(model).last_call.borrow(model, len(rows), slots)
+        now = about(model)
+        return now.last_call.borrow(model, now, len(rows), slots)
     return contextlib.nullcontext(Cached(model, len(rows), slots) if how.cache else None)
 
 
-def _start(step: Cached, model: nn.Module, rows: list[Row], how: Options) -> np.ndarray:
+def _read_prompts(step: Cached, model: nn.Module, rows: list[Row], how: Options) -> None:
     known = 0
     if isinstance(how.cache, KeptCache):  # the last token is read in any case, for its logits
         known = len(os.path.commonprefix([step.read, rows[0].ids[:-1]]))
     if known and not _passes_trial(model, rows, how):
         known = 0
-    return step.start([row.ids for row in rows], known)
+    step.read_prompts([row.ids for row in rows], known)
 
 
 def _passes_trial(model: nn.Module, rows: list[Row], how: Options) -> bool:

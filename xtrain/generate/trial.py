@@ -50,7 +50,9 @@ def _agrees(model: nn.Module, vocab: int, length: int) -> bool:
     return np.allclose(np.concatenate(got), expected, rtol=0, atol=reach)
 
 
-def could_hide_a_mistake(model: nn.Module) -> bool:
-    """A parameter that starts at zero switches a branch off, until it is trained."""
-    sums = (backend.reduce("squares", p.array.reshape(-1), (0,)) for p in model.parameters())
-    return not all(backend.to_numpy(total) for total in sums)
+def could_hide_a_mistake(model: nn.Module, among: list[int] | None = None) -> list[int]:
+    """The numbers of the parameters that are all zero. Until trained, one switches a branch off."""
+    arrays = [parameter.array for parameter in model.parameters()] if among != [] else []
+    numbers = range(len(arrays)) if among is None else among
+    sums = [backend.reduce("squares", arrays[n].reshape(-1), (0,)) for n in numbers]
+    return [n for n, total in zip(numbers, sums, strict=True) if not backend.to_numpy(total)]

@@ -6,9 +6,14 @@ from typing import Any
 import numpy as np
 
 from xtrain import backend
+from xtrain.autograd import fusable
 from xtrain.backend import writes
 from xtrain.backend.types import Array, Destination, int32
-from xtrain.tensor import Tensor, tensor
+from xtrain.tensor import Tensor
+
+
+class FromTheStart(Tensor):
+    """Positions that are 0, 1, 2, ..., so that the host knows as much without reading them."""
 
 
 class KVCache:
@@ -21,10 +26,17 @@ class KVCache:
         self.positions = positions
         self.tables: dict[Any, Array] = {}  # each (B * slots, kv_heads * size)
         self._uses: Counter[Any] | None = None
+        self._latest: tuple[Tensor, ...] = ()
 
     def begin_pass(self) -> None:
         """Then a layer that one `forward` calls several times gets other slots for each call."""
         self._uses = Counter()
+
+    def finish_writing(self) -> None:
+        """With `compute.fused`, a write waits for the attention after it, and none may come."""
+        for stored in self._latest:
+            stored.array  # noqa: B018
+        self._latest = ()
 
     def extend(self, layer: Any, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         """Store a layer's new keys and values (B, T, kv_heads, size), and return all its slots."""
@@ -32,15 +44,18 @@ class KVCache:
             layer = hash(layer)  # a cache that is kept must not keep the model alive
             self._uses[layer] += 1
             layer = layer, self._uses[layer]
-        places = self.positions.array
-        if (batch := k.shape[0]) > 1:
-            rows = backend.arange(batch)[:, None]
-            places = backend.elementwise(_place, rows, self.slots, places, dtype=int32).reshape(-1)
-        return self._store((layer, "keys"), k, places), self._store((layer, "values"), v, places)
+        self.finish_writing()
+        keys = self._store((layer, "keys"), k, self.positions)
+        values = self._store((layer, "values"), v, self.positions)
+        self._latest = keys, values
+        return keys, values
 
-    def _store(self, name: Any, new: Tensor, places: Array) -> Tensor:
+    @fusable
+    def _store(self, name: Any, new: Tensor, positions: Tensor) -> Tensor:
         batch, length = new.shape[:2]
-        rows = new.array.reshape(batch * length, -1)
+        rows, places = new.array.reshape(batch * length, -1), positions.array
+        if batch > 1:
+            places = _places(backend.arange(batch), self.slots, places)
         if name not in self.tables:
             self.tables[name] = backend.full((batch * self.slots, rows.shape[1]), 0, new.dtype)
         writes.announce(self.tables[name])
@@ -49,17 +64,24 @@ class KVCache:
 
     def clear(self) -> None:
         """A hidden slot is multiplied by 0, which would not hide an earlier text's NaN."""
+        self.finish_writing()
         for table in self.tables.values():
             backend.deposit(0.0, Destination(table))
 
-    def copy_rows(self, other: "KVCache", sources: list[int]) -> None:
+    def copy_rows(self, other: "KVCache", sources: Array) -> None:
         """Row b becomes the other's row `sources[b]`, whose last slot fills any further ones."""
-        slots = np.arange(self.slots).clip(max=other.slots - 1)
-        places = tensor(_place(np.array(sources)[:, None], other.slots, slots).ravel())
+        slots = backend.elementwise(np.minimum, backend.arange(self.slots), other.slots - 1)
+        places = _places(sources, other.slots, slots)
         for name, table in other.tables.items():
-            copied = backend.take_rows(table, places.array)
+            copied = backend.take_rows(table, places)
             if self.tables.setdefault(name, copied) is not copied:  # a replay needs the same array
                 backend.deposit(copied, Destination(self.tables[name]))
+
+
+def _places(sequences: Array, slots: int, positions: Array) -> Array:
+    """A table's rows for these sequences (B,) at these positions (T,) or (B, T)."""
+    places = backend.elementwise(_place, sequences[:, None], slots, positions, dtype=int32)
+    return places.reshape(-1)
 
 
 def _place(row: Any, slots: Any, position: Any) -> Any:

@@ -20,16 +20,16 @@ class Replay:
     There is no separate warm-up that could change any state: each call does the work exactly once.
     """
 
-    def __init__(self, function: Callable[[], None], required: bool) -> None:
-        self.function, self.required = function, required
+    def __init__(self, function: Callable[[], None], required: bool, quiet: bool = False) -> None:
+        self.function, self.required, self.quiet = function, required, quiet
         self.warm, self.capturable = False, True
         self.graph: driver.Graph | None = None
         self.written: weakref.WeakSet[memory.Block] = weakref.WeakSet()  # by the function
 
     def __call__(self) -> None:
         _settle()
-        for block in list(self.written):  # a replay announces nothing itself
-            for reader in list(writes.readers.values()):
+        for reader in list(writes.readers.values()):  # a replay announces nothing itself
+            for block in list(self.written):
                 reader._before_write(block)
         if self.warm and self.capturable and not self._is_current():
             self._capture()
@@ -71,7 +71,8 @@ class Replay:
             if self.required:
                 raise CaptureError(f"compute.graph = true, but {error}") from None
             self.capturable = False
-            warnings.warn(f"running without graph replay: {error}", stacklevel=1)
+            if not self.quiet:
+                warnings.warn(f"running without graph replay: {error}", stacklevel=1)
         finally:
             pool.taken = None
             memory.Block.captured.clear()
@@ -84,3 +85,8 @@ def _settle() -> None:
 
 def replayable(function: Callable[[], None]) -> Callable[[], None]:
     return Replay(function, required=current().graph is True) if current().graph else function
+
+
+def replayable_if_possible(function: Callable[[], None]) -> Callable[[], None]:
+    """For work that is no step, so that nobody need hear if it cannot be captured."""
+    return Replay(function, required=False, quiet=True) if current().graph else function
