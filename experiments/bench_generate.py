@@ -4,7 +4,8 @@
 
 Both get random weights in SmolLM2-135M's shape, in bf16 on a GPU and in fp32 on the CPU, and write
 128 tokens after prompts of 32. The whole call is timed, from the second call on. Each contestant
-has a fresh process for each work.
+has a fresh process for each work. On a GPU they all make their first call, which compiles, side by
+side, and are then timed one at a time.
 """
 
 import argparse
@@ -13,13 +14,15 @@ import os
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 
 import xtrain
-from experiments.benchmark import SMOLLM2
+from experiments.benchmark import SMOLLM2, turn
 from xtrain.backend import probe
 from xtrain.config import load_config
 from xtrain.generate import generate_batch
@@ -57,13 +60,14 @@ def theirs(config, device, tokens, temperature, top_p):
     options = dict(max_new_tokens=tokens, cache_implementation="static", do_sample=temperature > 0)
     if device == "cuda":  # `generate` compiles its step only there
         model = model.bfloat16()
-        options["compile_config"] = CompileConfig(fullgraph=True, mode="reduce-overhead")
+        options["compile_config"] = CompileConfig(mode="reduce-overhead")
     if temperature:
         options |= dict(temperature=temperature, top_p=top_p, top_k=0)
 
     def produce(prompts):
         ids = torch.tensor(prompts, device=device)
         made = model.generate(ids, attention_mask=torch.ones_like(ids), **options)
+        assert device == "cpu" or hasattr(model, "_compiled_call"), "transformers did not compile"
         return made[:, PROMPT:].tolist()
 
     return produce
@@ -76,27 +80,54 @@ def measure(work, contestant, args):
     sequences, *drawing = WORK[work]
     config = load_config("gpt2-124m", [*SMOLLM2, *args.set]).model
     produce = CONTESTANTS[contestant](config, args.device, args.tokens, *drawing)
-    rng, times = np.random.default_rng(0), []
-    for _ in range(CALLS):
+    rng = np.random.default_rng(0)
+
+    def call():
         prompts = rng.integers(0, config.vocab_size, (sequences, PROMPT)).tolist()
         began, made = time.perf_counter(), produce(prompts)
-        times.append(1e3 * (time.perf_counter() - began) / args.tokens)
         assert np.shape(made) == (sequences, args.tokens)
-    return {"ms_a_step": statistics.median(times[1:]), "each_call": times}
+        return 1e3 * (time.perf_counter() - began) / args.tokens
+
+    first = call()
+    with turn():
+        times = [call() for _ in range(CALLS - 1)]
+    return {"ms_a_step": statistics.median(times), "each_call": [first, *times]}
 
 
-def race(work):
-    """`ratio` is transformers' time over ours."""
-    row = {"work": work, "sequences": WORK[work][0]}
-    for name in CONTESTANTS:
-        command = [sys.executable, "-m", __spec__.name, *sys.argv[1:], "--worker", work, name]
-        done = subprocess.run(command, capture_output=True, text=True)
-        failure = {"error": done.stderr.strip()[-600:]}
-        row[name] = failure if done.returncode else json.loads(done.stdout.splitlines()[-1])
-    if not any("error" in row[name] for name in CONTESTANTS):
-        row["ratio"] = row["transformers"]["ms_a_step"] / row["xtrain"]["ms_a_step"]
-    print(json.dumps(row), flush=True)
-    return row
+def in_a_fresh_process(work, name, folder):
+    """With a folder, it waits in `turn` for as long as any other has a file there."""
+    command = [sys.executable, "-m", __spec__.name, *sys.argv[1:], "--worker", work, name]
+    environment = dict(os.environ)
+    if folder:
+        (unready := Path(folder, f"{work} {name}.unready")).touch()
+        environment |= {"XTRAIN_BENCHMARK_FOLDER": folder, "XTRAIN_BENCHMARK_UNREADY": str(unready)}
+    done = subprocess.run(command, capture_output=True, text=True, env=environment)
+    if folder:
+        unready.unlink(missing_ok=True)  # if it failed
+    failure = {"error": done.stderr.strip()[-600:]}
+    result = failure if done.returncode else json.loads(done.stdout.splitlines()[-1])
+    print(work, name, json.dumps(result), flush=True)
+    return result
+
+
+def race(works, names, together):
+    """A row for each work. `ratio` is transformers' time over ours."""
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        ThreadPoolExecutor(len(works) * len(names) if together else 1) as threads,
+    ):
+        results = {
+            (work, name): threads.submit(in_a_fresh_process, work, name, together and folder)
+            for work in works
+            for name in names
+        }
+    rows = [{"work": work, "sequences": WORK[work][0]} for work in works]
+    for row in rows:
+        row |= {name: results[row["work"], name].result() for name in names}
+        if all("ms_a_step" in row.get(name, ()) for name in CONTESTANTS):
+            row["ratio"] = row["transformers"]["ms_a_step"] / row["xtrain"]["ms_a_step"]
+            print(f"{row['work']}: {row['ratio']:.2f} times as fast as transformers")
+    return rows
 
 
 def main():
@@ -104,6 +135,7 @@ def main():
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
     parser.add_argument("--work", nargs="+", choices=WORK, default=list(WORK))
+    parser.add_argument("--only", choices=CONTESTANTS, help="leave the other out")
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
     parser.add_argument("--tokens", type=int, default=TOKENS)
     parser.add_argument("--set", nargs="+", default=[], help="such as model.layers=2")
@@ -115,7 +147,8 @@ def main():
         return
     card = probe.ask_driver()[0] if args.device == "cuda" else None
     result = {"machine": card.name if card else f"{os.cpu_count()} CPU cores"}
-    result |= {"tokens": args.tokens, "changes": args.set, "rows": list(map(race, args.work))}
+    rows = race(args.work, [args.only] if args.only else list(CONTESTANTS), args.device == "cuda")
+    result |= {"tokens": args.tokens, "changes": args.set, "rows": rows}
     if args.json:
         args.json.write_text(json.dumps(result, indent=1) + "\n")
 
