@@ -23,6 +23,7 @@ def attend_packed(qkv: Tensor, heads: int, p: float = 0.0, **options: Any) -> Te
     return xtrain.ops.attention(*unpack(qkv, heads), p, **options)
 
 
+@fusable
 def attend(
     kind: str,
     q: Tensor,
