@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from xtrain import backend
 from xtrain.errors import XtrainError
 
 BUCKETS = 1024  # a row of no more tokens than this is simply sorted
@@ -50,7 +51,10 @@ def pick_rows(
 
 
 def _likeliest(logits: np.ndarray, count: int) -> np.ndarray:
-    """Their ids, from the likeliest down. Of two that tie, the lower id comes first."""
+    """Their ids. A GPU has them from the likeliest down, and the lower id first in a tie. Any order
+    draws from the same distribution, but the order decides which text a seed gives."""
+    if backend.current().device == "cpu":
+        return np.argpartition(logits, -count)[-count:]
     ids = np.flatnonzero(logits >= np.partition(logits, -count)[-count])
     return ids[np.argsort(-logits[ids], kind="stable")[:count]]
 
