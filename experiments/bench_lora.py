@@ -6,12 +6,14 @@
 The model has Llama 3.2 1B's shape and random weights, held in bf16. A step is one sequence of
 1,024 tokens, with clipping and AdamW on float32 adapters of rank 16. Each library gets a fresh
 process, and its peak is what its pool took from the driver, from building to the last step.
+PEFT runs eagerly, and under torch.compile with its graphs.
 
 Both adapt every layer of a block. PEFT has seven adapters there and we have four, since our
 queries, keys and values are one matrix, and so are the MLP's gate and what it gates.
 """
 
 import argparse
+import functools
 import json
 import statistics
 import subprocess
@@ -69,7 +71,7 @@ def with_xtrain(config: Config) -> lab.Json:
     return result
 
 
-def with_peft(config: Config) -> lab.Json:
+def with_peft(config: Config, compiled: bool = False) -> lab.Json:
     import peft
     import torch
     import transformers
@@ -83,6 +85,8 @@ def with_peft(config: Config) -> lab.Json:
     adapters = peft.LoraConfig(r=keys.lora, lora_alpha=alpha, target_modules="all-linear")
     model = peft.get_peft_model(model, adapters).train()
     trained = [p for p in model.parameters() if p.requires_grad]
+    if compiled and device == "cuda":
+        model = torch.compile(model, mode="reduce-overhead")
     optimizer = torch.optim.AdamW(trained, config.optim.lr, fused=True)
     batches = torch.randint(keys.vocab_size, (64, 1, keys.context), device=device)
     losses = []
@@ -104,6 +108,7 @@ def with_peft(config: Config) -> lab.Json:
 
 
 LIBRARIES = {"xtrain": with_xtrain, "peft": with_peft}
+LIBRARIES["peft compiled"] = functools.partial(with_peft, compiled=True)
 
 
 def in_a_fresh_process(library: str, tiny: bool) -> lab.Json:
@@ -132,9 +137,9 @@ def main() -> None:
     for library, row in rows.items():
         peak = f", {row['peak_bytes'] / 2**30:.2f} GiB" if "peak_bytes" in row else ""
         said = row["error"] if "error" in row else f"{row['ms']:.1f} ms a step{peak}"
-        print(f"{library:<8}{said}")
+        print(f"{library:<15}{said}")
     if all("ms" in row for row in rows.values()):
-        results["speedup"] = rows["peft"]["ms"] / rows["xtrain"]["ms"]
+        results["speedup"] = min(rows[x]["ms"] for x in rows if "peft" in x) / rows["xtrain"]["ms"]
         print(f"xtrain is {results['speedup']:.2f} times as fast")
     if args.json:
         args.json.write_text(json.dumps(results, indent=1) + "\n")

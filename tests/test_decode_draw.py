@@ -110,7 +110,7 @@ def test_rows_end_by_themselves_and_then_slide_as_on_the_cpu(cuda, monkeypatch):
     monkeypatch.setattr(trial, "passes", lambda *_: True)
     tokenizer = Tokenizer.from_characters("abcdefgh")
     tokenizer.end_tokens = (7,)
-    options = dict(tokens=18, temperature=9, top_k=7, seed=range(6), context=16, stop="ab")
+    options = dict(tokens=18, temperature=9, top_p=0.95, seed=range(6), context=16, stop="ab")
 
     def work(model):
         rows = generate_batch(model, tokenizer, ["a", "bad", "cc", "deed", "e", "ba"], **options)

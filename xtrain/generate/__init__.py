@@ -4,6 +4,7 @@
 GPU from `ahead.py`.
 """
 
+import contextlib
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence, Sized
 from dataclasses import dataclass
@@ -46,7 +47,13 @@ def generate_ids(
     """New token ids, as they come. `options` are the fields of `Options`."""
     how = Options(**options).fitted_to(model)
     row = Row(how.checked(prompt), _random(seed, 0))
-    return (row.ids[-1] for _ in extend(model, [row], how))
+
+    def drawn() -> Iterator[int]:
+        with contextlib.closing(extend(model, [row], how)) as steps:  # which hands a cache back
+            for _ in steps:
+                yield row.ids[-1]
+
+    return drawn()
 
 
 @dataclass

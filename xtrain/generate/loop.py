@@ -4,7 +4,7 @@ import contextlib
 import functools
 import math
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -97,7 +97,7 @@ def in_batches(model: nn.Module, rows: list[Row], how: Options, size: int) -> li
 
 def extend(
     model: nn.Module, rows: list[Row], how: Options, logprobs: bool = False
-) -> Iterator[None]:
+) -> Generator[None, None, None]:
     """Between two yields, each row that has not ended gains a token."""
     slots = _slots(rows, how)
     window = functools.cache(lambda count: uncached(model, count, slots))
