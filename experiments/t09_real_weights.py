@@ -9,7 +9,6 @@ import contextlib
 import io
 import json
 import os
-import statistics
 import tempfile
 import time
 import warnings
@@ -96,7 +95,8 @@ def find_model(source, folder):
 
 
 def decode(model, tokenizer, length, cache):
-    """Tokens that end at `length`, and the time for one. The first two compile and capture."""
+    """Tokens that end at `length`, and the time for one. The first four compile and capture.
+    A GPU hands its tokens over a few at a time, so only the mean of the rest says anything."""
     count = min(8, length - 3)
     prompt = tokenizer.encode(Path(TEXT).read_text("utf-8")[: 20 * length])[: length - count]
     options = {"tokens": count, "top_k": 5, "seed": 0, "vocab": tokenizer.vocab_size}
@@ -104,7 +104,7 @@ def decode(model, tokenizer, length, cache):
     for token in generate_ids(model, prompt.tolist(), cache=cache, **options):
         ids.append(token)
         times.append(time.perf_counter())
-    return ids, 1e3 * statistics.median(b - a for a, b in zip(times[2:], times[3:], strict=False))
+    return ids, 1e3 * (times[-1] - times[3]) / (count - 4)
 
 
 def tune(found, compute, tuning, steps):

@@ -9,7 +9,7 @@ import xtrain
 from tests.helpers import assert_close, switched
 from tests.test_generate import by_sorting
 from tests.test_generate_batches import OWN, Own, batch_ids, record_calls
-from xtrain import XtrainError, backend, bfloat16, tensor
+from xtrain import XtrainError, backend, bfloat16, nn, tensor
 from xtrain.backend.settings import primitives
 from xtrain.backend.types import Destination
 from xtrain.data import Tokenizer
@@ -156,3 +156,45 @@ def test_broken_weights_are_refused(cuda):
     (model := Own()).gain.assign(np.nan)
     with pytest.raises(XtrainError, match="not finite"):
         list(generate_ids(model, [0], **OWN))
+
+
+class Merging(nn.Module):
+    """In either mode, token i is followed by i + 3."""
+
+    def __init__(self):
+        self.table = nn.Parameter(np.roll(np.eye(8), 1, 1))
+        self.adapter = nn.Parameter(2 * np.roll(np.eye(8), 3, 1))
+
+    def train(self, mode=True):
+        if mode != self.training:
+            with xtrain.no_grad():
+                self.table.assign(self.table + self.adapter * (-1.0 if mode else 1.0))
+        return super().train(mode)
+
+    def forward(self, ids, cache=None):
+        return self.table[ids[:, -1:]] + self.adapter[ids[:, -1:]] * float(self.training)
+
+
+def test_a_model_s_own_train_stays_out_of_the_graph(cuda):
+    model, options = Merging(), dict(tokens=5, temperature=0, context=16, vocab=8)
+    with switched(graph=True):
+        for mode in False, True, False:
+            assert list(generate_ids(model.train(mode), [0], **options)) == [3, 6, 1, 4, 7]
+
+
+class Counting(nn.Module):
+    def __init__(self):
+        self.table = nn.Parameter(np.eye(16))
+
+    def forward(self, ids, cache=None):
+        prompt = ids.shape[1] > 1
+        logits = self.table[ids[:, -1:] if prompt else tensor([[cache.seen]])]
+        cache.seen = ids.shape[1] if prompt else cache.seen + 1
+        return logits
+
+
+def test_a_step_that_is_not_replayed_gets_the_prompt_s_python_too(cuda):
+    model, options = Counting(), dict(tokens=4, temperature=0, context=16, vocab=16)
+    with switched(graph="auto"), pytest.warns(match="without graph replay"):
+        made = [list(generate_ids(model, [0, 1], **options)) for _ in range(4)]
+    assert made == [[1, 2, 3, 4]] * 4

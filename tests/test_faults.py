@@ -483,6 +483,7 @@ def test_an_older_card_refuses_what_it_lacks(precision, on_cpu, machine):
 
 
 @pytest.mark.parametrize("cuda", ["emulated"], indirect=True)
+@pytest.mark.slow_to_emulate
 def test_an_older_card_trains_in_fp16_and_says_so(cuda, on_cpu, monkeypatch, capsys):
     monkeypatch.setattr("tests.emulator.driver.CARD", probe.Card("Tesla T4", (7, 5), (13, 0), 1))
     keys = "train.steps=1", "model.context=4", "train.eval_tokens=8"

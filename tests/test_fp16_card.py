@@ -254,6 +254,7 @@ def test_gradients_are_pytorch_s(either, name):
         assert p.to(float16).numpy().tobytes() == p.numpy().astype(float16).tobytes()
 
 
+@pytest.mark.slow_to_emulate
 def test_a_replay_skips_an_overflow(turing):
     trainer = make(turing, optim=NO_CLIP, compute=dict(precision="auto", graph=True))
     assert trainer.settings.precision == "fp16"

@@ -104,7 +104,12 @@ def extend(
     evaluating = Evaluating(model)  # not across a `yield`, where the caller may train
     with _cached_step(model, rows, how, slots) as step:
         ahead = 0  # tokens that a GPU draws by itself: all, until some window slides
-        if step and step.draws:
+        # Its steps switch the mode themselves, and a graph must not hold what a `train` does.
+        if (
+            step
+            and step.draws
+            and all(type(m).train is nn.Module.train for m in evaluating.modules)
+        ):
             ahead = max(0, min(how.tokens, slots + 1 - max(len(row.ids) for row in rows)))
         if step and ahead:
             _read_prompts(step, model, rows, how)

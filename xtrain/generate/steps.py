@@ -134,8 +134,9 @@ class Cached:
         return Tensor(there), Tensor(positions) if first else FromTheStart(positions)
 
     def _run_prompt_pass(self, kind: Any, read: Callable[[], None]) -> None:
-        """A kind of pass that comes a second time is captured, and replayed from then on."""
-        if not backend.current().graph:
+        """A kind of pass that comes a second time is captured, and replayed from then on. But only
+        if the step is: one that runs its Python may count on what the prompt's Python has set."""
+        if not backend.current().graph or (self.prompt_passes and not self._step_is_replayed()):
             return _in_eval_mode(self.model, read)()
         passes, capture = self.prompt_passes, primitives(".graph").replayable_if_possible
         known = kind in passes
@@ -143,6 +144,9 @@ class Cached:
         if len(passes) > PROMPT_PASSES:
             del passes[next(iter(passes))]
         passes[kind]()
+
+    def _step_is_replayed(self) -> bool:
+        return getattr(self.step, "graph", None) is not None
 
 
 def _last_logits(model: nn.Module) -> Callable[[Tensor, KVCache], Array]:
