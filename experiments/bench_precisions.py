@@ -19,11 +19,12 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from experiments import lab
+from experiments.benchmark import BUT_HEAD, head_as_in
 from xtrain import load_config
 from xtrain.data import Split, prepare
 from xtrain.trainer import Trainer
 
-PRECISIONS, POINTS = ["bf16", "fp16", "fp8"], 8
+PRECISIONS, POINTS = ["bf16", "fp16", "fp8", BUT_HEAD], 8
 
 
 class OnePass(Split):
@@ -97,16 +98,20 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--packages", nargs="+", default=[])
     parser.add_argument("--json", type=Path)
+    parser.add_argument("--resume", action="store_true", help="keep the runs that --json has")
     args = parser.parse_args(argv)
     keys, runs = list(args.keys), {name: [] for name in PRECISIONS}
+    runs |= json.loads(args.json.read_text())["runs"] if args.resume else {}
     with tempfile.TemporaryDirectory() as folder:
         if args.packages:
             write_sources(args.packages, path := Path(folder, "sources.jsonl"))
             keys.append(f"data.path={path}")
         for seed, name in itertools.product(range(args.seeds), PRECISIONS):
-            own = [*keys, f"compute.precision={name}", f"train.seed={seed}"]
-            runs[name].append(curve(args.config, own, once=bool(args.packages)))
-            print(name, seed, json.dumps(runs[name][-1]), flush=True)
+            own = [*keys, f"compute.precision={name.partition('_')[0]}", f"train.seed={seed}"]
+            if seed >= len(runs[name]):
+                with head_as_in(name):
+                    runs[name].append(curve(args.config, own, once=bool(args.packages)))
+                print(name, seed, json.dumps(runs[name][-1]), flush=True)
     results = {"machine": lab.machine(), "config": args.config, "keys": args.keys}
     results |= {"packages": args.packages, "summary": summary(runs), "runs": runs}
     print(json.dumps(results["summary"], indent=1))

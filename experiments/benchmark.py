@@ -3,7 +3,7 @@
     python -m experiments.benchmark gpt2 shakespeare smollm2 startup --json results.json
     python -m experiments.benchmark speedrun gemma3 olmo2
     python -m experiments.benchmark experts8 experts64 long
-    python -m experiments.benchmark gpt2 medium llama1b --only "flash|fp8|torch"
+    python -m experiments.benchmark gpt2 medium llama1b --only "flash|fp8$|torch"
     python -m experiments.benchmark cpu
 
 Every contestant gets a fresh process. docs/speed.md has the method and the figures.
@@ -32,6 +32,7 @@ from xtrain import backend
 from xtrain.backend import parallel, probe
 from xtrain.config import Config, load_config
 from xtrain.data import Corpus, Split, Tokenizer, prepare
+from xtrain.ops import fp8
 
 SMOLLM2 = """model.family=llama model.layers=30 model.heads=9 model.kv_heads=3 model.width=576
 model.hidden=1536 model.bias=false model.vocab_size=49152""".split()  # noqa: SIM905
@@ -60,10 +61,11 @@ WORK = {
     "llama1b": ("gpt2-124m", LLAMA1B.split(), 128256, 24),
     "cpu": ("shakespeare-cpu", ["compute.device=cpu"], 65, 120),
 }
+BUT_HEAD = "fp8_but_head"
 TORCH = ["torch eager", "torch compile", "torch reduce-overhead"]
 CONTESTANTS = {
     "gpt2": [
-        *[f"xtrain {name}" for name in ("flash", "cudnn", "tensor_core", "fp16", "fp8")],
+        *[f"xtrain {name}" for name in ("flash", "cudnn", "tensor_core", "fp16", "fp8", BUT_HEAD)],
         *[*TORCH, "torch torchao"],
     ],
     # Steps this long gain nothing from PyTorch's graphs.
@@ -99,6 +101,14 @@ def random_corpus(vocab: int) -> Corpus:
     return Corpus(tokenizer, Split(ids), None, "random", Path())
 
 
+def head_as_in(variant: str) -> contextlib.AbstractContextManager:
+    """To see what FP8 does to the head, one variant keeps a layer as wide as that in bf16."""
+    if variant != BUT_HEAD:
+        return contextlib.nullcontext()
+    gains = fp8.gains
+    return mock.patch.object(fp8, "gains", lambda w: gains(w) and w.shape[0] < 16 * w.shape[1])
+
+
 def turn() -> contextlib.AbstractContextManager:
     """With --together, contestants get ready side by side, and are then timed one at a time."""
     if not (folder := os.environ.get("XTRAIN_BENCHMARK_FOLDER")) or parallel.world().rank:
@@ -119,6 +129,7 @@ def train_xtrain(work: str, variant: str) -> dict:
         "tensor_core": ["compute.attention=flash", "compute.gemm=tensor_core"],
         "fp16": ["compute.attention=flash", "compute.precision=fp16"],
         "fp8": ["compute.attention=flash", "compute.precision=fp8"],
+        BUT_HEAD: ["compute.attention=flash", "compute.precision=fp8"],
         "mpiexec": [],
     }
     switches = others.get(variant, [f"compute.attention={variant}"])
@@ -129,7 +140,8 @@ def train_xtrain(work: str, variant: str) -> dict:
         with backend.use(device=config.compute.device):
             backend.one()  # starts the device, as PyTorch has by its turn
         began = time.time()
-        with turn(), mock.patch.object(Run, "save"):  # it comes after the last window anyway
+        no_save = mock.patch.object(Run, "save")  # it comes after the last window anyway
+        with turn(), no_save, head_as_in(variant):
             train(config, corpus=corpus, model=getattr(architectures, CLASSES.get(work, ""), None))
         metrics = world.first(Path(folder, "metrics.jsonl").read_text)
     lines = list(map(json.loads, metrics.splitlines()))
