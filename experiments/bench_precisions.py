@@ -68,7 +68,7 @@ def summary(runs: dict[str, list[dict]]) -> dict:
         name: {
             "val_loss": round(end.mean(), 4),
             "seed_range_percent": round(100 * np.ptp(end) / end.mean(), 2),
-            "gap_percent": (100 * (end / ends["bf16"] - 1)).round(2).tolist(),
+            "gap_percent": (100 * (end / ends["bf16"][: len(end)] - 1)).round(2).tolist(),
         }
         for name, end in ends.items()
     }
