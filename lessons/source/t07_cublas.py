@@ -328,7 +328,8 @@ The products are nearly all of the *arithmetic*, but not of the *time*, because 
 memory-bound. Say that they took 90% of a step, and become ten times faster. Then 90 + 10 turns into
 9 + 10: the step gains a factor of about five, and half of what remains is everything that we had
 thought negligible. This is **Amdahl's law**, and it is the story of lessons 10 to 14, in which each
-cure uncovers the next complaint.
+cure uncovers the next complaint. In the recorded run, the next one is Python: with cuBLAS the card
+finishes each op before it is asked for another. Lesson 11 deals with that.
 
 Any gap between the losses comes from rounding. The two add the same products in different orders,
 and in floating point `(x + y) + z` is not quite `x + (y + z)`. So from here on, "the same" means

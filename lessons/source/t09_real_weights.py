@@ -329,10 +329,12 @@ recorded("t09")
 
 # %% [markdown]
 """
-See first which weights each result names. Random ones take just as long as real ones, but write
-nonsense, and with no tokenizer to name them, their tokens show as ids in angle brackets. Real ones,
-too, are tuned for only a few steps. That lowers the held-out loss, and is far too little to teach
-them Python, so the sample after may well read worse than the one before.
+See first which weights each result names. The recorded run's are not OpenAI's: they are those of a
+GPT-2 that xtrain trained on Python source for half a minute, which is why it indents. Random ones
+take just as long as trained ones, but write nonsense, and with no tokenizer to name them, their
+tokens show as ids in angle brackets. Each model is then tuned for only a few steps. That lowers the
+held-out loss, and is far too little to teach it Python, so the sample after may well read worse
+than the one before.
 
 The cached line is nearly flat, and the other climbs. At 256 tokens, the cache computes 256 times
 fewer positions. Divide the two times in that row of each table, and you get far less, and least on

@@ -294,8 +294,8 @@ The bars are the price of one array, with the pool and without. A real model's s
 hundreds. (On a CPU, the operating system plays the driver's part, and most of its price is paid
 when the memory is first touched.)
 
-Do not write graphs off if the gain on a large batch looks modest. The next three lessons make the
-kernels several times shorter, and without a graph, Python would soon be the slower worker again.
+The gain shrinks as the batch grows, but do not write graphs off for large ones. The next three
+lessons make the kernels several times shorter, which would leave Python further behind than ever.
 
 ## What to keep
 

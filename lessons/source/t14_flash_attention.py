@@ -328,8 +328,7 @@ recorded("speed_ladder")
 Do not read the gains as marks of merit, since each depends on those before it. A faster kernel is
 worth little while the card waits for Python, and a graph is worth little while the kernels are
 slow. Then look at the loss curves. Through all those changes, it is the same training run. (This
-recording is at another size than lesson 13's, and of an earlier version of the engine, so do not
-expect the two to agree on fusion.)
+recording is at another size than lesson 13's, so do not expect the two to agree on fusion.)
 
 ## What to keep
 

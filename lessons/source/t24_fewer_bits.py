@@ -374,6 +374,7 @@ tensor, and pushes the others towards underflow. The remedy is more scales, one 
 Why go to the trouble? An 8-bit operand is half the bytes of bf16, to move and to keep for backward,
 and an H100's tensor cores are rated at twice the products a second. Against that, each tensor must
 be read for its largest element, and then rounded. Only large layers repay those passes.
+[GPT-2's do](../docs/speed.md#fewer-bits).
 
 ## The real thing
 
