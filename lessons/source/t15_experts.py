@@ -277,8 +277,8 @@ for tokens in (16, 1024, 4096, 16384):
 # %% [markdown]
 """
 Only in the table's last two rows does that come near any of the times. Before then, as in lesson
-11, a flat line is the price of asking, with no graph to hide it, and its bumps are the host's
-noise. The loop asks eight times and the dense product once. The grouped call is one launch, but
+11, a flat line is the price of asking, with no graph to hide it.
+The loop asks eight times and the dense product once. The grouped call is one launch, but
 Python must still describe eight products to it, so it saves only a part of that price. With the
 sizes on the device there is one product to describe, however many experts there are. So the short
 queues show which way is cheapest to ask for, and not whose kernel is fastest.

@@ -362,10 +362,11 @@ draw.curves(curves, same=True)
 
 # %% [markdown]
 """
-The curves lie together. Rounding to the nearest errs both ways, and a batch's gradient is noisy
-already. The two FP8 runs are not quite the same, since between the layers the engine works in bf16,
-and yours in fp32. And they need no loss scale: `dy` travels in a type with fp32's range, and gets a
-scale of its own just before each product.
+The curves end within about a percent of each other. Rounding to the nearest errs both ways, and a
+batch's gradient is noisy already. The two FP8 runs are not the same, since the engine chooses other
+scales and works in bf16 between the layers, and in so short a run much of a gap is luck. Neither
+needs a loss scale: `dy` travels in a type with fp32's range, and gets a scale of its own just
+before each product.
 
 A hundred steps of a tiny model show that the idea works, and no more. Large models grow a few
 activations that are far greater than the rest. One such **outlier** sets the scale of its whole
