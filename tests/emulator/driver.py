@@ -25,6 +25,7 @@ parsed = functools.cache(Kernel)
 class Card:
     def __init__(self):
         self.blocks, self.pinned, self.recording, self.waits = {}, [], None, 0
+        self.launches = 0  # of kernels and cuBLAS routines
 
     def queue(self, work):
         work() if self.recording is None else self.recording.append(work)
@@ -68,6 +69,7 @@ class Card:
             allowed = [(address, nbytes) for address, (_, nbytes) in self.blocks.items()]
             kernel.run(grid, block, shared_bytes, packed, allowed)
 
+        self.launches += 1
         self.queue(run)
 
     def stream(self):
@@ -126,6 +128,7 @@ class Graph:
 def queued(function):
     def call(*args, **options):
         options = {name: bare(value) for name, value in options.items()}
+        card.launches += 1
         card.queue(functools.partial(function, *map(bare, args), **options))
 
     return call
