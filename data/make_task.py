@@ -10,7 +10,7 @@ import re
 import sys
 from pathlib import Path
 
-from xtrain.backend.files import replace_atomically
+from xtrain.files import replace_atomically
 
 Question = tuple[str, list[str], int]  # the prompt, the choices and the answer's index
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pyarrow.parquet
 
-from xtrain.backend.files import replace_atomically
+from xtrain.files import replace_atomically
 
 
 def convert(source: Path, target: Path, column: str) -> None:

@@ -15,7 +15,7 @@ import numpy as np
 
 import xtrain
 from xtrain import backend, bfloat16
-from xtrain.backend import choices, probe, products
+from xtrain.backend import choices, hardware, matmuls
 from xtrain.backend.types import Attending
 
 LONG = (1, 8192, 12, 64)  # B, T, heads, size
@@ -43,7 +43,7 @@ def both_passes(
     shape: tuple[int, ...], options: Attending, kind: str = "flash"
 ) -> Callable[[], None]:
     """On sections of one array, as a single projection leaves them."""
-    flash = products.flash_attention(kind)
+    flash = matmuls.flash_attention(kind)
     batch, length, heads, size = shape
     qkv, dout = noise(batch, length, 3, heads, size), noise(*shape)
     dqkv = backend.empty(qkv.shape, bfloat16)
@@ -89,7 +89,7 @@ def main() -> None:
     parser.add_argument("--json", type=Path)
     args = parser.parse_args()
     xtrain.use(device="cuda", precision="bf16")
-    card, rows = probe.find_card()[0].name, []
+    card, rows = hardware.find_card()[0].name, []
     has_cudnn = importlib.util.find_spec("cudnn") and not choices.cudnn_problem()
     print(card)
     for name, (shape, options) in CASES.items():

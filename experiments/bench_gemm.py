@@ -14,7 +14,7 @@ import numpy as np
 
 import xtrain
 from xtrain import backend, bfloat16, float32
-from xtrain.backend import probe, products
+from xtrain.backend import hardware, matmuls
 
 N, C, V = 16 * 1024, 768, 50304  # GPT-2 124M's
 CASES = [
@@ -43,10 +43,10 @@ def product(kind: str, m: int, n: int, k: int) -> Callable[[], object]:
     b = noise(k, n) if "gradient" in kind else noise(n, k).T
     if kind == "forward with GELU":
         bias = noise(64, n)[0]
-        return lambda: products.matmul_gelu(a, b, bias)
+        return lambda: matmuls.matmul_gelu(a, b, bias)
     out = backend.empty((m, n), float32) if "weight" in kind else noise(m, n)
     if "GELU" in kind:
-        return lambda: products.matmul_gelu_backward(a, b, out)
+        return lambda: matmuls.matmul_gelu_backward(a, b, out)
     return lambda: backend.matmul(a, b, out)
 
 
@@ -78,7 +78,7 @@ def main() -> None:
     parser.add_argument("--json", type=Path)
     args = parser.parse_args()
     xtrain.use(device="cuda", precision="bf16")
-    card, rows = probe.find_card()[0].name, []
+    card, rows = hardware.find_card()[0].name, []
     print(f"{card}: TFLOP/s of cuBLAS, and ours")
     for kind, m, n, k in CASES:
         rates = tflops(product(kind, m, n, k), 2 * m * n * k)

@@ -23,7 +23,7 @@ import numpy as np
 
 import xtrain
 from experiments.benchmark import SMOLLM2, turn
-from xtrain.backend import probe
+from xtrain.backend import hardware
 from xtrain.config import load_config
 from xtrain.generate import generate_batch
 from xtrain.models import build_model
@@ -145,7 +145,7 @@ def main():
     if args.worker:
         print(json.dumps(measure(*args.worker, args)))
         return
-    card = probe.ask_driver()[0] if args.device == "cuda" else None
+    card = hardware.ask_driver()[0] if args.device == "cuda" else None
     result = {"machine": card.name if card else f"{os.cpu_count()} CPU cores"}
     rows = race(args.work, [args.only] if args.only else list(CONTESTANTS), args.device == "cuda")
     result |= {"tokens": args.tokens, "changes": args.set, "rows": rows}

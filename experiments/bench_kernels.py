@@ -13,7 +13,7 @@ import numpy as np
 
 import xtrain
 from xtrain import backend, bfloat16, float32, ops
-from xtrain.backend import probe
+from xtrain.backend import hardware
 from xtrain.backend.types import Destination
 from xtrain.diagnostics.profiler import ceilings
 from xtrain.fusion.head import rows_at_once
@@ -105,7 +105,7 @@ def main() -> None:
     args = parser.parse_args()
     xtrain.use(device="cuda", precision="bf16")
     copy, sets, rows = ceilings()[0], [kernels() for _ in range(4)], []
-    print(f"{probe.find_card()[0].name}: a copy moves {copy / 1e12:.2f} TB/s")
+    print(f"{hardware.find_card()[0].name}: a copy moves {copy / 1e12:.2f} TB/s")
     for name, (moved, _) in sets[0].items():
         time = seconds([each[name][1] for each in sets])
         rows.append(

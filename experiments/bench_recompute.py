@@ -17,7 +17,7 @@ import numpy as np
 from experiments.benchmark import random_corpus
 from experiments.cpu_ladder import processor
 from xtrain import backend
-from xtrain.backend.probe import find_card
+from xtrain.backend.hardware import find_card
 from xtrain.config import Config, apply_overrides
 from xtrain.trainer import Trainer
 

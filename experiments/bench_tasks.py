@@ -22,9 +22,9 @@ import xtrain
 from experiments.cpu_ladder import processor
 from xtrain import tasks
 from xtrain.backend.cpu.measuring import usable_cores
-from xtrain.models.likelihood import Likelihood
-from xtrain.models.own import longest_of
+from xtrain.likelihood import Likelihood
 from xtrain.pretrained import load_model
+from xtrain.user_model.own import longest_of
 
 
 def read(path: Path) -> list[dict]:

@@ -28,8 +28,8 @@ import psutil
 from filelock import FileLock
 
 from experiments import architectures
-from xtrain import backend
-from xtrain.backend import parallel, probe
+from xtrain import backend, parallel
+from xtrain.backend import hardware
 from xtrain.config import Config, load_config
 from xtrain.data import Corpus, Split, Tokenizer, prepare
 from xtrain.ops import fp8
@@ -308,7 +308,7 @@ def main() -> None:
     else:
         rows = [row for work in works for row in race(work, args.only)]
     rows += startup() if "startup" in args.work else []
-    card = probe.ask_driver()[0]
+    card = hardware.ask_driver()[0]
     machine = card.name if card and args.work != ["cpu"] else f"{os.cpu_count()} CPU cores"
     print(machine, table(rows), sep="\n")
     if args.json:

@@ -18,7 +18,7 @@ import numba
 import numpy as np
 
 from experiments import loops
-from xtrain.backend.compiled import native, pool, products
+from xtrain.backend.compiled import matmuls, native, pool
 from xtrain.backend.compiled.kernels.vectors import floats_at, load, multiply_add, spread, store
 from xtrain.backend.compiled.native import LANES
 
@@ -64,13 +64,13 @@ def registers(a, b, c):
 
 def packed(a, b, c):
     """A block of b is first copied into the order in which it is read, and the tile is taller."""
-    with mock.patch.object(products, "_blocks", lambda shape, threads: (1, *shape)):
+    with mock.patch.object(matmuls, "_blocks", lambda shape, threads: (1, *shape)):
         threads(a, b, c)
 
 
 def threads(a, b, c):
     """Each core takes blocks of c."""
-    products.multiply(a, b, c, 1, 0, None)
+    matmuls.multiply(a, b, c, 1, 0, None)
 
 
 RUNGS = [loops.naive, loops.along_rows, cache_blocks, registers, packed, threads]

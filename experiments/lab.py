@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from xtrain import Config, XtrainError, backend
-from xtrain.backend import probe
+from xtrain.backend import hardware
 from xtrain.config import config_from_dict
 from xtrain.trainer import Trainer
 
@@ -28,12 +28,12 @@ ROUNDS = 5  # of timing
 # ---- The machine ----
 
 
-def card() -> probe.Card | None:
-    return probe.find_card()[0]
+def card() -> hardware.Card | None:
+    return hardware.find_card()[0]
 
 
 def why_no_card() -> str:
-    return probe.find_card()[1]
+    return hardware.find_card()[1]
 
 
 def has_bf16() -> bool:

@@ -12,7 +12,7 @@ import numpy as np
 from experiments import drawing, lab
 from experiments.__main__ import main
 from xtrain import backend
-from xtrain.backend.products import groups_on_device
+from xtrain.backend.matmuls import groups_on_device
 
 # No step is timed, so there is no need of a graph, which a card without bf16 could not give.
 COMPUTE = lab.named(precision="bf16", gemm="cublas", attention="flash", fused=True, graph=False)

@@ -18,7 +18,7 @@ from unittest import mock
 
 from lessons._definitions import definitions
 from xtrain import XtrainError
-from xtrain.backend.files import replace_atomically
+from xtrain.files import replace_atomically
 
 FILE, ANSWERS = "my_trainer.py", "my_answers"
 REFERENCE = Path(__file__).with_name("trainer.py").read_text(encoding="utf-8")

@@ -5,7 +5,7 @@ import os
 import pytest
 
 import xtrain
-from xtrain.backend import probe
+from xtrain.backend import hardware
 
 # Compiled kernels and token shards outlive a test run, but stay out of the user's own cache.
 os.environ.setdefault(
@@ -34,7 +34,7 @@ def pytest_collection_finish():
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and (reason := probe.find_card()[1]):
+    if item.get_closest_marker("gpu") and (reason := hardware.find_card()[1]):
         (pytest.fail if item.config.getoption("--require-gpu") else pytest.skip)(reason)
 
 

@@ -1,13 +1,13 @@
 """xtrain: a transformer trainer that you can read. docs/api.md describes the public names."""
 
-from xtrain import _moved, backend, fusion, nn, ops, optim  # noqa: F401
+from xtrain import backend, fusion, nn, ops, optim  # noqa: F401
+from xtrain.activation_checkpointing import recompute
 from xtrain.autograd import Op, no_grad
 from xtrain.backend import use
 from xtrain.backend.types import bfloat16, float16, float32, float64, int32
 from xtrain.config import Config, load_config
 from xtrain.diagnostics.gradcheck import gradcheck
 from xtrain.errors import XtrainError
-from xtrain.models.recompute import recompute
 from xtrain.ops.randomness import manual_seed
 from xtrain.ops.shapes import arange, ones, zeros
 from xtrain.tensor import Tensor, tensor

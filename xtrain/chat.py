@@ -12,9 +12,9 @@ from xtrain.errors import XtrainError
 from xtrain.generate import KeptCache, generate_ids
 from xtrain.generate.loop import Options
 from xtrain.generate.text import Text
-from xtrain.models.own import longest_of
 from xtrain.pretrained import load_model
 from xtrain.sample import add_sampling_options
+from xtrain.user_model.own import longest_of
 
 __all__ = ["Chat"]
 

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
-from xtrain import backend, cli, nn, tasks
+from xtrain import backend, cli, memory, nn, tasks
 from xtrain.backend.types import round_up
 from xtrain.config import DataConfig
 from xtrain.data import Tokenizer, windows
@@ -22,12 +22,11 @@ from xtrain.data.sources import find_files
 from xtrain.data.splits import Batch
 from xtrain.data.streaming import encode_texts
 from xtrain.data.text import Text
-from xtrain.diagnostics import memory
 from xtrain.errors import XtrainError
-from xtrain.models.likelihood import TOKENS_AT_ONCE, Likelihood
-from xtrain.models.own import longest_of
-from xtrain.models.scoring import Score, Scorer
+from xtrain.likelihood import TOKENS_AT_ONCE, Likelihood
 from xtrain.pretrained import load_model
+from xtrain.scoring import Score, Scorer
+from xtrain.user_model.own import longest_of
 
 __all__ = ["evaluate"]
 

@@ -15,7 +15,7 @@ from xtrain.data import Tokenizer
 from xtrain.errors import XtrainError
 from xtrain.evaluate import context_for
 from xtrain.generate import generate
-from xtrain.models.likelihood import Ending, Likelihood
+from xtrain.likelihood import Ending, Likelihood
 from xtrain.pretrained import load_model
 
 try:

@@ -10,21 +10,21 @@ from typing import Any
 import numpy as np
 from msgspec.structs import replace
 
-from xtrain import backend, hub, nn
+from xtrain import backend, checkpoint, hub, memory, nn
 from xtrain.autograd import no_grad
 from xtrain.backend.types import HALVES
 from xtrain.config import Config, ModelConfig, apply_overrides
 from xtrain.config.loading import parse_overrides
 from xtrain.config.options import Options
 from xtrain.data import Tokenizer
-from xtrain.diagnostics import memory
 from xtrain.errors import XtrainError
-from xtrain.models import build_model, lora, own
+from xtrain.models import build_model
 from xtrain.models.sizes import weight_count
 from xtrain.ops import initial, randomness
-from xtrain.run import checkpoint, permission
 from xtrain.run.folder import BEST, LAST
 from xtrain.tensor import tensor
+from xtrain.tuning import lora
+from xtrain.user_model import own, permission
 
 __all__ = ["load_model"]
 _FOR_TRAINING = ("context", "dropout", "balance", "init", "freeze", "lora", "lora_scale")

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from xtrain import cli
 from xtrain.errors import XtrainError
 from xtrain.generate import generate, generate_batch
-from xtrain.models.own import longest_of
 from xtrain.pretrained import load_model
+from xtrain.user_model.own import longest_of
 
 
 def add_sampling_options(parser: argparse.ArgumentParser) -> None:

@@ -13,7 +13,7 @@ import numpy as np
 from xtrain.data import Tokenizer, formats
 from xtrain.data.text import Text
 from xtrain.errors import XtrainError
-from xtrain.models.likelihood import Ending, Likelihood
+from xtrain.likelihood import Ending, Likelihood
 
 FIELDS = ("prompt", "choices", "answer")
 INSIDE_A_TOKEN = "the prompt ends inside a token, so its last piece is scored with the choices"

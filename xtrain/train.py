@@ -10,8 +10,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from xtrain import cli
-from xtrain.backend import parallel
+from xtrain import cli, parallel
 from xtrain.config import Config
 from xtrain.config.loading import PRESETS
 from xtrain.errors import XtrainError

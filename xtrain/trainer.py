@@ -5,18 +5,17 @@ from typing import Any
 
 import numpy as np
 
-from xtrain import backend, nn, ops, optim
-from xtrain.backend import parallel
+from xtrain import backend, nn, ops, optim, parallel
 from xtrain.backend.types import Destination, int32
 from xtrain.config import Config, ModelConfig, OptimConfig
 from xtrain.data import Corpus, Tokenizer
-from xtrain.diagnostics.memory import Budget
-from xtrain.models import packing
+from xtrain.memory import Budget
 from xtrain.models.extra_loss import ExtraLosses, training_on
-from xtrain.models.scoring import Scorer
 from xtrain.ops import randomness
 from xtrain.run import hooks, metrics, ranks, sequences, setup
+from xtrain.scoring import Scorer
 from xtrain.tensor import Tensor
+from xtrain.user_model import packing
 
 __all__ = ["Trainer"]
 
@@ -48,7 +47,6 @@ class Trainer:
         self.rows = self.world.share(config.train.batch)  # this rank's sequences of each batch
         self.steps, self.stopped = 0, False  # updates done, and whether a callback wants no more
         self.hooks = hooks.Hooks(self, loss, schedule, callback)
-        self.dropout_hash = 2  # a stored run may have 1, the linear one
         self.settings, self.all_reduce, free = setup.choose_compute(plan, gemm)
         with backend.use(self.settings):
             rows = self.rows.stop - self.rows.start
@@ -110,7 +108,7 @@ class Trainer:
         for piece in self.pieces:
             inputs, targets, *layout = (Tensor(self._tokens[i, piece]) for i in range(self._planes))
             self._extra_losses.before_forward(self.model)
-            noise = self._key, self.rows.start + piece.start, self.dropout_hash == 1
+            noise = self._key, self.rows.start + piece.start
             with randomness.dropout_noise(*noise), training_on(targets):
                 model = packing.with_layout(self.model, *layout) if layout else self.model
                 # Each piece divides by the whole batch's count, so the gradients simply add up.

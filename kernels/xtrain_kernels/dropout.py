@@ -1,6 +1,6 @@
 """Dropout without a stored mask: whether an element is kept is a hash, made again in backward.
 
-A `mask` argument is None, for no dropout, or (key, site, first_row, threshold, scale, quadratic).
+A `mask` argument is None, for no dropout, or (key, site, first_row, threshold, scale).
 `key` points to a word that the host changes every step, so a replayed graph draws new masks.
 """
 
@@ -12,7 +12,7 @@ from xtrain_kernels.compiler import Kernel, kernel
 from xtrain_kernels.registers import F32, U32, Index, Pointer, Vector, convert, inline
 from xtrain_kernels.vectors import count_from, load, load_words, quotient, store, where
 
-Mask = tuple[Pointer, Index, Index, Index, Vector, Index] | None
+Mask = tuple[Pointer, Index, Index, Index, Vector] | None
 
 
 def _mix(x: Vector) -> Vector:
@@ -36,10 +36,10 @@ def drop(x: Vector, mask: Mask, keys: Vector, columns: Index, scaled: bool = Tru
     """The cheap part, once per element: few enough instructions to sit inside attention."""
     if mask is None:
         return x
-    *_, threshold, scale, quadratic = mask
+    *_, threshold, scale = mask
     bits = keys ^ (columns * 0x9E3779B1)
     return where(
-        bits * (bits * quadratic + 0x85EBCA6B) >= threshold, x * scale if scaled else x, 0.0
+        bits * (bits * 0xC2B2AE36 + 0x85EBCA6B) >= threshold, x * scale if scaled else x, 0.0
     )
 
 

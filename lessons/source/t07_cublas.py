@@ -293,7 +293,7 @@ dimension. (`stacked` concerns a whole stack of matrices in one call, which is l
 """
 
 # %%
-show("xtrain/backend/cuda/products.py:_as_operand")
+show("xtrain/backend/cuda/matmuls.py:_as_operand")
 
 # %% [markdown]
 """

@@ -21,7 +21,7 @@ import numpy as np
 from lessons import check, draw, experiment, losses, recorded, show, swap, tiny_trainer, yours
 from lessons.pictures import t08 as pictures
 from lessons.ranks import together
-from xtrain.backend import parallel
+from xtrain import parallel
 
 # %% [markdown]
 """
@@ -252,7 +252,7 @@ and graphs are lesson 11.)
 """
 
 # %%
-show("xtrain/backend/parallel.py:World.all_reduce")
+show("xtrain/parallel.py:World.all_reduce")
 
 # %% [markdown]
 """

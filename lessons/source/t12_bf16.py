@@ -192,7 +192,7 @@ is `Linear`.)
 """
 
 # %%
-show("xtrain/ops/products.py:autocast", "xtrain/ops/products.py:linear")
+show("xtrain/ops/matmuls.py:autocast", "xtrain/ops/matmuls.py:linear")
 
 # %% [markdown]
 """

@@ -342,7 +342,7 @@ is the bytes that the `with` block left behind.)
 """
 
 # %%
-show("xtrain/diagnostics/memory.py:_saved_for_backward")
+show("xtrain/memory.py:_saved_for_backward")
 
 # %% [markdown]
 """

@@ -32,7 +32,7 @@ from xtrain.config import OptimConfig
 from xtrain.data import Corpus, Split, Tokenizer
 from xtrain.evaluate import evaluate
 from xtrain.models import build_model
-from xtrain.models.packing import with_layout
+from xtrain.user_model.packing import with_layout
 
 SMOKE = os.environ.get("XTRAIN_SIZE") == "smoke"  # then it is quick, and its figures are nonsense
 
@@ -557,8 +557,8 @@ works on a `state_dict`: `layer` is the start of a name, and `pop` takes an entr
 """
 
 # %%
-show("xtrain/models/lora.py:Adapted.forward")
-show("xtrain/models/lora.py:merged", start="change = ", stop="except")
+show("xtrain/tuning/lora.py:Adapted.forward")
+show("xtrain/tuning/lora.py:merged", start="change = ", stop="except")
 
 # %% [markdown]
 """

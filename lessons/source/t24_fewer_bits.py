@@ -130,7 +130,7 @@ weight, and `dy`, the gradient of its output. The picture puts their sizes above
 """
 
 # %%
-Linear, seen = ops.products.Linear, {}
+Linear, seen = ops.matmuls.Linear, {}
 
 
 def noting(op, dy, usual=Linear.backward):

@@ -12,7 +12,7 @@ import transformers
 
 from tests.data.conftest import json_lines, load
 from tests.data.test_foreign_tokenizers import make
-from tests.templates import HEADED, THINKING, folder_with, talk, write_talks
+from tests.support.templates import HEADED, THINKING, folder_with, talk, write_talks
 from xtrain import hub
 from xtrain.data import Tokenizer, chat_prompt, rendering
 from xtrain.data.chat import encode_conversation

@@ -10,9 +10,9 @@ import tracemalloc
 import pytest
 
 from tests.data.conftest import json_lines, load, prose, text_of
-from xtrain.backend.files import replace_atomically
 from xtrain.data import Tokenizer, corpus, read_text, streaming
 from xtrain.errors import XtrainError
+from xtrain.files import replace_atomically
 
 END = "<|endoftext|>"
 TEXT = "Un café,\nune crème.\n\nVoilà: 3 €\n" * 20

@@ -13,11 +13,11 @@ import pytest
 from tests.emulator import cublas
 from tests.emulator.ptx import Kernel
 from xtrain import backend, blas
-from xtrain.backend import choices, probe
-from xtrain.backend.cuda import driver, launcher, memory, products
+from xtrain.backend import choices, hardware
+from xtrain.backend.cuda import driver, launcher, matmuls, memory
 
 # The interpreter has no wgmma, which only compute capability 9.0 would use.
-CARD = probe.Card("Emulated card", (8, 0), (13, 0), 1)
+CARD = hardware.Card("Emulated card", (8, 0), (13, 0), 1)
 CAPACITY = 1 << 30
 parsed = functools.cache(Kernel)
 
@@ -148,12 +148,12 @@ def emulated_card():
         patch.setattr(memory, "pool", pool)
         patch.setattr(memory, "_staging", collections.defaultdict(collections.deque))
         patch.setattr(launcher, "_load", kernels)
-        patch.setattr(products, "_plans", {})
+        patch.setattr(matmuls, "_plans", {})
         patch.setattr(blas.MatmulPlan, "execute", queued(blas.MatmulPlan.execute))
         for name in ("gemm", "gemm_strided_batched", "gemm_grouped"):
             patch.setattr(blas, name, queued(getattr(blas, name)))
         for name in ("_one", "_arange"):
             patch.setattr(backend, name, functools.cache(getattr(backend, name).__wrapped__))
-        for module in (choices, probe):
+        for module in (choices, hardware):
             patch.setattr(module, "find_card", lambda: (CARD, ""))
         yield card

@@ -5,7 +5,7 @@ import pytest
 
 import xtrain
 from tests.fusion.programs import Program
-from tests.helpers import slow, switched
+from tests.support.helpers import slow, switched
 from xtrain.fusion import head
 
 

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import xtrain
-from tests.helpers import assert_close, switched
+from tests.support.helpers import assert_close, switched
 from xtrain import backend, bfloat16, float32, nn, no_grad, ops, optim, tensor
 from xtrain.backend import writes
 from xtrain.fusion import head

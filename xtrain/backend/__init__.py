@@ -13,7 +13,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 from xtrain.backend import writes
 from xtrain.backend.choices import choose
-from xtrain.backend.products import chosen_gemm
+from xtrain.backend.matmuls import chosen_gemm
 from xtrain.backend.settings import Settings, _package, current, primitives, use
 from xtrain.backend.types import Array, Destination, Shape, bfloat16, float16, float32, float64
 

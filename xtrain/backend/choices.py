@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
-from xtrain.backend.probe import cudnn_problem, find_card
+from xtrain.backend.hardware import cudnn_problem, find_card
 from xtrain.backend.settings import Settings
 from xtrain.config import ComputeConfig
 from xtrain.errors import XtrainError

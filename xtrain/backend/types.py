@@ -31,7 +31,6 @@ class Mask(NamedTuple):
     first_row: int  # the place of row 0 in the whole batch
     threshold: int  # an element is kept if its 32-bit hash is at least this
     scale: float
-    quadratic: int = 0xC2B2AE36  # the factor of the square in the hash; see `cpu/dropout.py`
 
 
 class CaptureError(XtrainError):

@@ -9,8 +9,8 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
-from xtrain.backend.files import cache_dir
 from xtrain.errors import XtrainError
+from xtrain.files import cache_dir
 
 PATIENCE = 2.0  # seconds of waiting for a lock before saying so
 

@@ -5,10 +5,10 @@ import importlib.metadata
 import platform
 
 from xtrain import __version__, backend
-from xtrain.backend import choices, probe
+from xtrain.backend import choices, hardware
 from xtrain.backend.cpu.measuring import usable_cores
-from xtrain.backend.files import cache_dir
 from xtrain.errors import XtrainError
+from xtrain.files import cache_dir
 
 PACKAGES = [
     "numpy",
@@ -75,7 +75,7 @@ def show() -> None:
     for name in PACKAGES:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             print(f"  {name} {importlib.metadata.version(name)}")
-    card, why_not = probe.find_card()
+    card, why_not = hardware.find_card()
     about = "GPU: {}, compute capability {}.{}, driver for CUDA {}.{}"
     problem = card and compile_problem(card.capability)
     if card:

@@ -11,7 +11,7 @@ from xtrain.fusion.gradients import place_for
 from xtrain.fusion.nodes import Lens
 from xtrain.fusion.pending import Node, Pending, waiting
 from xtrain.ops.attention_forms import FlashAttention
-from xtrain.ops.products import autocast, product_type
+from xtrain.ops.matmuls import autocast, product_type
 from xtrain.tensor import Tensor
 
 

@@ -15,7 +15,7 @@ from xtrain.fusion.chain import Chain, Link
 from xtrain.fusion.nodes import Lens
 from xtrain.fusion.pending import Node, value_of, waiting
 from xtrain.models.cache import FromTheStart, KVCache
-from xtrain.ops.products import product_type
+from xtrain.ops.matmuls import product_type
 from xtrain.tensor import Tensor
 
 # Each row of x reads all the weights again. Past these limits, cuBLAS gains more than a launch.

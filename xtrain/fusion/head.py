@@ -21,7 +21,7 @@ from xtrain.fusion.fp8_head import Fp8Head
 from xtrain.fusion.linear import is_plain_product
 from xtrain.fusion.nodes import Reshaped, Section
 from xtrain.fusion.pending import ready, value_of, waiting
-from xtrain.ops.products import as_rows
+from xtrain.ops.matmuls import as_rows
 from xtrain.tensor import Tensor
 
 MOST_LOGITS = 1 << 28  # at once. So many keep the products large enough to fill a card

@@ -11,14 +11,14 @@ from typing import Any
 
 import xtrain
 from xtrain import autograd, backend
-from xtrain.backend import products, writes
+from xtrain.backend import matmuls, writes
 from xtrain.backend.types import Array, int32
 from xtrain.fusion import rules
 from xtrain.fusion.gradients import so_far
 from xtrain.fusion.nodes import Product, Reshaped
 from xtrain.fusion.pending import Pending, value_of, waiting
 from xtrain.ops import fp8
-from xtrain.ops.products import Linear, as_rows, product_type
+from xtrain.ops.matmuls import Linear, as_rows, product_type
 from xtrain.tensor import Tensor
 
 # By (op, output): a gradient that a product wrote, and that nothing but the tape has seen.
@@ -119,7 +119,7 @@ class LinearThenGelu(AddingLinear):
 
     def forward(self, x: Array, weight: Array, bias: Array) -> Any:
         self.x, self.weight = as_rows(x), weight
-        before, after = products.matmul_gelu(self.x, weight.T, bias)
+        before, after = matmuls.matmul_gelu(self.x, weight.T, bias)
         return before.reshape(*x.shape[:-1], -1), after.reshape(*x.shape[:-1], -1)
 
     def backward(self, grad: Array, unused: None = None) -> Any:
@@ -136,5 +136,5 @@ class GeluThenLinear(Linear):
         return super().forward(after, weight, bias)
 
     def input_gradient(self, dy: Array) -> Array:
-        dx = products.matmul_gelu_backward(dy, self.weight, as_rows(self.before))
+        dx = matmuls.matmul_gelu_backward(dy, self.weight, as_rows(self.before))
         return dx.reshape(self.before.shape)

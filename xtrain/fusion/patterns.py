@@ -15,8 +15,8 @@ from xtrain.ops import (
     attention_variants,
     joins,
     loss,
+    matmuls,
     norm,
-    products,
     reductions,
 )
 from xtrain.ops import views as plain_views
@@ -52,7 +52,7 @@ PATTERNS: dict[Callable[..., Any], Callable[..., Any]] = {
     joins.cat: views.cat,
     # A linear layer takes the GELU before it, and the product before that, as cuBLASLt's epilogues.
     # One of a few rows, with no gradient, takes whatever formula comes before it.
-    products.linear: _first_of(decode.linear, linear.linear),
+    matmuls.linear: _first_of(decode.linear, linear.linear),
     # Attention takes its inputs where they lie, and writes their gradients where those belong.
     attend_by: attention.attend_by,
     # On the CPU a window or documents need no T x T bias either.

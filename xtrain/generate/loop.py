@@ -17,8 +17,9 @@ from xtrain.generate.drawing import NOT_FINITE, log_probabilities, pick_rows
 from xtrain.generate.kept import KeptCache, about, passes_trial
 from xtrain.generate.steps import Cached, uncached
 from xtrain.generate.text import Text
-from xtrain.models import Transformer, own
+from xtrain.models import Transformer
 from xtrain.models.mode import Evaluating
+from xtrain.user_model import own
 
 BATCH_SLOTS = 1 << 14  # of all the rows of a batch, unless its size is given
 WINDOW_SLOTS = 1 << 11  # of one pass with no cache, which makes logits for every slot

@@ -12,15 +12,15 @@ import numpy as np
 
 from xtrain import backend, nn
 from xtrain.autograd import no_grad
-from xtrain.backend.products import groups_on_device
+from xtrain.backend.matmuls import groups_on_device
 from xtrain.backend.settings import primitives
 from xtrain.backend.types import Array, Destination, float32, int32, round_up
 from xtrain.generate.ahead import Draws
-from xtrain.models import own
 from xtrain.models.cache import FromTheStart, KVCache
 from xtrain.models.experts import Experts
 from xtrain.models.mode import Evaluating
 from xtrain.tensor import Tensor, tensor
+from xtrain.user_model import own
 
 Texts = list[list[int]]
 PROMPT_PASSES = 32  # shapes whose graphs are kept

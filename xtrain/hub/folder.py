@@ -16,11 +16,11 @@ import safetensors.numpy
 from msgspec.structs import replace
 
 from xtrain.backend import cpu
-from xtrain.backend.files import replace_atomically
 from xtrain.config import ModelConfig
 from xtrain.data import Tokenizer
 from xtrain.data.chat import ends_of_turns
 from xtrain.errors import XtrainError
+from xtrain.files import replace_atomically
 from xtrain.hub.added_tokens import roles, with_added_tokens
 from xtrain.hub.fields import from_theirs, to_theirs
 from xtrain.hub.layout import HEAD, Weights, links, their_tensors

@@ -2,11 +2,11 @@
 
 from xtrain import nn
 from xtrain.config import ModelConfig
-from xtrain.models import own
 from xtrain.models.cache import KVCache
 from xtrain.models.gpt2 import GPT2
 from xtrain.models.llama import Llama
 from xtrain.models.transformer import Transformer
+from xtrain.user_model import own
 
 __all__ = ["GPT2", "KVCache", "Llama", "Transformer", "build_model"]
 FAMILIES = {"gpt2": GPT2, "llama": Llama}

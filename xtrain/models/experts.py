@@ -12,7 +12,7 @@ from xtrain import nn, ops
 from xtrain.config import ModelConfig
 from xtrain.models.padding import token_weights
 from xtrain.models.transformer import ACTIVATIONS, residual_std
-from xtrain.ops.products import Linear
+from xtrain.ops.matmuls import Linear
 from xtrain.tensor import Tensor
 
 

@@ -12,8 +12,8 @@ from xtrain import nn, ops
 from xtrain.config import ModelConfig
 from xtrain.errors import XtrainError
 from xtrain.models.cache import KVCache
-from xtrain.models.packing import packed
 from xtrain.tensor import Tensor, tensor
+from xtrain.user_model.packing import packed
 
 Angles = tuple[Tensor, Tensor] | None  # the cosines and sines of rotary positions
 Factory = Callable[[], nn.Module]

@@ -37,8 +37,8 @@ from xtrain.ops.grouped import grouped_linear
 from xtrain.ops.joins import cat
 from xtrain.ops.loss import cross_entropy
 from xtrain.ops.masks import masked_fill, tril, triu
+from xtrain.ops.matmuls import linear, matmul
 from xtrain.ops.norm import layer_norm, rms_norm
-from xtrain.ops.products import linear, matmul
 from xtrain.ops.reductions import amax, mean, sum
 from xtrain.ops.routing import combine, count_choices, dispatch, route
 from xtrain.ops.shapes import (

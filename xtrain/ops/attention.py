@@ -12,7 +12,7 @@ from xtrain.backend.types import Attending, Mask, accumulator
 from xtrain.ops import attention_forms as forms
 from xtrain.ops import attention_variants as variants
 from xtrain.ops.activations import drop, softmax
-from xtrain.ops.products import MatMul, autocast
+from xtrain.ops.matmuls import MatMul, autocast
 from xtrain.ops.randomness import next_mask
 from xtrain.tensor import Tensor
 

@@ -7,11 +7,11 @@ import numpy as np
 
 from xtrain import backend
 from xtrain.autograd import Op
-from xtrain.backend.products import flash_attention
+from xtrain.backend.matmuls import flash_attention
 from xtrain.backend.types import Array, Attending, Mask, Shape, accumulator
 from xtrain.ops.activations import drop, softmax
 from xtrain.ops.joins import cat
-from xtrain.ops.products import autocast
+from xtrain.ops.matmuls import autocast
 from xtrain.ops.views import split
 from xtrain.tensor import Tensor
 

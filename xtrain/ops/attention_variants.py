@@ -15,7 +15,7 @@ from xtrain.backend.choices import without_flash
 from xtrain.backend.types import Attending, Mask, Shape, accumulator, int32
 from xtrain.ops.arithmetic import where
 from xtrain.ops.attention_forms import hiding, unpack
-from xtrain.ops.products import product_type
+from xtrain.ops.matmuls import product_type
 from xtrain.tensor import Tensor
 
 

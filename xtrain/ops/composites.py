@@ -4,8 +4,8 @@ from xtrain.ops.activations import dropout, gelu
 from xtrain.ops.arithmetic import sigmoid
 from xtrain.ops.attention_forms import unpack
 from xtrain.ops.joins import cat
+from xtrain.ops.matmuls import linear
 from xtrain.ops.norm import _norm
-from xtrain.ops.products import linear
 from xtrain.ops.views import split
 from xtrain.tensor import Tensor
 

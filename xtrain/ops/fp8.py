@@ -7,7 +7,7 @@ from xtrain import autograd, backend
 from xtrain.backend import fp8
 from xtrain.backend.fp8 import E4M3, E5M2, Scaled
 from xtrain.backend.types import Array, Destination, Shape
-from xtrain.ops.products import as_rows
+from xtrain.ops.matmuls import as_rows
 from xtrain.tensor import Tensor
 
 # A row costs in * out multiplications, which get cheaper, and in + out roundings, which are new.

@@ -6,9 +6,9 @@ from typing import Any
 
 from xtrain import backend
 from xtrain.autograd import Op
-from xtrain.backend.products import groups_on_device, matmul_by_depth, matmul_by_rows, matmul_groups
+from xtrain.backend.matmuls import groups_on_device, matmul_by_depth, matmul_by_rows, matmul_groups
 from xtrain.backend.types import Array, int32
-from xtrain.ops.products import autocast
+from xtrain.ops.matmuls import autocast
 from xtrain.tensor import Tensor
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from xtrain.backend.types import float32, int32
-from xtrain.ops import activations, along, arithmetic, everyday, masks, products, shapes, views
+from xtrain.ops import activations, along, arithmetic, everyday, masks, matmuls, shapes, views
 from xtrain.tensor import Tensor
 
 
@@ -48,7 +48,7 @@ OPS = {
     arithmetic: "add divide exp log multiply relu sigmoid sqrt subtract tanh",
     everyday: "abs clamp cos log_softmax logsumexp maximum minimum rsqrt silu sin softplus var",
     masks: "masked_fill tril triu",
-    products: "matmul",
+    matmuls: "matmul",
     shapes: "chunk expand flatten squeeze unsqueeze",
     views: "split",
 }

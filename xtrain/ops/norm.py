@@ -3,7 +3,7 @@
 from xtrain.autograd import fusable
 from xtrain.backend.types import accumulator
 from xtrain.ops.arithmetic import sqrt
-from xtrain.ops.products import product_type
+from xtrain.ops.matmuls import product_type
 from xtrain.tensor import Tensor
 
 Vector = Tensor | None  # as long as a row, or left out

@@ -16,7 +16,6 @@ seeds = np.random.SeedSequence(0)
 class _Noise:
     key: Array = None
     first_sequence: int = 0
-    linear_hash: bool = False
     sites: int = 0  # dropouts so far
 
 
@@ -34,13 +33,13 @@ def dropout_key(seed: int, step: int) -> np.ndarray:
 
 
 @contextlib.contextmanager
-def dropout_noise(key: Array, first_sequence: int, linear_hash: bool = False) -> Iterator[None]:
+def dropout_noise(key: Array, first_sequence: int) -> Iterator[None]:
     """One forward pass, over the sequences of the whole batch from `first_sequence` on.
 
     `linear_hash` makes some columns' masks alike. It is for stored runs that were trained with it.
     """
     global _noise
-    before, _noise = _noise, _Noise(key, first_sequence, linear_hash)
+    before, _noise = _noise, _Noise(key, first_sequence)
     try:
         yield
     finally:
@@ -58,4 +57,4 @@ def next_mask(p: float, rows_per_sequence: int) -> Mask | None:
     _noise.sites += 1
     first_row = _noise.first_sequence * rows_per_sequence
     mask = Mask(key, _noise.sites, first_row, int(p * 2**32), 1 / (1 - p))
-    return mask._replace(quadratic=0) if _noise.linear_hash else mask
+    return mask

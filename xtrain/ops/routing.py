@@ -9,7 +9,7 @@ from xtrain import backend
 from xtrain.autograd import Op
 from xtrain.backend.types import Array, accumulator, int32
 from xtrain.ops.arithmetic import as_float
-from xtrain.ops.products import product_type
+from xtrain.ops.matmuls import product_type
 from xtrain.tensor import Tensor
 
 

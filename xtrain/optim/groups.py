@@ -9,9 +9,9 @@ from xtrain import backend
 from xtrain.backend.types import HALVES, Array
 from xtrain.config import ModelConfig, OptimConfig
 from xtrain.errors import XtrainError
-from xtrain.models import frozen, lora
 from xtrain.nn import Module
 from xtrain.optim.optimizer import Optimizer
+from xtrain.tuning import frozen, lora
 
 _GROUP = 'a list such as [{"params": "blocks.0.*", "lr": 1e-4, "weight_decay": 0}]'
 

@@ -9,8 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from xtrain import backend
-from xtrain.backend import parallel
+from xtrain import backend, parallel
 from xtrain.backend.types import Array, Destination, float32
 from xtrain.optim.optimizer import Optimizer
 from xtrain.tensor import Tensor

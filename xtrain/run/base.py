@@ -6,11 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from xtrain import nn
+from xtrain import checkpoint, nn
 from xtrain.errors import XtrainError
-from xtrain.models.frozen import Frozen
-from xtrain.run import checkpoint
 from xtrain.run.folder import BASE, BEST, LAST
+from xtrain.tuning.frozen import Frozen
 
 
 class Base:

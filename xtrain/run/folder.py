@@ -15,9 +15,9 @@ from typing import Any
 import filelock
 import msgspec
 
-from xtrain.backend.files import replace_atomically
 from xtrain.data.sources import inside
 from xtrain.errors import XtrainError
+from xtrain.files import replace_atomically
 
 CONFIG, METRICS, PLOT, BOARD = "config.toml", "metrics.jsonl", "loss.png", "tensorboard"
 LAST, BEST, BASE = "checkpoint.safetensors", "best.safetensors", "base.safetensors"

@@ -9,8 +9,8 @@ from xtrain import backend, ops
 from xtrain.backend.types import float32
 from xtrain.config import OptimConfig
 from xtrain.errors import XtrainError
-from xtrain.models import own
 from xtrain.tensor import Tensor
+from xtrain.user_model import own
 
 if TYPE_CHECKING:
     from xtrain.trainer import Trainer

@@ -7,8 +7,8 @@ import numpy as np
 
 from xtrain import backend, optim
 from xtrain.models.experts import Experts
-from xtrain.models.scoring import Score
 from xtrain.optim import divergence
+from xtrain.scoring import Score
 from xtrain.tensor import Tensor
 
 if TYPE_CHECKING:

@@ -13,17 +13,15 @@ from typing import Any
 import psutil
 from tqdm import tqdm
 
-from xtrain import backend
-from xtrain.backend import parallel
+from xtrain import backend, memory, parallel
 from xtrain.config import OptimConfig
 from xtrain.data import chat_prompt
 from xtrain.data.examples import Conversations
-from xtrain.diagnostics import memory
 from xtrain.generate import generate
-from xtrain.models import own
 from xtrain.run import folder, sequences
 from xtrain.run.run import Run
 from xtrain.trainer import Trainer
+from xtrain.user_model import own
 
 
 def say(text: str) -> None:

@@ -7,13 +7,13 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
+from xtrain.checkpoint import Checkpoint
 from xtrain.config import Config, apply_overrides, config_to_dict, load_config
 from xtrain.data.cache import digest
 from xtrain.data.sources import BUILTIN, find_files, is_url
 from xtrain.errors import XtrainError
-from xtrain.models import own
 from xtrain.run import folder
-from xtrain.run.checkpoint import Checkpoint
+from xtrain.user_model import own
 
 # What a checkpoint's tensors and tokenizer depend on. Every other key may change.
 FIXED = ("model.", "optim.name", "data.tokenizer", "data.vocab_size", "train.seed")

@@ -12,9 +12,7 @@ from typing import Any, get_args
 
 import msgspec
 
-from xtrain import backend
-from xtrain.backend import parallel
-from xtrain.backend.files import InUse
+from xtrain import backend, checkpoint, parallel
 from xtrain.config import (
     Config,
     RunConfig,
@@ -24,13 +22,14 @@ from xtrain.config import (
 )
 from xtrain.config.loading import PRESETS, changed_keys, parse_overrides, typed_keys
 from xtrain.errors import XtrainError
-from xtrain.models import own
-from xtrain.models.likeness import is_stock
-from xtrain.run import checkpoint, folder, permission, resume, unused
+from xtrain.files import InUse
+from xtrain.run import folder, resume, unused
 from xtrain.run.base import Base
 from xtrain.run.folder import BEST, CONFIG, LAST, LOCK, METRICS, ORIGIN, UNSAVED
 from xtrain.run.task import Task
 from xtrain.trainer import Trainer
+from xtrain.user_model import own, permission
+from xtrain.user_model.likeness import is_stock
 
 _NOTHING_TO_ADAPT = (
     "model.lora without model.init: unless the model loads weights of its own, the adapters train "
@@ -228,7 +227,6 @@ class Run(contextlib.ExitStack):
             why = f"{error}; {change}" if change else error
             raise XtrainError(f"cannot continue from {self.folder / LAST}: {why}") from None
         trainer.steps = self.saved_step = saved.step
-        trainer.dropout_hash = saved.dropout_hash
         self._began -= saved.seconds
         if trainer.corpus.fingerprint != saved.corpus:
             self.remarks.append("the corpus is not the one that this run has trained on so far")
@@ -297,7 +295,6 @@ class Run(contextlib.ExitStack):
                 custom_parts=self.custom_parts,
                 sources=own.sources_of(trainer.model),
                 stock=self._stock,
-                dropout_hash=trainer.dropout_hash,
                 loss_scale=trainer._loss_scale.saved() if trainer._loss_scale else None,
                 buffers=dict(trainer.model.named_buffers()),
             )

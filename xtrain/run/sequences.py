@@ -7,7 +7,7 @@ from xtrain.data import Corpus
 from xtrain.data.examples import Conversations, Examples
 from xtrain.data.packed import Packed, Whole, lengths
 from xtrain.errors import XtrainError
-from xtrain.models import packing
+from xtrain.user_model import packing
 
 if TYPE_CHECKING:
     from xtrain.trainer import Trainer

@@ -7,18 +7,20 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from xtrain import backend, nn, optim
-from xtrain.backend import Settings, parallel
-from xtrain.backend.products import groups_on_device
+from xtrain import backend, nn, optim, parallel
+from xtrain.backend import Settings
+from xtrain.backend.matmuls import groups_on_device
 from xtrain.backend.types import round_up
 from xtrain.config import Config, ModelConfig, config_to_dict
 from xtrain.data import Corpus, Tokenizer, prepare
 from xtrain.errors import XtrainError
-from xtrain.models import build_model, frozen, lora, own
+from xtrain.models import build_model
 from xtrain.ops import fp8
 from xtrain.optim.groups import freeze
 from xtrain.optim.loss_scale import LossScale
 from xtrain.pretrained import Pretrained, read_model
+from xtrain.tuning import frozen, lora
+from xtrain.user_model import own
 
 OPTIMIZERS = {"adamw": optim.AdamW, "muon": optim.Muon, "sgd": optim.SGD}
 

@@ -6,7 +6,7 @@ from xtrain import backend, tasks
 from xtrain.data.formats import Undecodable
 from xtrain.data.selection import select
 from xtrain.errors import XtrainError
-from xtrain.models.likelihood import TOKENS_AT_ONCE, Likelihood
+from xtrain.likelihood import TOKENS_AT_ONCE, Likelihood
 from xtrain.run import ranks
 from xtrain.trainer import Trainer
 

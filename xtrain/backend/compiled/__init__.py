@@ -12,7 +12,7 @@ from xtrain.backend.compiled.layers import (
     add_rows, attention, cross_entropy, dropout, reduce, softmax, softmax_backward,
 )  # fmt: skip
 from xtrain.backend.compiled.pool import empty
-from xtrain.backend.compiled.products import gemm, gemm_groups
+from xtrain.backend.compiled.matmuls import gemm, gemm_groups
 
 __all__ = [
     *cpu.__all__, "add_rows", "apply_formula", "attention", "cross_entropy", "dropout", "empty",

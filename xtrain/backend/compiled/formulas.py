@@ -53,7 +53,7 @@ def _ran(formula: Any, rows: Any, args: Sequence[Any], outs: Sequence[Array], su
     for x in args:
         if isinstance(x, tuple):
             masks.append((len(inputs), x[1]))
-            noise += x[0].threshold, x[0].quadratic, x[0].scale
+            noise += x[0].threshold, x[0].scale
             inputs.append(row_keys(x[0], range(math.prod(rows))).view(float32).reshape(*rows, 1))
         elif isinstance(x, np.ndarray):
             if x.dtype == float64:

@@ -8,7 +8,7 @@ from xtrain.backend.compiled import limits, twin
 from xtrain.backend.compiled.formulas import apply_formula, rowwise
 from xtrain.backend.compiled.native import LANES
 from xtrain.backend.compiled.pool import Kernel, empty
-from xtrain.backend.compiled.products import PACKED
+from xtrain.backend.compiled.matmuls import PACKED
 from xtrain.backend.cpu.dropout import row_keys
 from xtrain.backend.rows import row_sum
 from xtrain.backend.types import (
@@ -18,7 +18,7 @@ from xtrain.backend.types import (
 _SOFTMAX = Kernel("layers.softmax", 2, "fii")
 _CROSS_ENTROPY = Kernel("layers.cross_entropy", 4, "fii")
 _ADD_ROWS = Kernel("layers.add_rows", 3, "")
-_ATTENTION = Kernel("attention.attention", 10, "fiiiiif")
+_ATTENTION = Kernel("attention.attention", 10, "fiiiif")
 
 
 def _for_numpy(x: Array) -> bool:
@@ -116,7 +116,7 @@ def attention(
         bias = limits.rows(np.broadcast_to(bias, (*bias.shape[:-1], keys)))
         bias = np.broadcast_to(bias, (batch, heads, length, keys)).swapaxes(1, 2)
     seeds = mask and row_keys(mask, range(batch * heads * length))
-    noise = (mask.threshold, mask.quadratic, mask.scale) if mask else (0, 0, 1)
+    noise = (mask.threshold, mask.scale) if mask else (0, 1)
     block = LANES if length <= 256 else 96  # a short one skips more of what is hidden
     documents = None if options.documents is None else limits.rows(options.documents)
     behind = min(options.window or keys, keys)

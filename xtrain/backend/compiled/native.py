@@ -18,7 +18,7 @@ from typing import Any
 import llvmlite
 import llvmlite.binding as llvm
 
-from xtrain.backend.files import cache_dir, replace_atomically
+from xtrain.files import cache_dir, replace_atomically
 from xtrain.errors import XtrainError
 
 llvm.initialize_native_target()

@@ -35,7 +35,7 @@ class Source:
     """`widths` are those of the inputs and then the results, of which the last `sums` are summed.
 
     The kernel's arguments are the layout, those arrays, the constants, and for each input among
-    `masks` its threshold, quadratic and scale. Such an input holds dropout's key for each row.
+    `masks` its threshold and scale. Such an input holds dropout's key for each row.
     """
 
     def __init__(self, trace: Any, widths: list[int], masks: list[int], sums: int, piece: int):
@@ -70,8 +70,8 @@ class Source:
         names = [f"x{n}" for n in range(len(widths))] + [
             f"c{n}" for n in range(len(trace.constants))
         ]
-        names += [f"{what}{n}" for n in masks for what in ("threshold", "quadratic", "scale")]
-        self.numbers = "f" * len(trace.constants) + "iif" * len(masks)
+        names += [f"{what}{n}" for n in masks for what in ("threshold", "scale")]
+        self.numbers = "f" * len(trace.constants) + "if" * len(masks)
         places = [
             f"p{n} = data(x{n}) + "
             + (
@@ -99,7 +99,7 @@ class Source:
         return name
 
     def _input(self, n: int, width: int, mask: bool) -> Any:
-        noise = f"kept(p{n}[0], {{}}, 1, threshold{n}, quadratic{n}) * scale{n}"
+        noise = f"kept(p{n}[0], {{}}, 1, threshold{n}) * scale{n}"
         if width == 1:
             return self._define(noise.format(0) if mask else f"spread(p{n}[0])")
         form = noise if mask else f"load(p{n} + ({{}}), left)"

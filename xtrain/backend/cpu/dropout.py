@@ -23,7 +23,7 @@ def kept(mask: Mask, rows: range, width: int) -> np.ndarray:
     hashes = keys[:, None] ^ (np.arange(width, dtype=np.uint32) * np.uint32(0x9E3779B1))
     # Times a constant alone, two columns' hashes would differ by much the same in every row.
     # With an even factor for the square, no two values give the same hash.
-    hashes *= hashes * np.uint32(mask.quadratic) + np.uint32(0x85EBCA6B)
+    hashes *= hashes * np.uint32(0xC2B2AE36) + np.uint32(0x85EBCA6B)
     return hashes >= mask.threshold
 
 

@@ -12,7 +12,7 @@ from typing import Any
 
 import psutil
 
-from xtrain.backend import parallel
+from xtrain import parallel
 from xtrain.backend.cpu import memory
 
 _CGROUP = Path("/sys/fs/cgroup")

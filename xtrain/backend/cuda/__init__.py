@@ -11,8 +11,8 @@ from xtrain.backend.cuda.formulas import apply_formula
 from xtrain.backend.cuda.graph import replayable
 from xtrain.backend.cuda.launcher import launch, overlap
 from xtrain.backend.cuda.layers import cross_entropy, dropout, softmax, softmax_backward
+from xtrain.backend.cuda.matmuls import gemm, gemm_groups
 from xtrain.backend.cuda.memory import free_memory, measure_memory, trim
-from xtrain.backend.cuda.products import gemm, gemm_groups
 from xtrain.backend.cuda.routing import sorted_places, spread_rows, sum_rows, sum_rows_backward
 from xtrain.backend.cuda.rowwise import rowwise
 

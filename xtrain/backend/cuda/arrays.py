@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from xtrain.backend import probe
+from xtrain.backend import hardware
 from xtrain.backend.cuda import driver, memory
 from xtrain.backend.cuda.formulas import apply_formula
 from xtrain.backend.types import HALVES, Array, CaptureError, Shape, bfloat16, float32, int32
@@ -24,7 +24,7 @@ class DeviceArray(View):
     def __init__(
         self, block: memory.Block, ptr: int, shape: Shape, strides: Shape, dtype: Any
     ) -> None:
-        super().__init__(ptr, shape, strides, dtype, probe.ordinal, driver.stream())
+        super().__init__(ptr, shape, strides, dtype, hardware.ordinal, driver.stream())
         self.block, self.ndim, self.size = block, len(shape), math.prod(shape)
         self.nbytes = self.size * self.dtype.itemsize
 

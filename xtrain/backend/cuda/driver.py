@@ -13,7 +13,7 @@ from typing import Any
 from cuda.bindings import driver as cu
 from cuda.core import Device, Stream
 
-from xtrain.backend import probe
+from xtrain.backend import hardware
 from xtrain.backend.types import CaptureError
 from xtrain.errors import XtrainError
 
@@ -50,9 +50,9 @@ def _core(method: Callable[..., Any], *args: Any) -> Any:
 @functools.cache
 def _device() -> Device:
     """The card, with its primary context current, which all libraries share."""
-    device = _core(Device, probe.ordinal)
+    device = _core(Device, hardware.ordinal)
     # `set_current` alone may hide that the card is full, and lets go of the context at exit.
-    _call("cuDevicePrimaryCtxRetain", probe.ordinal)
+    _call("cuDevicePrimaryCtxRetain", hardware.ordinal)
     _core(device.set_current)
     return device
 

@@ -9,7 +9,7 @@ import contextlib
 import hashlib
 from pathlib import Path
 
-from xtrain.backend.files import cache_dir, replace_atomically
+from xtrain.files import cache_dir, replace_atomically
 
 
 def read(name: str) -> tuple[bytes, str] | None:

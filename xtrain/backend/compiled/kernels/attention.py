@@ -14,7 +14,7 @@ from xtrain.backend.compiled.kernels.vectors import (
     multiply_add, size, spread, store, stride, where,
 )  # fmt: skip
 from xtrain.backend.compiled.native import LANES
-from xtrain.backend.compiled.products import PACKED
+from xtrain.backend.compiled.matmuls import PACKED
 
 ZERO, ONE = float32(0), float32(1)
 
@@ -87,7 +87,7 @@ def softmax(p: Matrix, keys: int, bias: Pointer, biased: int, query: int) -> Non
 def attention(
     task: int, scratch: Pointer, q: Array, k: Array, v: Array, bias: Array, documents: Array,
     row_keys: Array, y: Array, dq: Array, dk: Array, dv: Array, scale: float, block: int,
-    behind: int, ahead: int, threshold: int, quadratic: int, keep_scale: float,
+    behind: int, ahead: int, threshold: int, keep_scale: float,
 ) -> None:  # fmt: skip
     """A task is one head of keys and values, with the queries that share it.
 
@@ -133,7 +133,7 @@ def attention(
                 for j in range(n if dq else 0):
                     slope = load(ds[0] + (j * block + i), m - i)
                     if row_keys:
-                        slope *= kept(seeds, start + j, 0, threshold, quadratic) * keep_scale
+                        slope *= kept(seeds, start + j, 0, threshold) * keep_scale
                     mean = multiply_add(slope, load(p[0] + (j * block + i), LANES), mean)
                     store(ds[0] + (j * block + i), slope, LANES)
                 for j in range(n if dq or row_keys else 0):
@@ -141,7 +141,7 @@ def attention(
                     if dq:
                         store(slopes, (load(slopes, LANES) - mean) * weights, LANES)
                     if row_keys:
-                        weights *= kept(seeds, start + j, 0, threshold, quadratic) * keep_scale
+                        weights *= kept(seeds, start + j, 0, threshold) * keep_scale
                         store(p[0] + (j * block + i), weights, LANES)
             if dq:
                 dqs, dks, dvs = head(dq, b, h, at), head(dk, b, kv, start), head(dv, b, kv, start)

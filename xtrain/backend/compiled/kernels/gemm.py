@@ -12,7 +12,7 @@ from xtrain.backend.compiled.kernels.vectors import (
     prefetch, rank, size, spread, store, stride, total, transpose_8x8,
 )  # fmt: skip
 from xtrain.backend.compiled.native import LANES
-from xtrain.backend.compiled.products import DEPTH, PANELS, ROWS, WIDTH
+from xtrain.backend.compiled.matmuls import DEPTH, PANELS, ROWS, WIDTH
 
 Matrix = Any
 STRIP = LANES // ROWS * ROWS  # rows of a transposed a that share a panel

@@ -186,14 +186,15 @@ def tanh(x: Vector) -> Vector:
     return where(s < 0.09, multiply_add(series * s, x, x), 1.0 - 2.0 / (exp(x + x) + 1.0))
 
 
-@instruction(vector, vector, integer, integer, integer, integer)
+@instruction(vector, vector, integer, integer, integer)
 def kept(b: Any, keys: Any, *numbers: Any) -> Any:
     """1 where dropout keeps an element. Lane i has a row's key, and the column `start + i * step`.
     `cpu/dropout.py` explains the hash."""
-    start, step, threshold, quadratic = (_spread(b, b.trunc(x, I32)) for x in numbers)
+    start, step, threshold = (_spread(b, b.trunc(x, I32)) for x in numbers)
     places = b.mul(b.add(start, b.mul(step, _LANE_NUMBERS)), _spread(b, I32(0x9E3779B1)))
     x = b.xor(b.bitcast(keys, INTS), places)
-    x = b.mul(x, b.add(b.mul(x, quadratic), _spread(b, I32(0x85EBCA6B))))
+    quadratic, linear = _spread(b, I32(0xC2B2AE36)), _spread(b, I32(0x85EBCA6B))
+    x = b.mul(x, b.add(b.mul(x, quadratic), linear))
     return b.select(b.icmp_unsigned(">=", x, threshold), _spread(b, F32(1)), FLOATS(None))
 
 

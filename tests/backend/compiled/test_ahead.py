@@ -1,0 +1,113 @@
+"""Kernels that are left in the queue change no bit.
+
+With one thread nothing runs until somebody waits, so a reader who forgot to would always show.
+"""
+
+import numpy as np
+import pytest
+
+import xtrain
+from tests.support.helpers import assert_same_bits, toy_config, toy_corpus
+from xtrain import Op, nn, ops
+from xtrain.backend import writes
+from xtrain.models import build_model
+from xtrain.trainer import Trainer
+
+pytest.importorskip("numba")
+from xtrain.backend.compiled import ahead, pool
+
+
+class InNumpy(Op):
+    def forward(self, x):
+        self.y = np.tanh(x)
+        return self.y
+
+    def backward(self, grad):
+        return grad * (1 - self.y**2)
+
+
+class Nosy(nn.Module):
+    """It reads numbers in every way that a model can, each time just after a product."""
+
+    def __init__(self, config):
+        self.table = nn.Embedding(config.vocab_size, 16, std=1.0)
+        self.layers = [nn.Linear(16, 16, bias=False, std=0.3) for _ in range(7)]
+        self.register_buffer("last", np.zeros((4, 8, 16)))
+
+    def forward(self, ids):
+        def queued(number, x):
+            y = self.layers[number](x)
+            assert y.edge  # which makes it run
+            return y
+
+        x = InNumpy.apply(queued(0, self.table(ids)))
+        x = queued(1, x)
+        x = x * float(np.abs(x.numpy()).max() ** -1)
+        self.last.assign((x := queued(2, x)).detach())
+        x = queued(3, x + self.last).transpose(0, 1).reshape(4, 8, 16)  # this reshape copies
+        x = queued(5, queued(4, x).transpose(0, 1)).transpose(0, 1)
+        with xtrain.use(device="cpu", cpu="numpy"):
+            x = ops.tanh(x)
+            assert x.edge
+        x = queued(6, x)
+        return ops.linear(x * float(x.data.std() ** -1), self.table.weight)
+
+
+CASES = {
+    "gpt2": (dict(bias=True, dropout=0.1), {}, build_model),
+    "nosy": ({}, {}, Nosy),
+    "llama": (dict(family="llama", kv_heads=1, window=3, qk_norm=True), {}, build_model),
+    "recomputed": (dict(bias=True, dropout=0.1), dict(recompute=True), build_model),
+    "bf16": (dict(bias=True), dict(precision="bf16"), build_model),
+    "experts": (dict(family="llama", experts=3), {}, build_model),
+    "unfused": (dict(bias=True), dict(fused=False), build_model),
+}
+QUICK = ["gpt2", "nosy", "recomputed"]
+
+
+@pytest.fixture(params=[1, 3])
+def threads(request, monkeypatch):
+    monkeypatch.setattr(pool, "usable_cores", lambda: request.param)
+    pool.pool.cache_clear()
+    yield
+    pool.pool.cache_clear()
+
+
+@pytest.mark.parametrize(
+    "name", [x if x in QUICK else pytest.param(x, marks=pytest.mark.slow) for x in CASES]
+)
+def test_running_ahead_changes_no_bit(device, threads, name, monkeypatch):
+    model, compute, build = CASES[name]
+    config = toy_config("cpu", model=model | dict(layers=2), compute=compute)
+    lengths, finish = [], pool.Pool.finish
+    monkeypatch.setattr(pool.Pool, "finish", lambda x: lengths.append(len(x.queue)) or finish(x))
+
+    def weights():
+        trainer = Trainer(config, corpus=toy_corpus(), model=build)
+        for _ in range(4):
+            trainer.step()
+        return trainer.model.state_dict()
+
+    monkeypatch.setattr(writes, "unguarded", type(writes.unguarded)())  # without other tests'
+    monkeypatch.setattr(writes, "gradients", type(writes.gradients)())
+    monkeypatch.setattr(writes.lend, "__defaults__", (writes.unguarded,))
+    queued = weights()
+    assert max(lengths) >= {"gpt2": 8, "bf16": 1}.get(name, 2)  # NumPy rounds each bf16 result
+    monkeypatch.setattr(ahead, "_is_patient", lambda *args: False)
+    lengths.clear()
+    assert_same_bits(queued, weights())
+    assert max(lengths) == 1
+
+
+def test_an_error_leaves_nothing_in_the_queue(device):
+    layer, x = nn.Linear(16, 16), xtrain.tensor(np.ones((8, 16)))
+    results = []
+
+    def step():
+        results.append(layer(x))
+        assert results[0].edge
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        xtrain.backend.replayable(step)()
+    np.testing.assert_allclose(results[0].array[0], layer.weight.numpy().sum(1), atol=1e-6)

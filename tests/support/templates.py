@@ -1,0 +1,76 @@
+"""Chat templates in the manner of published ones, and model folders that have them."""
+
+import json
+
+import tokenizers
+from tokenizers import AddedToken, processors
+
+from tests.hub.test_folders import our_run
+from xtrain import hub
+from xtrain.data import Tokenizer
+from xtrain.pretrained import read_model
+
+# As Qwen3's: a reply keeps its thought only if no question follows, and the last gets an empty one.
+THINKING = """
+{% set seen = namespace(question=-1) %}
+{% for m in messages %}
+    {% if m.role == "user" %}{% set seen.question = loop.index0 %}{% endif %}
+{% endfor %}
+{% for m in messages %}
+    {% set thought, said = m.reasoning_content or "", m.content %}
+    {% if m.role == "assistant" and "</think>" in said %}
+        {% set thought = said.split("</think>")[0].split("<think>")[-1].strip("\\n") %}
+        {% set said = said.split("</think>")[-1].lstrip("\\n") %}
+    {% endif %}
+    {{- "<|open|>" + m.role + "\\n" -}}
+    {% if m.role == "assistant" and loop.index0 > seen.question and (thought or loop.last) %}
+        {{- "<think>\\n" + thought + "\\n</think>\\n\\n" -}}
+    {% endif %}
+    {{- said -}}
+    {% for call in m.tool_calls or [] %}{{ "<call>" ~ call | tojson }}{% endfor %}
+    {{- "<|close|>\\n" -}}
+{% endfor %}
+{% if add_generation_prompt %}{{ "<|open|>assistant\\n" }}{% endif %}
+""".lstrip()
+
+# As Llama 3's: its own beginning-of-text token, a dated system turn, headers and trimmed contents.
+HEADED = """
+{% macro turn(role) %}{{ "<|open|>" + role + "<|body|>\\n\\n" }}{% endmacro %}
+{% set rules = messages[0].content if messages[0].role == "system" else "" %}
+{{- bos_token + turn("system") + "Year: " + strftime_now("%Y") + "\\n\\n" -}}
+{{- rules | trim + "<|close|>" -}}
+{% for m in messages %}
+    {% if loop.first and m.role == "system" %}{% continue %}{% endif %}
+    {{- turn(m.role) + m.content | trim + "<|close|>" -}}
+{% endfor %}
+{% if add_generation_prompt %}{{ turn("assistant") }}{% endif %}
+""".lstrip()
+
+
+def talk(*contents, system=None):
+    """The user and the assistant in turn."""
+    messages = [dict(role=("user", "assistant")[i % 2], content=x) for i, x in enumerate(contents)]
+    return [dict(role="system", content=system)] * (system is not None) + messages
+
+
+def write_talks(path, conversations):
+    path.write_text("".join(json.dumps({"messages": x}) + "\n" for x in conversations), "utf-8")
+    return path
+
+
+def folder_with(template, place, **files):
+    """Its config names <|endoftext|> alone as the end, and its tokenizer puts <|begin|> first."""
+    small = Tokenizer.train_bpe(["user assistant Hello there\n\n\nGood day, the cat"] * 9, 290)
+    backend = tokenizers.Tokenizer.from_str(small.to_json())
+    backend.add_special_tokens(["<|begin|>", "<|open|>", "<|body|>", "<|close|>"])
+    backend.add_tokens([AddedToken(x, normalized=False) for x in ("<think>", "</think>")])
+    begin = [("<|begin|>", backend.token_to_id("<|begin|>"))]
+    backend.post_processor = processors.TemplateProcessing("<|begin|> $A", special_tokens=begin)
+    place.mkdir(exist_ok=True)
+    found = read_model(our_run(place / "random", Tokenizer(backend), family="llama", context=128))
+    hub.write_folder(folder := place / "model", found.config, found.weights, found.tokenizer)
+    settings = folder / "tokenizer_config.json"
+    settings.write_text(json.dumps(json.loads(settings.read_text()) | {"chat_template": template}))
+    for name, content in files.items():
+        (folder / f"{name}.json").write_text(json.dumps(content))
+    return folder

@@ -1,0 +1,185 @@
+"""Data parallelism: every process holds the whole model, and learns from its share of each batch.
+
+Each divides its loss by the whole batch's count of targets, so the batch's gradient is the plain
+sum of theirs. After one all-reduce they all hold that sum, make the same update, and so stay equal.
+`mpiexec` or `srun` starts the processes, MPI introduces them, and NCCL carries sums between GPUs.
+"""
+
+import contextlib
+import functools
+import os
+import sys
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+from xtrain import backend
+from xtrain.backend import hardware
+from xtrain.backend.types import Array
+from xtrain.errors import XtrainError
+
+T = TypeVar("T")
+# How Open MPI, MPICH and srun say how many processes they started.
+_LAUNCHERS = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
+_GRACE = 2.0  # seconds that a failing rank waits to see whether the others fail too
+
+
+@functools.cache
+def world() -> "World":
+    """This process and those that were started with it. The first call joins them."""
+    names = [name for name in _LAUNCHERS if os.environ.get(name)]
+    names = [name for name in names if not (name.startswith("SLURM") and _in_sruns_shell())]
+    started = int(os.environ[names[0]]) if names else 1
+    if started == 1:
+        return World()
+    alone = f"To run one process alone, unset {' and '.join(names)}"
+    try:
+        from mpi4py import MPI
+    except (ImportError, RuntimeError) as error:  # the second, if it finds no MPI library
+        raise XtrainError(
+            f"{started} processes were started, but MPI does not load ({error}). "
+            f'In xtrain\'s folder, run: pip install ".[mpi]". {alone}'
+        ) from None
+    if MPI.COMM_WORLD.size != started:
+        raise XtrainError(
+            f"{started} processes were started, but MPI joined {MPI.COMM_WORLD.size}. Use the "
+            f"mpiexec of the MPI library that mpi4py loads, or give srun its --mpi option. {alone}"
+        )
+    return World(MPI)
+
+
+def _in_sruns_shell() -> bool:
+    """In `srun -n2 --pty bash` the task is the shell, and what is typed there runs once."""
+    is_the_task = os.environ.get("SLURM_TASK_PID") == str(os.getpid())
+    first = os.environ.get("SLURM_PROCID", "0") == "0"  # the others have no terminal
+    return "SLURM_PTY_PORT" in os.environ and first and not is_the_task
+
+
+def launcher(ranks: int) -> str:
+    """The start of a command that runs as these processes were run."""
+    by_mpiexec = {"OMPI_COMM_WORLD_SIZE", "MPI_LOCALNRANKS"} & os.environ.keys()
+    if by_mpiexec or "SLURM_STEP_NUM_TASKS" not in os.environ:
+        return f"mpiexec -n {ranks}"
+    kind = os.environ.get("SLURM_MPI_TYPE") or ("pmix" if "PMIX_RANK" in os.environ else "pmi2")
+    return f"srun --mpi={kind} --kill-on-bad-exit=1 -n {ranks}"
+
+
+class World:
+    """The processes of a run. Each is called a rank, and all must make the same calls in order."""
+
+    def __init__(self, mpi: Any = None) -> None:
+        self.mpi, self.rank, self.size, self.local_rank, self.local_size = mpi, 0, 1, 0, 1
+        if mpi:
+            self.comm, self._failures = mpi.COMM_WORLD.Dup(), mpi.COMM_WORLD.Dup()
+            machine = self.comm.Split_type(mpi.COMM_TYPE_SHARED)
+            self.rank, self.size = self.comm.rank, self.comm.size
+            self.local_rank, self.local_size = machine.rank, machine.size
+
+    def share(self, count: int) -> slice:
+        """This rank's part of `count` things. The parts differ by one at most."""
+        return slice(count * self.rank // self.size, count * (self.rank + 1) // self.size)
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value, in the order of the ranks."""
+        return self.comm.allgather(value) if self.mpi else [value]
+
+    def first(self, work: Callable[[], T]) -> T:
+        """Rank 0 does `work` while the others wait. All get its result, or its refusal."""
+        if not self.mpi:
+            return work()
+        result: Any = None
+        try:
+            result = work() if self.rank == 0 else None
+        except XtrainError as error:
+            result = error
+        _all_arrive(self.comm, patience=float("inf"))
+        if isinstance(result := self.comm.bcast(result), XtrainError):
+            raise result
+        return result
+
+    def in_turn(self, work: Callable[[], T]) -> T:
+        """Rank 0 does `work`, and then the others do, who find what it left in the cache."""
+        done: list[T] = []
+        self.first(lambda: done.append(work()))
+        return done[0] if done else work()
+
+    @contextlib.contextmanager
+    def failing_together(self) -> Iterator[None]:
+        """A rank that failed alone would leave the others waiting for it, so it ends them all."""
+        try:
+            yield
+        except BaseException as error:
+            if self.mpi and not _all_arrive(self._failures, _GRACE):
+                cause = str(error) if isinstance(error, XtrainError) else traceback.format_exc()
+                print(f"xtrain: rank {self.rank}: {cause}", file=sys.stderr, flush=True)
+                time.sleep(0.2)  # the launcher drops whatever it has not yet passed on
+                self.comm.Abort(1)
+            raise
+
+    # ---- Gradients ----
+
+    def choose_card(self) -> None:
+        """The ranks of a machine take its cards in turn. Call it before any card is used."""
+        if self.mpi and (card := hardware.ask_driver()[0]):
+            hardware.ordinal = self.local_rank % card.visible
+
+    def sharers(self) -> int:
+        """The most ranks that work in one memory: a machine's, or a card's."""
+        if not self.mpi or backend.current().device == "cpu":
+            return self.local_size
+        from cuda.core import Device
+
+        # Ordinals cannot tell: a launcher may show each rank another card as its card 0.
+        cards = self.gather(Device(hardware.ordinal).uuid)
+        return max(map(cards.count, cards))
+
+    def all_reduce(self, x: Array, by: str) -> None:
+        """Replace `x`, a flat float32 array, with its sum over the ranks."""
+        if by == "nccl":  # work on the engine's stream like any other, so a graph captures it
+            nccl, comm = self.nccl
+            float32, add = int(nccl.DataType.Float32), int(nccl.RedOp.Sum)
+            nccl.all_reduce(x.ptr, x.ptr, x.size, float32, add, comm, x.stream)
+        elif backend.current().device == "cpu":
+            self.comm.Allreduce(self.mpi.IN_PLACE, x)
+        else:
+            self.comm.Allreduce(self.mpi.IN_PLACE, on_host := backend.to_numpy(x))
+            backend.write(x, on_host)
+
+    @functools.cached_property
+    def nccl(self) -> tuple[Any, Any]:
+        """The library and a communicator. The ranks find each other by an id that MPI hands on."""
+        from xtrain.backend.cuda import driver
+
+        driver.stream()  # NCCL takes the card whose context is current
+        try:
+            from nccl.bindings import nccl  # nccl.core would import torch to look at each buffer
+
+            name = self.gather(bytes(nccl.get_unique_id()) if self.rank == 0 else b"")[0]
+            return nccl, nccl.comm_init_rank_scalable(self.size, self.rank, 1, bytearray(name), 0)
+        except Exception as error:  # a missing package, a missing library and NCCL's own all differ
+            raise XtrainError(
+                f"NCCL does not start ({str(error).strip()}). Install the extra nccl-cu12 or "
+                'nccl-cu13, find the cause with NCCL_DEBUG=WARN, or set compute.all_reduce = "mpi"'
+            ) from None
+
+
+def choose_all_reduce(asked: str, sharers: int) -> str:
+    """Settle `compute.all_reduce`: "nccl", "mpi", or "" where there is nothing to add."""
+    own_card = backend.current().device == "cuda" and sharers == 1
+    if asked == "nccl" and not own_card:
+        raise XtrainError('compute.all_reduce = "nccl" needs a GPU for each process')
+    if asked != "nccl" and world().size == 1:
+        return ""
+    if asked == "mpi" or not own_card:
+        return "mpi"
+    _ = world().nccl  # now, so that a refusal comes before step 1
+    return "nccl"
+
+
+def _all_arrive(comm: Any, patience: float) -> bool:
+    """A barrier that sleeps. MPI's own spins, and takes a core from the rank that is working."""
+    barrier, deadline = comm.Ibarrier(), time.monotonic() + patience
+    while not (arrived := barrier.Test()) and time.monotonic() < deadline:
+        time.sleep(0.002)
+    return arrived

@@ -1,0 +1,1 @@
+"""Fine-tuning a part of a model: frozen weights, and LoRA adapters."""
