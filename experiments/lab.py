@@ -195,9 +195,12 @@ def speed(model: Json, step_seconds: float) -> Json:
 
 
 def table(rows: list[Json], **columns: str) -> list[str]:
-    """Aligned lines. `columns` maps each key to its format."""
+    """Aligned lines. `columns` maps each key to its format. A missing value is left blank."""
     cells = [[key.replace("_per_", "/").replace("_", " ") for key in columns]]
-    cells += [[format(row[key], spec) for key, spec in columns.items()] for row in rows]
+    for row in rows:
+        cells.append(
+            [format(row[key], spec) if key in row else "" for key, spec in columns.items()]
+        )
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     sides = [">" if spec else "<" for spec in columns.values()]
     return ["  ".join(map("{:{}{}}".format, line, sides, widths)).rstrip() for line in cells]
