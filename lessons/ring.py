@@ -1,4 +1,4 @@
-"""A stand-in for one Hopper block in lesson 21: stages, a copy engine, and warps that take turns.
+"""A stand-in for one Hopper block in lesson 21: stages, TMA, and warps that take turns.
 
 Time goes in ticks. Only what a stage holds is followed, and not its numbers.
 """

@@ -1,4 +1,4 @@
-"""From a Python function and its argument types to machine code, for any card, without one."""
+"""From a Python function and its argument types to machine code, for any GPU, without one."""
 
 import contextvars
 import dataclasses
@@ -8,7 +8,7 @@ import re
 import types as python_types
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TypeAlias
 from unittest import mock
 
 import numba
@@ -31,16 +31,21 @@ class Kernel:
     function: Callable[..., None]
     threads: int
     shared_bytes: int = 0
-    resident: int = 1  # blocks that must fit on a multiprocessor at once; this caps the registers
+    resident: int = 1  # blocks that must fit on an SM at once; this caps the registers
     tensor_maps: int = 0  # how many it is given, in a first parameter that is added to its PTX
 
 
+Compilable: TypeAlias = Kernel | Callable[..., None]  # or a plain numba function
+# An argument's type: None, "int64", "*float32" (a pointer), "float32[2]" (a 2-D array), or a tuple.
+Kind: TypeAlias = "str | None | tuple[Kind, ...]"
+
+
 def kernel(*fields: int, **named: int) -> Callable[..., Kernel]:
+    """A decorator, which takes the fields of `Kernel` that follow its function."""
     return lambda function: Kernel(function, *fields, **named)
 
 
-def _numba_type(kind: Any) -> Any:
-    """Kinds: None, "int64", "*float32" (a pointer), "float32[2]" (a 2-D array), or a tuple."""
+def _numba_type(kind: Kind) -> types.Type:
     if kind is None:
         return types.none
     if isinstance(kind, tuple):
@@ -55,26 +60,32 @@ def _numba_type(kind: Any) -> Any:
     return types.uint16 if kind == "bfloat16" else getattr(types, kind)
 
 
-def _architecture(capability: Capability) -> tuple[Any, ...]:
+def _architecture(capability: Capability) -> tuple[int | str, ...]:
     return (9, 0, "a") if capability == (9, 0) else capability  # "a" admits Hopper's own wgmma
 
 
-def to_ptx(target: Any, kinds: tuple[Any, ...], capability: Capability) -> str:
+def _function_and_bounds(target: Compilable) -> tuple[Callable[..., None], tuple[int, int] | None]:
+    if isinstance(target, Kernel):
+        return target.function, (target.threads, target.resident)
+    return target, None
+
+
+def to_ptx(target: Compilable, kinds: tuple[Kind, ...], capability: Capability) -> str:
     """Compile a `Kernel`, or a plain numba function, to PTX."""
-    ours = isinstance(target, Kernel)
-    card = python_types.SimpleNamespace(compute_capability=capability)
+    function, launch_bounds = _function_and_bounds(target)
+    gpu = python_types.SimpleNamespace(compute_capability=capability)
     context = contextvars.copy_context()
     context.run(compiling_for.set, capability)
-    # A call to a device function asks for the current card, and there may be none.
-    with mock.patch.object(dispatcher, "get_current_device", lambda: card):
+    # A call to a device function asks for the current GPU, and there may be none.
+    with mock.patch.object(dispatcher, "get_current_device", lambda: gpu):
         code, _ = context.run(
             cuda.compile_ptx,
-            target.function if ours else target,
+            function,
             types.void(*map(_numba_type, kinds)),
             cc=_architecture(capability),
-            launch_bounds=(target.threads, target.resident) if ours else None,
+            launch_bounds=launch_bounds,
         )
-    if ours and target.tensor_maps:  # numba has no way to declare them
+    if isinstance(target, Kernel) and target.tensor_maps:  # numba has no way to declare them
         maps = f".param .align 64 .b8 tensor_maps[{128 * target.tensor_maps}],"
         return re.sub(r"\.entry \S+\(", rf"\g<0>\n\t{maps}", str(code))
     return str(code)
@@ -93,10 +104,11 @@ def to_cubin(ptx: str, capability: Capability) -> bytes:
         nvjitlink.get_linked_cubin(linker, cubin)
         return bytes(cubin)
     except nvjitlink.nvJitLinkError as error:
-        nvjitlink.get_error_log(linker, log := bytearray(nvjitlink.get_error_log_size(linker)))
-        said = " ".join(log.rstrip(b"\0").decode(errors="replace").split())
-        linker_is = "nvJitLink {}.{}".format(*nvjitlink.version())
-        raise LinkError(f"{linker_is} cannot assemble a kernel ({error}): {said}") from None
+        log = bytearray(nvjitlink.get_error_log_size(linker))
+        nvjitlink.get_error_log(linker, log)
+        reason = " ".join(log.rstrip(b"\0").decode(errors="replace").split())
+        linker_name = "nvJitLink {}.{}".format(*nvjitlink.version())
+        raise LinkError(f"{linker_name} cannot assemble a kernel ({error}): {reason}") from None
     finally:
         nvjitlink.destroy(linker)
 
@@ -109,7 +121,7 @@ def _source_digest() -> str:
 
 
 @functools.cache
-def _toolkit() -> tuple[Any, ...]:
+def _toolkit() -> tuple[object, ...]:
     """What compiles and assembles. NVVM calls every release 2.0, so its file's size stands in."""
     from cuda.bindings import nvjitlink
     from cuda.pathfinder import load_nvidia_dynamic_lib
@@ -119,7 +131,7 @@ def _toolkit() -> tuple[Any, ...]:
     return numba.__version__, numba_cuda.__version__, nvjitlink.version(), sizes
 
 
-def _constants(function: Any) -> list[Any]:
+def _constants(function: Callable[..., object]) -> list[object]:
     """What a kernel's factory fixed at compile time: the variables that the kernel closes over."""
     values = [cell.cell_contents for cell in function.__closure__ or ()]
     return [
@@ -127,13 +139,11 @@ def _constants(function: Any) -> list[Any]:
     ]
 
 
-def fingerprint(target: Any, kinds: tuple[Any, ...], capability: Capability) -> str | None:
+def fingerprint(target: Compilable, kinds: tuple[Kind, ...], capability: Capability) -> str | None:
     """A name that changes whenever the machine code would. None for functions that are not ours."""
-    ours = isinstance(target, Kernel)
-    function = target.function if ours else target
-    launch = (target.threads, target.resident) if ours else ()
+    function, launch_bounds = _function_and_bounds(target)
     if not function.__module__.startswith(f"{__package__}."):
         return None
     facts = _source_digest(), _toolkit(), function.__qualname__, _constants(function)
-    digest = hashlib.sha256(repr((facts, launch, kinds, capability)).encode()).hexdigest()
+    digest = hashlib.sha256(repr((facts, launch_bounds, kinds, capability)).encode()).hexdigest()
     return f"{function.__qualname__.partition('.')[0]}-{digest[:24]}"

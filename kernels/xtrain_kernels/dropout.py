@@ -1,7 +1,7 @@
 """Dropout without a stored mask: whether an element is kept is a hash, made again in backward.
 
 A `mask` argument is None, for no dropout, or (key, site, first_row, threshold, scale).
-`key` points to a word that the host changes every step, so a replayed graph draws new masks.
+`key` points to a word that the host changes every step, so a replayed graph makes new masks.
 """
 
 import functools

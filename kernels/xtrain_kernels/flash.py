@@ -9,23 +9,24 @@ atomics and the bits repeat. Which tiles a block visits is up to `visibility.py`
 `statistics` is (B, heads, tiles, 3, 64) float32. For each query it holds the base-2 log of its
 softmax's denominator, and in backward also sum(out * dout) and its dropout key.
 
-The card computes powers of 2, so the softmax uses `scale2`, which is `scale` times log2(e).
+The GPU computes powers of 2, so the softmax uses `scale2`, which is `scale` times log2(e).
 """
 
 import functools
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 from numba import cuda
 
 from xtrain_kernels import ptx, streams, tiles
 from xtrain_kernels.compiler import Kernel, kernel
-from xtrain_kernels.dropout import drop, row_keys, scale_of
+from xtrain_kernels.dropout import Mask, drop, row_keys, scale_of
 from xtrain_kernels.ptx import Half
 from xtrain_kernels.registers import Pointer, inline, join, when
 from xtrain_kernels.streams import PAGE, Stream
 from xtrain_kernels.tiles import (
     SIZE,
     THREADS,
+    Address,
     Head,
     Strided,
     Vector,
@@ -54,11 +55,10 @@ from xtrain_kernels.visibility import (
     span_of,
 )
 
-Mask: TypeAlias = Any  # as dropout.py describes it
-Page: TypeAlias = Any  # a tile's statistics: an address in shared memory, or a pointer
+Page: TypeAlias = Address | Pointer  # a tile's statistics, in shared or in global memory
 Sizes: TypeAlias = tuple[int, int, int, int]  # B, T, heads, kv_heads
 
-# Where a row's maximum starts. Its first tile may be all hidden, and -inf less -inf would be NaN.
+# Where a row's maximum starts. Its first tile may be all hidden, and -inf minus -inf would be NaN.
 LOWEST = -3e38
 
 # ---- Which block does what ----
@@ -157,8 +157,9 @@ def flash_forward(
     usual = Stream(size, hopper, groups, own_tiles=1, ahead=early, stages=early + groups)
     stream = Stream.on_turing(size, own_tiles=1) if turing else usual
     paired, ahead = groups > 1, stream.ahead
+    narrow_blocks = 5 if hopper else 4  # that fit on an SM, with heads of 64
 
-    @kernel(**stream.launch(resident=(5 if hopper else 4) if size == 64 else 2))
+    @kernel(**stream.launch(resident=narrow_blocks if size == 64 else 2))
     def run(
         q: Strided,
         k: Strided,
@@ -206,7 +207,7 @@ def flash_forward(
             top, total = new_top, total * shrink + own_share("sum", weights)
             # Dropout's scale comes last: rounded to 16 bits here, it would bias the whole row.
             weights = drop(weights, mask, dropout_keys, tiles.own_columns(j * SIZE), False)
-            result = tiles.add_product(result * by_row(shrink, size), weights, values, hopper, half)
+            result = tiles.add_matmul(result * by_row(shrink, size), weights, values, hopper, half)
             streams.end_turn(stream, turn)
 
         total = across_row("sum", total)
@@ -214,7 +215,7 @@ def flash_forward(
         log_total = where(total == 0.0, INFINITY, top + log(total) * LOG2_E)
         _save(statistics, head, tile, LOG_TOTAL, log_total)
         # An exact division calls a function, and in a kernel that makes a call, the assembler lets
-        # each of Hopper's products finish before the next starts.
+        # each of Hopper's matmuls finish before the next starts.
         factor = ptx.fast_divide(scale_of(mask), total)
         tiles.write(result * by_row(factor, size), queries, out, head, tile, half)
 
@@ -229,7 +230,7 @@ def flash_backward_queries(
     usual = Stream(size, hopper, groups, own_tiles=2, ahead=groups, stages=2 * groups)
     stream = Stream.on_turing(size, own_tiles=2) if turing else usual
     paired, ahead = groups > 1, stream.ahead
-    wait = not (hopper and size == 128)  # if not, arithmetic overlaps products, in more registers
+    wait = not (hopper and size == 128)  # if not, arithmetic overlaps matmuls, in more registers
 
     @kernel(**stream.launch(resident=4 if size == 64 else 2))
     def run(
@@ -268,8 +269,8 @@ def flash_backward_queries(
 
         # Softmax's backward needs sum(weights * dweights) over a whole row. It equals this.
         tiles.arrive(hopper)
-        products = tiles.read(outputs, size, half) * tiles.read(grads, size, half)
-        mean = across_row("sum", own_share("sum", products))
+        terms = tiles.read(outputs, size, half) * tiles.read(grads, size, half)
+        mean = across_row("sum", own_share("sum", terms))
         _save(statistics, head, tile, MEAN, mean)
         _save(statistics, head, tile, DROPOUT_KEY, dropout_keys)
 
@@ -292,7 +293,7 @@ def flash_backward_queries(
             dweights = tiles.done(dweights, 0, wait)
             dweights = drop(dweights, mask, by_row(dropout_keys, SIZE), tiles.own_columns(j * SIZE))
             dscores = weights * (dweights - by_row(mean, SIZE))
-            dqueries = tiles.add_product(dqueries, dscores, keys, hopper, half)
+            dqueries = tiles.add_matmul(dqueries, dscores, keys, hopper, half)
             streams.end_turn(stream, turn)
 
         tiles.write(dqueries * scale, queries, dq, head, tile, half)
@@ -335,10 +336,8 @@ def flash_backward_keys(
         keys, values = streams.own(stream, group, 0), streams.own(stream, group, 1)
         tiles.fetch(keys, k, kv_head, tile, size)
         tiles.fetch(values, v, kv_head, tile, size)
-        span, visits = (
-            span_of(rule, kv_head, tile, True),
-            _visits(stream, rule, kv_head, block, True),
-        )
+        span = span_of(rule, kv_head, tile, True)
+        visits = _visits(stream, rule, kv_head, block, True)
         begin, end = first_tile(visits), end_tile(visits)
 
         # Visit the same tiles of every head that shares these keys. Next to be fetched is `i`.
@@ -368,12 +367,12 @@ def flash_backward_keys(
                 scores = hide(scores, rule, kv_head, tile, current, True)
             weights = ptx.exp2(scores * scale2 - _by_query(page, LOG_TOTAL))
             kept = _kept(weights, mask, page, positions)
-            dvalues = tiles.add_product(dvalues, kept, grads, hopper, half, wait)
+            dvalues = tiles.add_matmul(dvalues, kept, grads, hopper, half, wait)
             if wait:
                 dweights = tiles.times_transposed(values, grads, size, hopper, half)
             dweights = tiles.done(dweights, 1, wait)
             dscores = _score_gradient(weights, kept, dweights, _by_query(page, MEAN), mask)
-            dkeys = tiles.add_product(dkeys, dscores, queries, hopper, half)
+            dkeys = tiles.add_matmul(dkeys, dscores, queries, hopper, half)
             dvalues = tiles.done(dvalues, 0, wait)
             streams.end_turn(stream, turn)
 

@@ -1,4 +1,4 @@
-"""The oracle: a matrix product simple enough to trust by reading it.
+"""The reference implementation: a matmul simple enough to trust by reading it.
 
 A block computes one TILE x TILE square of the result. Its threads carry a square of each operand
 into shared memory together, so every number fetched from global memory is used TILE times.

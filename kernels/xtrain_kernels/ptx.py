@@ -7,7 +7,7 @@ Compute capability 7.5, which is Turing, lacks a few of the instructions. There 
 stand for what it has instead.
 """
 
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 from llvmlite import ir
 
@@ -35,15 +35,15 @@ _TYPES = {"f": F32, "r": U32, "l": I64}
 _LETTERS = {kind: letter for letter, kind in _TYPES.items()}
 
 
-def _asm(
-    text: str, outputs: str, *inputs: Any, ordered: bool = False, tied: Vector = None
+def asm(
+    text: str, outputs: str, *inputs: Vector | Pointer, ordered: bool = False, tied: Vector = None
 ) -> Vector:
     """Emit PTX whose operands $0, $1, ... are the outputs and then the inputs.
 
     `ordered` pins it in place among memory accesses. `tied` gives the outputs' starting values.
     """
     b = builder()
-    values: list[Any] = []
+    values: list[ir.Value] = []
     for x in inputs:
         values += [b.ptrtoint(x.value, I64)] if isinstance(x, Pointer) else x.values
     constraints = [f"={letter}" for letter in outputs] + [_LETTERS[v.type] for v in values]
@@ -51,16 +51,27 @@ def _asm(
         values += tied.values
         constraints += map(str, range(len(outputs)))
     kinds = [_TYPES[letter] for letter in outputs]
-    result = ir.LiteralStructType(kinds) if len(kinds) > 1 else (kinds or [ir.VoidType()])[0]
-    signature = ir.FunctionType(result, [value.type for value in values])
-    code = ir.InlineAsm(signature, text, ",".join(constraints + ["~{memory}"] * ordered), ordered)
+    if ordered:
+        constraints.append("~{memory}")
+    signature = ir.FunctionType(_result_type(kinds), [value.type for value in values])
+    code = ir.InlineAsm(signature, text, ",".join(constraints), ordered)
     call = b.call(code, values, attrs=("convergent",) if ordered else ())
     if len(kinds) > 1:
         return Vec([b.extract_value(call, i) for i in range(len(kinds))])
     return Vec([call]) if kinds else None
 
 
-def _list(first: int, count: int) -> str:
+_asm = asm
+
+
+def _result_type(kinds: list[ir.Type]) -> ir.Type:
+    if len(kinds) > 1:
+        return ir.LiteralStructType(kinds)
+    return kinds[0] if kinds else ir.VoidType()
+
+
+def operand_list(first: int, count: int) -> str:
+    """A vector operand, such as {$4, $5, $6, $7}."""
     return "{" + ", ".join(f"${i}" for i in range(first, first + count)) + "}"
 
 
@@ -101,7 +112,7 @@ def pack(x: Vector, half: Half) -> Vector:
     if _is_turing():
         each = f"cvt.rn.{half}.f32 low, $1; cvt.rn.{half}.f32 high, $2;"
         text = f"{{ .reg .b16 low, high; {each} mov.b32 $0, {{low, high}}; }}"
-    return join(_asm(text, "r", x[i : i + 2]) for i in range(0, len(x), 2))
+    return join(asm(text, "r", x[i : i + 2]) for i in range(0, len(x), 2))
 
 
 @inline
@@ -110,7 +121,7 @@ def unpack(words: Vector, half: Half) -> Vector:
         return unpack_bf16(words)
     each = "cvt.f32.f16 $0, low; cvt.f32.f16 $1, high;"
     text = f"{{ .reg .b16 low, high; mov.b32 {{low, high}}, $2; {each} }}"
-    return join(_asm(text, "ff", word) for word in words)
+    return join(asm(text, "ff", word) for word in words)
 
 
 @inline
@@ -127,18 +138,18 @@ def unpack_bf16(words: Vector) -> Vector:
 @inline
 def exp2(x: Vector) -> Vector:
     """One instruction, good to two units in the last place."""
-    return join(_asm("ex2.approx.ftz.f32 $0, $1;", "f", value) for value in x)
+    return join(asm("ex2.approx.ftz.f32 $0, $1;", "f", value) for value in x)
 
 
 @inline
 def fast_tanh(x: Vector) -> Vector:
     """One instruction, good to 11 bits: no worse than rounding the result to either half."""
-    return join(_asm("tanh.approx.f32 $0, $1;", "f", value) for value in x)
+    return join(asm("tanh.approx.f32 $0, $1;", "f", value) for value in x)
 
 
 @inline
 def fast_divide(a: Vector, b: Vector) -> Vector:
-    return a * join(_asm("rcp.approx.ftz.f32 $0, $1;", "f", value) for value in convert(b, F32))
+    return a * join(asm("rcp.approx.ftz.f32 $0, $1;", "f", value) for value in convert(b, F32))
 
 
 # ---- Between the threads of a warp ----
@@ -148,20 +159,20 @@ def fast_divide(a: Vector, b: Vector) -> Vector:
 def shuffle_xor(x: Vector, distance: int) -> Vector:
     """Each lane receives the float32 values of lane `its own ^ distance`."""
     text = f"shfl.sync.bfly.b32 $0, $1, {distance}, 31, -1;"
-    return join(_asm(text, "f", value, ordered=True) for value in x)
+    return join(asm(text, "f", value, ordered=True) for value in x)
 
 
 @inline
 def ballot(condition: Condition) -> Index:
     """An integer whose bit i is lane i's condition."""
     text = "{ .reg .pred p; setp.ne.u32 p, $1, 0; vote.sync.ballot.b32 $0, p, -1; }"
-    return convert(_asm(text, "r", convert(condition, U32), ordered=True), I64)
+    return convert(asm(text, "r", convert(condition, U32), ordered=True), I64)
 
 
 @inline
 def lowest_bit(bits: Index) -> Index:
     text = "{ .reg .b32 t; brev.b32 t, $1; clz.b32 $0, t; }"
-    return convert(_asm(text, "r", convert(bits, U32)), I64)
+    return convert(asm(text, "r", convert(bits, U32)), I64)
 
 
 # ---- Global memory ----
@@ -171,9 +182,9 @@ def lowest_bit(bits: Index) -> Index:
 def load_or_zeros(pointer: Pointer, offset: Index, valid: Condition) -> Vector:
     """Four aligned float32, or zeros where not `valid`. The L2 cache fetches their whole line."""
     zeros = " ".join(f"mov.b32 ${i}, 0;" for i in range(4))
-    load = f"@p ld.global.L2::128B.v4.f32 {_list(0, 4)}, [$4];"
+    load = f"@p ld.global.L2::128B.v4.f32 {operand_list(0, 4)}, [$4];"
     text = f"{{ .reg .pred p; setp.ne.u32 p, $5, 0; {zeros} {load} }}"
-    return _asm(text, "ffff", pointer + offset, convert(valid, U32), ordered=True)
+    return asm(text, "ffff", pointer + offset, convert(valid, U32), ordered=True)
 
 
 # ---- Shared memory ----
@@ -192,19 +203,19 @@ def shared_base() -> SharedAddress:
 def load_shared(address: SharedAddress, letter: str, count: int) -> Vector:
     """`count` words, as float32 ("f") or uint32 ("r"), up to 16 aligned bytes at a time."""
     size = min(count, 4)
-    shape, targets = (f".v{size}", _list(0, size)) if size > 1 else ("", "$0")
+    shape, targets = (f".v{size}", operand_list(0, size)) if size > 1 else ("", "$0")
     text = f"ld.shared{shape}.b32 {targets}, [${size}];"
     steps = range(0, count, size)
-    return join(_asm(text, letter * size, address + WORD_BYTES * i, ordered=True) for i in steps)
+    return join(asm(text, letter * size, address + WORD_BYTES * i, ordered=True) for i in steps)
 
 
 @inline
 def store_shared(address: SharedAddress, x: Vector) -> None:
     size = min(len(x), 4)
-    shape, sources = (f".v{size}", _list(1, size)) if size > 1 else ("", "$1")
+    shape, sources = (f".v{size}", operand_list(1, size)) if size > 1 else ("", "$1")
     text = f"st.shared{shape}.b32 [$0], {sources};"
     for i in range(0, len(x), size):
-        _asm(text, "", address + WORD_BYTES * i, x[i : i + size], ordered=True)
+        asm(text, "", address + WORD_BYTES * i, x[i : i + size], ordered=True)
 
 
 @inline
@@ -217,20 +228,20 @@ def copy_async(address: SharedAddress, pointer: Pointer, offset: Index, valid: C
         store_shared(address, load_or_zeros(pointer, offset, valid))
         return
     text = "cp.async.cg.shared.global [$0], [$1], 16, $2;"
-    _asm(text, "", address, pointer + offset, convert(valid, U32) * 16, ordered=True)
+    asm(text, "", address, pointer + offset, convert(valid, U32) * 16, ordered=True)
 
 
 @inline
 def commit_copies() -> None:
     if not _is_turing():
-        _asm("cp.async.commit_group;", "", ordered=True)
+        asm("cp.async.commit_group;", "", ordered=True)
 
 
 @inline
 def await_copies(pending: int) -> None:
     """Wait until at most `pending` of this thread's committed groups are still under way."""
     if not _is_turing():
-        _asm(f"cp.async.wait_group {pending};", "", ordered=True)
+        asm(f"cp.async.wait_group {pending};", "", ordered=True)
 
 
 # ---- Tensor cores, one warp at a time ----
@@ -239,8 +250,9 @@ def await_copies(pending: int) -> None:
 @inline
 def load_matrices(address: SharedAddress, transpose: bool) -> Vector:
     """Four 8 x 8 16-bit matrices, laid out for `mma`. Lane i gives the address of row i of 32."""
-    text = f"ldmatrix.sync.aligned.m8n8.x4{'.trans' * transpose}.shared.b16 {_list(0, 4)}, [$4];"
-    return _asm(text, "rrrr", address, ordered=True)
+    suffix = ".trans" if transpose else ""
+    text = f"ldmatrix.sync.aligned.m8n8.x4{suffix}.shared.b16 {operand_list(0, 4)}, [$4];"
+    return asm(text, "rrrr", address, ordered=True)
 
 
 @inline
@@ -248,15 +260,15 @@ def mma(c: Vector, a: Vector, b: Vector, half: Half = "bf16") -> Vector:
     """c (16 x 8, float32) + a (16 x 16) @ b (16 x 8), each spread over the warp's registers."""
     if _is_turing() and len(b) == 2:  # it takes 8 of the depth at a time
         return mma(mma(c, a[:2], b[0], half), a[2:], b[1], half)
-    left, right = _list(4, len(a)), _list(4 + len(a), len(b))
-    operands = f"{_list(0, 4)}, {left}, {right}, {_list(4 + len(a) + len(b), 4)}"
+    left, right = operand_list(4, len(a)), operand_list(4 + len(a), len(b))
+    operands = f"{operand_list(0, 4)}, {left}, {right}, {operand_list(4 + len(a) + len(b), 4)}"
     text = f"mma.sync.aligned.m16n8k{8 * len(b)}.row.col.f32.{half}.{half}.f32 {operands};"
-    return _asm(text, "ffff", a, b, c, ordered=True)
+    return asm(text, "ffff", a, b, c, ordered=True)
 
 
 # ---- Hopper. `ptx_hopper.py` has the rest ----
 
 
 def publish_to_tensor_cores() -> None:
-    """They, and the copy engine, read shared memory by a path that no barrier orders."""
-    _asm("fence.proxy.async.shared::cta;", "", ordered=True)
+    """They and TMA read shared memory by a path that no barrier orders."""
+    asm("fence.proxy.async.shared::cta;", "", ordered=True)

@@ -1,9 +1,9 @@
-"""The inline PTX that only Hopper has: barriers in memory, the copy engine and `wgmma`.
+"""The inline PTX that only Hopper has: barriers in memory, TMA and `wgmma`.
 
 A copy is asynchronous: one thread starts it, and goes on until it chooses to wait.
 """
 
-from xtrain_kernels.ptx import Half, _asm, _list, thread
+from xtrain_kernels.ptx import Half, asm, operand_list, thread
 from xtrain_kernels.registers import (
     I64,
     U32,
@@ -22,7 +22,7 @@ PANEL_BYTES = 64 * 128  # 64 rows of 64 halves, swizzled as tiles.py describes
 
 
 def _do(text: str, *operands: Vector) -> None:
-    _asm(text, "", *operands, ordered=True)
+    asm(text, "", *operands, ordered=True)
 
 
 def _words(*numbers: Index) -> Vector:
@@ -33,7 +33,7 @@ def _words(*numbers: Index) -> Vector:
 
 
 def from_lane(word: Vector, lane: Index) -> Vector:
-    return _asm("shfl.sync.idx.b32 $0, $1, $2, 31, -1;", "r", _words(word, lane), ordered=True)
+    return asm("shfl.sync.idx.b32 $0, $1, $2, 31, -1;", "r", _words(word, lane), ordered=True)
 
 
 @inline
@@ -58,7 +58,7 @@ def make_barrier(barrier: SharedAddress, arrivals: int) -> None:
 
 @inline
 def publish_barriers() -> None:
-    """Every thread of the block, and the copy engine, waits until they have been made."""
+    """Every thread of the block, and TMA, waits until they have been made."""
     _do("fence.mbarrier_init.release.cluster; fence.proxy.async.shared::cta; barrier.sync 0;")
 
 
@@ -69,7 +69,7 @@ def arrive(barrier: SharedAddress) -> None:
 
 @inline
 def arrive_and_expect(barrier: SharedAddress, count: int) -> None:
-    """The phase will also wait for so many bytes from the copy engine."""
+    """The phase will also wait for so many bytes from TMA."""
     _do("mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], $1;", _words(barrier, count))
 
 
@@ -80,15 +80,15 @@ def await_phase(barrier: SharedAddress, phase: Index) -> None:
     _do(f"{{ .reg .pred done; AGAIN: {attempt} @!done bra AGAIN; }}", _words(barrier, phase & 1))
 
 
-# ---- The copy engine, or tensor memory accelerator. A tensor map describes a stack of matrices and
-# the size of a box. The engine moves the box at (column, row, ...), and swizzles it on the way.
+# ---- TMA, the Tensor Memory Accelerator. A tensor map describes a stack of matrices and the
+# size of a box. TMA moves the box at (column, row, ...), and swizzles it on the way.
 # What lies outside a matrix is read as zeros, and is not written. ----
 
 
 def _map(number: int) -> Vector:
     """The kernel's maps are a parameter that numba does not know of: see `compiler.Kernel`."""
     text = "{ .reg .b64 at; mov.u64 at, tensor_maps; cvta.param.u64 $0, at; }"
-    return _asm(text, "l") + number * MAP_BYTES
+    return asm(text, "l") + number * MAP_BYTES
 
 
 @inline
@@ -98,7 +98,7 @@ def fetch_box(
     copy = (
         f"cp.async.bulk.tensor.{len(corner)}d.shared::cluster.global.mbarrier::complete_tx::bytes"
     )
-    text = f"{copy} [$1], [$0, {_list(3, len(corner))}], [$2];"
+    text = f"{copy} [$1], [$0, {operand_list(3, len(corner))}], [$2];"
     _do(text, _map(tensor_map), target, barrier, corner)
 
 
@@ -109,25 +109,28 @@ def fetch_bytes(target: SharedAddress, barrier: SharedAddress, source: Pointer, 
 
 @inline
 def send_box(source: SharedAddress, tensor_map: int, corner: Vector, add: bool) -> None:
-    copy = "cp.reduce.async.bulk" if add else "cp.async.bulk"
-    copy += f".tensor.{len(corner)}d.global.shared::cta{'.add' * add}.bulk_group"
-    text = f"{copy} [$0, {_list(2, len(corner))}], [$1]; cp.async.bulk.commit_group;"
+    route = f"tensor.{len(corner)}d.global.shared::cta"
+    if add:
+        copy = f"cp.reduce.async.bulk.{route}.add.bulk_group"
+    else:
+        copy = f"cp.async.bulk.{route}.bulk_group"
+    text = f"{copy} [$0, {operand_list(2, len(corner))}], [$1]; cp.async.bulk.commit_group;"
     _do(text, _map(tensor_map), source, corner)
 
 
 @inline
 def await_sent(pending: int) -> None:
-    """Wait until the engine has read all but the last `pending` boxes that this thread sent."""
+    """Wait until TMA has read all but the last `pending` boxes that this thread sent."""
     _do(f"cp.async.bulk.wait_group.read {pending};")
 
 
 @inline
 def store_matrices(address: SharedAddress, words: Vector) -> None:
     """The reverse of `ptx.load_matrices`."""
-    _do(f"stmatrix.sync.aligned.m8n8.x4.shared.b16 [$0], {_list(1, 4)};", address, words)
+    _do(f"stmatrix.sync.aligned.m8n8.x4.shared.b16 [$0], {operand_list(1, 4)};", address, words)
 
 
-# ---- Products by a group of four warps, which read their operands in shared memory ----
+# ---- Matmuls by a group of four warps, which read their operands in shared memory ----
 
 
 def _descriptors(tile: SharedAddress, transposed: bool, depth: int) -> Vector:
@@ -135,14 +138,14 @@ def _descriptors(tile: SharedAddress, transposed: bool, depth: int) -> Vector:
 
     It holds the address, the distance between panels, that between 8 rows, and the swizzle.
     """
-    low = _asm(f"or.b32 $0, $1, {PANEL_BYTES >> 4 << 16};", "r", tile >> 4)
+    low = asm(f"or.b32 $0, $1, {PANEL_BYTES >> 4 << 16};", "r", tile >> 4)
     text, steps = f"mov.b64 $0, {{$1, {1 << 30 | 1024 >> 4}}};", range(0, depth, 16)
     offsets = [k * 128 if transposed else k // 64 * PANEL_BYTES + k % 64 * 2 for k in steps]
-    return join(_asm(text, "l", low + (offset >> 4)) for offset in offsets)
+    return join(asm(text, "l", low + (offset >> 4)) for offset in offsets)
 
 
 @inline
-def product(
+def matmul(
     total: Vector,
     a: Vector,
     b: SharedAddress,
@@ -156,24 +159,31 @@ def product(
     """a @ b.T, plus `total` if `add`. `a` has 64 rows, in shared memory or packed in registers.
 
     `b` has twice as many as a thread has results. With no `total`, that is 64. Without `wait`, the
-    result may be used only by way of `await_product`.
+    result may be used only by way of `await_matmul`.
     """
-    n, steps, held = 32 if total is None else len(total), depth // 16, len(a) > 1
-    left = a if held else _descriptors(a, a_transposed, depth)
-    mma = f"wgmma.mma_async.sync.aligned.m64n{2 * n}k16.f32.{half}.{half} {_list(0, n)}"
-    layouts = f"1, 1, {'' if held else f'{a_transposed:d}, '}{b_transposed:d}"
+    n = 32 if total is None else len(total)
+    steps = depth // 16
+    in_registers = len(a) > 1
+    left = a if in_registers else _descriptors(a, a_transposed, depth)
+    mma = f"wgmma.mma_async.sync.aligned.m64n{2 * n}k16.f32.{half}.{half} {operand_list(0, n)}"
+    layouts = f"{b_transposed:d}" if in_registers else f"{a_transposed:d}, {b_transposed:d}"
     text = ["{ .reg .pred yes, add; setp.eq.u32 yes, 0, 0;"]
     text += [f"setp.ne.u32 add, ${n + len(left) + steps}, 0; wgmma.fence.sync.aligned;"]
     for i in range(steps):
-        operands = f"{_list(n + 4 * i, 4) if held else f'${n + i}'}, ${n + len(left) + i}"
-        text += [f"{mma}, {operands}, {'yes' if i else 'add'}, {layouts};"]
-    text += ["wgmma.commit_group.sync.aligned;", "wgmma.wait_group.sync.aligned 0;" * wait, "}"]
+        a_operand = operand_list(n + 4 * i, 4) if in_registers else f"${n + i}"
+        b_operand = f"${n + len(left) + i}"
+        accumulate = "add" if i == 0 else "yes"
+        text += [f"{mma}, {a_operand}, {b_operand}, {accumulate}, 1, 1, {layouts};"]
+    text += ["wgmma.commit_group.sync.aligned;"]
+    if wait:
+        text += ["wgmma.wait_group.sync.aligned 0;"]
+    text += ["}"]
     right = _descriptors(b, b_transposed, depth)
-    return _asm(" ".join(text), "f" * n, left, right, _words(add), ordered=True, tied=total)
+    return asm(" ".join(text), "f" * n, left, right, _words(add), ordered=True, tied=total)
 
 
 @inline
-def await_product(result: Vector, later: int) -> Vector:
-    """Products end in order. So many `later` ones may still be running."""
+def await_matmul(result: Vector, later: int) -> Vector:
+    """Matmuls end in order. So many `later` ones may still be running."""
     text = f"wgmma.wait_group.sync.aligned {later};"
-    return _asm(text, "f" * len(result), ordered=True, tied=result)
+    return asm(text, "f" * len(result), ordered=True, tied=result)

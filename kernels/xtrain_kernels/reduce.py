@@ -5,12 +5,11 @@ partial result; where there are several, a second launch reduces those.
 """
 
 import functools
-from typing import Any
 
 from numba import cuda
 
 from xtrain_kernels.compiler import Kernel, kernel
-from xtrain_kernels.registers import inline
+from xtrain_kernels.registers import Index, Pointer, Vector, inline
 from xtrain_kernels.vectors import (
     INFINITY,
     across_block,
@@ -31,12 +30,12 @@ def reduce_columns(kind: str, squares: bool, vector: int, lanes: int) -> Kernel:
     neutral = 0.0 if kind == "sum" else -INFINITY
 
     @inline
-    def term(x: Any, at: Any) -> Any:
+    def term(x: Pointer, at: Index) -> Vector:
         value = load(x, at, vector)
         return value * value if squares else value
 
     @kernel(THREADS, block_reduction_bytes(THREADS, vector, lanes), resident=4)
-    def run(x: Any, out: Any, rows: int, columns: int, groups: int, add: bool) -> None:
+    def run(x: Pointer, out: Pointer, rows: int, columns: int, groups: int, add: bool) -> None:
         outer, share, shares = quotient(cuda.blockIdx.x, groups), cuda.blockIdx.y, cuda.gridDim.y
         column = ((cuda.blockIdx.x - outer * groups) * lanes + cuda.threadIdx.x % lanes) * vector
         depth = THREADS // lanes  # rows that the block reads at once

@@ -14,7 +14,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from llvmlite import ir
@@ -23,7 +23,8 @@ from numba.cuda.core.imputils import lower_constant
 from numba.cuda.datamodel.models import OpaqueModel
 from numba.cuda.descriptor import cuda_target
 from numba.cuda.extending import lower_builtin, models, register_model, typeof_impl
-from numba.cuda.typing.templates import AbstractTemplate, infer_global
+from numba.cuda.target import CUDATargetContext
+from numba.cuda.typing.templates import AbstractTemplate, Signature, infer_global
 
 BOOL, U32, I64, F32 = ir.IntType(1), ir.IntType(32), ir.IntType(64), ir.FloatType()
 _RANK = [BOOL, I64, U32, F32]  # mixed operands take the later type
@@ -55,7 +56,7 @@ class Vec:
 class Pointer:
     """An address in global memory. Adding to it moves by elements, as in C."""
 
-    def __init__(self, value: ir.Value, dtype: Any = None) -> None:
+    def __init__(self, value: ir.Value, dtype: types.Type = None) -> None:
         self.value, self.dtype = value, dtype  # numba's, since to LLVM all 16 bits are alike
 
     def __add__(self, offset: Index) -> Pointer:
@@ -74,11 +75,11 @@ Condition: TypeAlias = Any  # a bool, or a Vec of them
 SharedAddress: TypeAlias = Any  # a place in shared memory, in bytes: a Vec of one uint32
 
 
-def join(pieces: Any) -> Any:
-    return Vec([value for piece in pieces for value in piece.values])
+def join(parts: Iterable[Vector]) -> Vector:
+    return Vec([value for part in parts for value in part.values])
 
 
-def convert(x: Any, kind: ir.Type) -> Any:
+def convert(x: Vector, kind: ir.Type) -> Vector:
     """A Vec or a Python number, as a Vec of the given type."""
     if not isinstance(x, Vec):
         return Vec([ir.Constant(kind, float(x) if kind == F32 else int(x))])
@@ -94,20 +95,27 @@ def convert(x: Any, kind: ir.Type) -> Any:
     return Vec([change(value, kind) for value in x.values])
 
 
-def each(emit: Callable[..., ir.Value], *operands: Vec) -> Any:
+def each(emit: Callable[..., ir.Value], *operands: Vec) -> Vector:
     """Emit one instruction per element. A Vec of one stands for every element."""
     count = max(map(len, operands))
     columns = [x.values * count if len(x) == 1 else x.values for x in operands]
     return Vec([emit(*row) for row in zip(*columns, strict=True)])
 
 
-def unify(*operands: Any) -> list[Vec]:
-    kinds = [x.kind if isinstance(x, Vec) else F32 if type(x) is float else I64 for x in operands]
-    return [convert(x, max(kinds, key=_RANK.index)) for x in operands]
+def _kind_of(x: Vector) -> ir.Type:
+    if isinstance(x, Vec):
+        return x.kind
+    return F32 if type(x) is float else I64
+
+
+def unify(*operands: Vector) -> list[Vec]:
+    """The operands, all converted to the type that ranks highest among them."""
+    kind = max(map(_kind_of, operands), key=_RANK.index)
+    return [convert(x, kind) for x in operands]
 
 
 @contextlib.contextmanager
-def when(condition: Any) -> Iterator[None]:
+def when(condition: Condition) -> Iterator[None]:
     """Inside `@inline`, a branch taken at run time. Vecs made in it do not outlive it."""
     with contextlib.nullcontext() if condition is True else builder().if_then(condition.values[0]):
         yield
@@ -143,7 +151,7 @@ typeof_impl.register(Fixed)(lambda value, context: _FixedType(value))
 lower_constant(_FixedType)(lambda context, *_: context.get_dummy_value())
 
 
-def _wrap(context: Any, numba_type: Any, value: ir.Value) -> Any:
+def _wrap(context: CUDATargetContext, numba_type: types.Type, value: ir.Value) -> Any:
     b = builder()
     if isinstance(numba_type, _FixedType):
         return numba_type.value
@@ -164,7 +172,7 @@ def _wrap(context: Any, numba_type: Any, value: ir.Value) -> Any:
     return Vec([context.cast(b, value, numba_type, wanted)])
 
 
-def _type_of(result: Any) -> Any:
+def _type_of(result: Vec | Pointer | None) -> types.Type:
     if result is None:
         return types.none
     if isinstance(result, Pointer):
@@ -174,7 +182,13 @@ def _type_of(result: Any) -> Any:
     return _VecType(result.kind, len(result))
 
 
-def _emit(function: Any, context: Any, into: ir.IRBuilder, arg_types: Any, args: Any) -> Any:
+def _emit(
+    function: Callable[..., Any],
+    context: CUDATargetContext,
+    into: ir.IRBuilder,
+    arg_types: Sequence[types.Type],
+    args: Sequence[ir.Value],
+) -> Any:
     _builders.append(into)
     try:
         return function(*[_wrap(context, *pair) for pair in zip(arg_types, args, strict=True)])
@@ -182,11 +196,16 @@ def _emit(function: Any, context: Any, into: ir.IRBuilder, arg_types: Any, args:
         _builders.pop()
 
 
-def _teach_numba(name: Any, function: Any, accepts: Callable[..., bool], *patterns: Any) -> None:
+def _teach_numba(
+    name: Callable[..., Any],
+    function: Callable[..., Any],
+    accepts: Callable[..., bool],
+    *patterns: Sequence[object],
+) -> None:
     """Make calls of `name` in a kernel emit `function`."""
 
     @functools.cache
-    def result_type(arg_types: tuple[Any, ...]) -> Any:
+    def result_type(arg_types: tuple[types.Type, ...]) -> types.Type:
         # numba wants the type before the code, so emit once into a function that is thrown away.
         context = cuda_target.target_context
         layouts = [context.get_value_type(t) for t in arg_types]
@@ -198,10 +217,15 @@ def _teach_numba(name: Any, function: Any, accepts: Callable[..., bool], *patter
         key = name
         prefer_literal = True
 
-        def generic(self, args: Any, keywords: Any) -> Any:
+        def generic(self, args: Sequence[types.Type], keywords: dict) -> Signature | None:
             return result_type(tuple(args))(*args) if accepts(*args) and not keywords else None
 
-    def lower(context: Any, into: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
+    def lower(
+        context: CUDATargetContext,
+        into: ir.IRBuilder,
+        signature: Signature,
+        args: Sequence[ir.Value],
+    ) -> ir.Value:
         result = _emit(function, context, into, signature.args, args)
         if isinstance(signature.return_type, _VecType):
             return cgutils.pack_array(into, result.values)
@@ -221,7 +245,7 @@ def inline(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _operator(name: str, floats: str | None, integers: str | None) -> None:
-    def apply(left: Any, right: Any) -> Vec:
+    def apply(left: Vector, right: Vector) -> Vec:
         b, (x, y) = builder(), unify(left, right)
         how = floats if x.kind == F32 else integers
         if how is None:
@@ -234,7 +258,7 @@ def _operator(name: str, floats: str | None, integers: str | None) -> None:
             compare = b.icmp_signed if x.kind == I64 else b.icmp_unsigned
         return each(functools.partial(compare, how), x, y)
 
-    def accepts(*args: Any) -> bool:
+    def accepts(*args: types.Type) -> bool:
         return any(isinstance(arg, _VecType) for arg in args)
 
     setattr(Vec, f"__{name}__", apply)

@@ -1,13 +1,12 @@
 """Softmax along rows, and the cross-entropy that never stores its probabilities."""
 
 import functools
-from typing import Any
 
 from numba import cuda
 
 from xtrain_kernels.compiler import Kernel, kernel
 from xtrain_kernels.elementwise import Program, results_of
-from xtrain_kernels.registers import inline
+from xtrain_kernels.registers import Pointer, Vector, inline
 from xtrain_kernels.vectors import (
     INFINITY,
     NAN,
@@ -33,7 +32,7 @@ ROWS_PER_BLOCK = 4  # one warp each
 @functools.cache
 def softmax(vector: int) -> Kernel:
     @kernel(threads=32 * ROWS_PER_BLOCK)
-    def run(x: Any, y: Any, rows: int, length: int, scale: float, causal: bool) -> None:
+    def run(x: Pointer, y: Pointer, rows: int, length: int, scale: float, causal: bool) -> None:
         row = cuda.blockIdx.x * ROWS_PER_BLOCK + cuda.threadIdx.x // 32
         if row >= rows:
             return
@@ -62,7 +61,7 @@ def softmax(vector: int) -> Kernel:
 @functools.cache
 def softmax_backward(vector: int) -> Kernel:
     @kernel(threads=32 * ROWS_PER_BLOCK)
-    def run(dy: Any, y: Any, dx: Any, rows: int, length: int, scale: float) -> None:
+    def run(dy: Pointer, y: Pointer, dx: Pointer, rows: int, length: int, scale: float) -> None:
         row = cuda.blockIdx.x * ROWS_PER_BLOCK + cuda.threadIdx.x // 32
         if row >= rows:
             return
@@ -86,23 +85,23 @@ def cross_entropy(vector: int, threads: int, resident: int, program: Program) ->
     """
 
     @inline
-    def value_of(x: Any, constants: Any) -> Any:
+    def value_of(x: Vector, constants: tuple[Vector, ...]) -> Vector:
         return results_of(program, [x, *constants])[0]
 
     @inline
-    def times_slope(grad: Any, x: Any, constants: Any) -> Any:
+    def times_slope(grad: Vector, x: Vector, constants: tuple[Vector, ...]) -> Vector:
         return grad * results_of(program, [x, *constants])[1] if program.results[1:] else grad
 
     @kernel(threads, block_reduction_bytes(threads, 1), resident)
     def run(
-        logits: Any,
-        targets: Any,
-        count: Any,
-        losses: Any,
-        grad: Any,
+        logits: Pointer,
+        targets: Pointer,
+        count: Pointer,
+        losses: Pointer,
+        grad: Pointer | None,
         width: int,
         vocab: int,
-        constants: Any,
+        constants: tuple[Vector, ...],
     ) -> None:
         row, first, stride = cuda.blockIdx.x, cuda.threadIdx.x * vector, threads * vector
         start, target = row * width, targets[row]

@@ -2,24 +2,23 @@
 
 Usually a block is four warps, which copy the next pair themselves while they multiply this one.
 With heads of 128 that reads more than the L2 cache can deliver. So on Hopper a block can be
-*paired*: several groups of four warps, each with its own tile, share one stream. The copy engine
-fills a ring, as in `gemm/hopper.py`, and no barrier holds the groups together, so one does its
-softmax while another has the tensor cores.
+*paired*: several groups of four warps, each with its own tile, share one stream. TMA fills a
+ring, as in `gemm/hopper.py`, and no barrier holds the groups together, so one does its softmax
+while another has the tensor cores.
 
 Turing cannot copy in the background, and has only 64 KiB of shared memory. There a turn fetches its
 own pair and nothing ahead. With heads of 64 two blocks then fit, and one multiplies while the other
-waits. The tiles leave no room for the statistics, which are read from global memory.
+waits. The tiles leave no space for the statistics, which are read from global memory.
 
 Shared memory holds the ring's tiles, the groups' own, a page of statistics for each stage, and the
 barriers.
 """
 
 import dataclasses
-from typing import Any
 
 from xtrain_kernels import ptx, ptx_hopper, tiles
 from xtrain_kernels.ptx_hopper import BARRIER_BYTES, PANEL_BYTES
-from xtrain_kernels.registers import I64, U32, Fixed, Pointer, convert, inline, join, when
+from xtrain_kernels.registers import I64, U32, Fixed, Index, Pointer, convert, inline, join, when
 from xtrain_kernels.tiles import SIZE, THREADS, Address, Head, Strided, Tile
 
 PAGE = 3 * SIZE  # numbers
@@ -50,28 +49,32 @@ class Stream(Fixed):
         return tiles.shared_bytes(2 * self.stages + self.groups * self.own_tiles, self.size)
 
     @property
+    def page_bytes(self) -> int:
+        return PAGE_BYTES if self.pages else 0
+
+    @property
     def first_barrier(self) -> int:
-        return self.first_page + self.pages * self.stages * PAGE_BYTES
+        return self.first_page + self.stages * self.page_bytes
 
     def launch(self, resident: int) -> dict[str, int]:
-        paired = self.groups > 1
-        return {
-            "threads": THREADS * self.groups,
-            "shared_bytes": self.first_barrier + paired * 2 * self.stages * BARRIER_BYTES,
-            "resident": 1 if paired else resident if self.ahead else 2,
-            "tensor_maps": 2 * paired,
-        }
+        """The arguments of `@kernel`. Paired blocks and Turing's have their own `resident`."""
+        if self.groups == 1:
+            resident = resident if self.ahead else 2
+            return dict(threads=THREADS, shared_bytes=self.first_barrier, resident=resident)
+        shared_bytes = self.first_barrier + 2 * self.stages * BARRIER_BYTES
+        threads = THREADS * self.groups
+        return dict(threads=threads, shared_bytes=shared_bytes, resident=1, tensor_maps=2)
 
 
-def _stage(stream: Stream, turn: Any) -> Any:
+def _stage(stream: Stream, turn: Index) -> Index:
     return convert(turn, U32) % stream.stages
 
 
-def _full(stream: Stream, turn: Any) -> Address:
+def _full(stream: Stream, turn: Index) -> Address:
     return ptx.shared_base() + stream.first_barrier + _stage(stream, turn) * 2 * BARRIER_BYTES
 
 
-def _empty(stream: Stream, turn: Any) -> Address:
+def _empty(stream: Stream, turn: Index) -> Address:
     return _full(stream, turn) + BARRIER_BYTES
 
 
@@ -122,7 +125,7 @@ def fetch(
     (sequence, number, _, _), full = head, _full(stream, turn)
     with when(ptx.thread() == 0):
         ptx_hopper.await_phase(_empty(stream, turn), convert(turn, U32) // stream.stages + 1)
-        count = tiles.shared_bytes(2, stream.size) + stream.pages * PAGE_BYTES
+        count = tiles.shared_bytes(2, stream.size) + stream.page_bytes
         ptx_hopper.arrive_and_expect(full, count)
         for which in range(2):
             for panel in range(stream.size // 64):

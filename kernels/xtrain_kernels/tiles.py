@@ -55,7 +55,7 @@ def in_shared(slot: int, columns: int) -> Tile:
     return ptx.shared_base() + shared_bytes(slot, columns)
 
 
-def _address(tile: Tile, row: Vector, chunk: Vector, down: int = 0, right: int = 0) -> Address:
+def chunk_address(tile: Tile, row: Vector, chunk: Vector, down: int = 0, right: int = 0) -> Address:
     """Where a chunk of 8 columns lies. `down` (rows, by 8s) and `right` (chunks) are constants."""
     swizzled = ((chunk + right % 8) ^ (row & 7)) << 4
     return tile + (row * 128 + swizzled) + (down * 128 + right // 8 * PANEL_BYTES)
@@ -71,7 +71,7 @@ def _chunks(
     start = corner + (row * stride + chunk * 8)
     return [
         (
-            _address(tile, row, chunk, down, right),
+            chunk_address(tile, row, chunk, down, right),
             start + down * stride + right * 8,
             row + down < length - first,
         )
@@ -101,7 +101,9 @@ def _pairs(tile: Tile, columns: int) -> list[Address]:
     """The shared address of each pair of neighbours that this thread holds in registers."""
     row, within = own_rows()[0], (_thread() & 3) * 4
     return [
-        _address(tile, row, 0, down, j) + within for j in range(columns // 8) for down in (0, 8)
+        chunk_address(tile, row, 0, down, j) + within
+        for j in range(columns // 8)
+        for down in (0, 8)
     ]
 
 
@@ -112,7 +114,7 @@ def read(tile: Tile, columns: int, half: Half) -> Vector:
 
 @inline
 def write(x: Vector, tile: Tile, target: Strided, head: Head, index: int, half: Half) -> None:
-    """Store to global memory by way of a spare tile, which turns 4-byte pieces into whole rows."""
+    """Store to global memory by way of a spare tile, which turns 4-byte words into whole rows."""
     columns = 2 * len(x)
     ptx.barrier()
     for address, word in zip(_pairs(tile, columns), ptx.pack(x, half), strict=True):
@@ -150,10 +152,8 @@ def own_columns(start: int) -> Vector:
 def by_column(table: Address | Pointer, line: int, letter: str) -> Vector:
     """Spread a line of 64 words, one per column, over this thread's elements."""
     if isinstance(table, Pointer):
-        first, get = (
-            table + line * SIZE + (_thread() & 3) * 2,
-            load if letter == "f" else load_words,
-        )
+        first = table + line * SIZE + (_thread() & 3) * 2
+        get = load if letter == "f" else load_words
         pairs = [get(first, j, 2) for j in range(0, SIZE, 8)]
     else:
         first = table + line * 4 * SIZE + (_thread() & 3) * 8
@@ -173,18 +173,18 @@ def across_row(kind: str, shares: Vector) -> Vector:
     return across_warp(kind, shares, 1, 4)
 
 
-# ---- Products ----
+# ---- Matmuls ----
 
 
 @inline
 def held(a: Tile, columns: int, in_registers: bool) -> Vector:
     """A left operand that is used again and again. Read from shared memory each time, it takes as
-    long as the product itself, so Hopper keeps it in registers where there are enough."""
+    long as the matmul itself, so Hopper keeps it in registers where there are enough."""
     if not in_registers:
         return a
     row, side = (_thread() >> 5) * 16 + (_thread() & 15), _thread() >> 4 & 1
     steps = range(0, columns // 8, 2)
-    return join(ptx.load_matrices(_address(a, row, side, 0, k), False) for k in steps)
+    return join(ptx.load_matrices(chunk_address(a, row, side, 0, k), False) for k in steps)
 
 
 @inline
@@ -194,35 +194,35 @@ def times_transposed(
     """a @ b.T, for two tiles of `depth` columns."""
     steps = range(0, depth // 8, 2)  # the tensor cores take 16 columns, two chunks, at a time
     if hopper:
-        return ptx_hopper.product(None, a, b, False, False, False, depth, wait, half)
+        return ptx_hopper.matmul(None, a, b, False, False, False, depth, wait, half)
 
     lane, result = _thread() & 31, [full(4, 0.0)] * 8
     a_row, b_row = (_thread() >> 5) * 16 + (lane & 15), (lane & 7) + (lane >> 4) * 8
     for k in steps:
-        left = ptx.load_matrices(_address(a, a_row, lane >> 4, 0, k), False)
+        left = ptx.load_matrices(chunk_address(a, a_row, lane >> 4, 0, k), False)
         for j in range(0, 8, 2):
-            right = ptx.load_matrices(_address(b, b_row, (lane >> 3) & 1, 8 * j, k), False)
+            right = ptx.load_matrices(chunk_address(b, b_row, (lane >> 3) & 1, 8 * j, k), False)
             result[j] = ptx.mma(result[j], left, right[:2], half)
             result[j + 1] = ptx.mma(result[j + 1], left, right[2:], half)
     return join(result)
 
 
 @inline
-def add_product(
+def add_matmul(
     total: Vector, a: Vector, b: Tile, hopper: bool, half: Half, wait: bool = True
 ) -> Vector:
     """total + a @ b, for `a` in registers and a shared tile `b`.
 
-    The layout of a product is also the layout of a left operand, so `a` never leaves the thread.
+    The layout of a matmul is also the layout of a left operand, so `a` never leaves the thread.
     """
     left = ptx.pack(a, half)
     if hopper:
-        return ptx_hopper.product(total, left, b, False, True, True, SIZE, wait, half)
+        return ptx_hopper.matmul(total, left, b, False, True, True, SIZE, wait, half)
 
     lane, result = _thread() & 31, [total[i : i + 4] for i in range(0, len(total), 4)]
     for k in range(4):
         for j in range(0, len(result), 2):
-            right = ptx.load_matrices(_address(b, lane & 15, lane >> 4, 16 * k, j), True)
+            right = ptx.load_matrices(chunk_address(b, lane & 15, lane >> 4, 16 * k, j), True)
             result[j] = ptx.mma(result[j], left[4 * k : 4 * k + 4], right[:2], half)
             result[j + 1] = ptx.mma(result[j + 1], left[4 * k : 4 * k + 4], right[2:], half)
     return join(result)
@@ -230,5 +230,5 @@ def add_product(
 
 @inline
 def done(result: Vector, later: int, waited: bool) -> Vector:
-    """The result of a product that was started without waiting, before so many `later` ones."""
-    return result if waited else ptx_hopper.await_product(result, later)
+    """The result of a matmul that was started without waiting, before so many `later` ones."""
+    return result if waited else ptx_hopper.await_matmul(result, later)

@@ -72,7 +72,7 @@ def quotient(a: Index, b: Index) -> Index:
 # ---- Memory. One thread moves up to 16 bytes per instruction, and needs to, to fill the bus. ----
 
 
-def _in_pieces(pointer: Pointer, element: ir.Type, count: int) -> list[tuple[ir.Value, int]]:
+def _accesses(pointer: Pointer, element: ir.Type, count: int) -> list[tuple[ir.Value, int]]:
     """The aligned accesses that cover `count` 4-byte elements: (address, elements) of each."""
     size = min(count, 4)
     start = builder().bitcast(pointer.value, ir.VectorType(element, size).as_pointer())
@@ -81,19 +81,19 @@ def _in_pieces(pointer: Pointer, element: ir.Type, count: int) -> list[tuple[ir.
 
 def _read(pointer: Pointer, element: ir.Type, count: int) -> Vector:
     b, values = builder(), []
-    for address, size in _in_pieces(pointer, element, count):
-        piece = b.load(address, align=ptx.WORD_BYTES * size)
-        values += [b.extract_element(piece, U32(i)) for i in range(size)]
+    for address, size in _accesses(pointer, element, count):
+        chunk = b.load(address, align=ptx.WORD_BYTES * size)
+        values += [b.extract_element(chunk, U32(i)) for i in range(size)]
     return Vec(values)
 
 
 def _write(pointer: Pointer, x: Vector) -> None:
     b, values = builder(), iter(x.values)
-    for address, size in _in_pieces(pointer, x.kind, len(x)):
-        piece = ir.Constant(ir.VectorType(x.kind, size), ir.Undefined)
+    for address, size in _accesses(pointer, x.kind, len(x)):
+        chunk = ir.Constant(ir.VectorType(x.kind, size), ir.Undefined)
         for i in range(size):
-            piece = b.insert_element(piece, next(values), U32(i))
-        b.store(piece, address, align=ptx.WORD_BYTES * size)
+            chunk = b.insert_element(chunk, next(values), U32(i))
+        b.store(chunk, address, align=ptx.WORD_BYTES * size)
 
 
 @inline
@@ -180,10 +180,10 @@ def combine(kind: str, a: Vector, b: Vector) -> Vector:
 @inline
 def within_thread(kind: str, x: Vector) -> Vector:
     """The "sum" or "max" of one thread's elements, as a tree, whose branches run side by side."""
+    if len(x) == 1:
+        return x
     half = len(x) // 2
-    return (
-        combine(kind, within_thread(kind, x[:half]), within_thread(kind, x[half:])) if half else x
-    )
+    return combine(kind, within_thread(kind, x[:half]), within_thread(kind, x[half:]))
 
 
 @inline

@@ -280,7 +280,7 @@ Each rung removes what the one below was waiting for.
 | tiled | Exercise 2: share what is fetched from global memory |
 | register-tiled | The same trick once more. A thread owns 8 × 8 results, so 16 numbers read from shared memory feed 64 multiplications |
 | tensor-core | Use the card's **tensor cores**, circuits that multiply whole small matrices in one instruction. They take bfloat16, a 16-bit number that lesson 12 explains |
-| warp-group, copy-engine, loader-warp, persistent | Only on a Hopper card. They keep the tensor cores fed: these read shared memory by themselves, an engine does the copying, one warp does nothing but direct it, and the next tile's loads start before this tile is stored |
+| warp-group, tma, warp-specialised, persistent | Only on a Hopper card. They keep the tensor cores fed: these read shared memory by themselves, the Tensor Memory Accelerator does the copying, one warp does nothing but direct it, and the next tile's loads start before this tile is stored |
 
 ## Predict, then measure
 

@@ -330,7 +330,7 @@ And this is the heart of the tensor-core rung. It is your `add_step`, with 4 × 
 """
 
 # %%
-show("kernels/xtrain_kernels/ladder/tensor_core.py:_add_product")
+show("kernels/xtrain_kernels/ladder/tensor_core.py:_add_matmul")
 
 # %% [markdown]
 """

@@ -106,9 +106,9 @@ the cache keeps small pieces and not strips. The counts differ, but the reasonin
 ## Panels
 
 In lesson 19 every thread fetched numbers, and the lanes held fragments of `a` and `b`. Hopper takes
-both jobs away. Its **copy engine** is told the corner of a 64 × 64 **panel**, and brings it into
-shared memory by itself, with zeros for whatever lies past the matrix's edge. And its instruction
-`wgmma` has a **group** of four warps multiply straight from there.
+both jobs away. Its Tensor Memory Accelerator, **TMA**, is told the corner of a 64 × 64 **panel**,
+and brings it into shared memory by itself, with zeros for whatever lies past the matrix's edge. And
+its instruction `wgmma` has a **group** of four warps multiply straight from there.
 
 So two pieces of hardware must agree on a layout, and it is lesson 18's swizzle. A panel's row is 64
 bfloat16s, or 128 bytes, which covers the 32 banks exactly. It is cut into 8 **chunks** of 8
@@ -123,7 +123,7 @@ pictures.swizzle()
 """
 ### Exercise 3: fetch_panel
 
-Be the copy engine. Return the panel whose corner is `matrix[top, left]`, as the flat array of 4,096
+Play the part of TMA. Return the panel whose corner is `matrix[top, left]`, as the flat array of 4,096
 numbers that shared memory would hold. Here no other swizzle will do, since the reader is fixed.
 """
 
@@ -157,7 +157,7 @@ may **wait** without arriving.
 
 Its life is a row of **phases**, numbered from 0. A phase ends when it has had `count` arrivals, and
 the next begins at once. An arrival may also say "**expect** so many bytes", and then the phase
-lasts until the copy engine has **delivered** those too.
+lasts until TMA has **delivered** those too.
 
 The hardware does not keep the phase's number, only its **parity**: whether it is even or odd. Asked
 whether a phase has ended, it says no if that phase has the parity of the one under way, and
@@ -265,21 +265,22 @@ picture it is 5 ticks of 21.
 
 ## The real thing
 
-This is the ladder's rung with a loading warp. Skip to `if warp == WARPS`, and you will find your
+This is the ladder's rung with a **producer warp**, which only loads. Giving warps such roles is
+called **warp specialisation**. Skip to `if warp == WARPS`, and you will find your
 `load`, and under it your `multiply`.
 
 | There | Is |
 |---|---|
 | `is_full(step)`, `is_empty(step)` | The addresses of the two barriers of stage `step % STAGES` |
 | `make_barrier`, `await_phase`, `arrive` | Exercise 4. `publish_barriers` holds everybody until they are made |
-| `fetch` | Arrives, expecting the bytes, and asks the copy engine for six panels: 128 × 64 of `a`, and 64 × 256 of `b` |
+| `fetch` | Arrives, expecting the bytes, and asks TMA for six panels: 128 × 64 of `a`, and 64 × 256 of `b` |
 | `multiply(total, step, warp >> 2)` | `wgmma`. `warp >> 2` is `warp // 4`, the group. `total` is this thread's 128 sums |
 | `first_lane` | One lane speaks for its warp, so the counts are of warps |
-| `tensor_maps=2` | The copy engine is given a description of each of two matrices |
+| `tensor_maps=2` | TMA is given a description of each of two matrices |
 """
 
 # %%
-show("kernels/xtrain_kernels/ladder/loader_warp.py:gemm_loader_warp")
+show("kernels/xtrain_kernels/ladder/warp_specialised.py:gemm_warp_specialised")
 
 # %% [markdown]
 """
@@ -325,7 +326,7 @@ Nor do these figures say what the bands alone are worth, since the top rung chan
 ## What to keep
 
 - The order of the tiles is free to choose. Choose one that uses a strip again while it is cached.
-- The copy engine and the tensor cores share a swizzled layout, so no thread need touch an operand.
+- TMA and the tensor cores share a swizzled layout, so no thread need touch an operand.
 - With arriving parted from waiting, a warp waits only for the one thing that it needs.
 - A ring needs enough stages to cover a copy's latency, and no more.
 

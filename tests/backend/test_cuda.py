@@ -73,7 +73,7 @@ def test_what_a_formula_cannot_do_is_named(cuda):
         backend.elementwise(np.add, x, np.ones(4, np.float32))
 
 
-def test_a_bad_id_gives_nan_and_not_a_dead_card(cuda):
+def test_a_bad_id_gives_nan_and_not_a_dead_gpu(cuda):
     rows = ops.embedding(tensor([1, 10**9, -5]), tensor(np.ones((2, 4)))).numpy()
     assert np.isnan(rows).all(1).tolist() == [False, True, True]
     assert np.isnan(ops.cross_entropy(tensor(np.ones((1, 4))), tensor([4])).item())
@@ -111,7 +111,7 @@ def test_reading_on_the_host_stops_a_capture(cuda):
     assert backend.to_numpy(count) == 4  # a capture that is given up has done nothing
 
 
-def test_a_replay_spares_arrays_made_after_its_capture(cuda):
+def test_a_replay_does_not_overwrite_arrays_made_after_its_capture(cuda):
     total = backend.full((3000,), 0)
     replay = backend.replayable(
         lambda: backend.deposit(backend.full((3000,), 1), Destination(total, True))
@@ -125,7 +125,7 @@ def test_a_replay_spares_arrays_made_after_its_capture(cuda):
     assert (backend.to_numpy(total) == 4).all()
 
 
-def test_steps_neither_grow_the_pool_nor_wait_for_the_card(cuda, monkeypatch):
+def test_steps_neither_grow_the_pool_nor_wait_for_the_gpu(cuda, monkeypatch):
     from xtrain.backend.cuda import driver, memory
 
     trainer = Trainer(toy_config(cuda), corpus=toy_corpus())
@@ -173,7 +173,7 @@ def test_running_out_of_memory_says_how_much(cuda):
         backend.empty((1 << 40,), np.float32)
 
 
-def test_the_profile_counts_every_product(device):
+def test_the_profile_counts_every_matmul(device):
     trainer = Trainer(toy_config(device), corpus=toy_corpus())
     entries = profile(trainer, repeats=1)
     tokens, weights = 4 * 8, 12 * 16 * 16 + 128 * 16
@@ -229,7 +229,7 @@ def test_reductions_that_take_two_launches(shape, axes):
 
 
 @pytest.mark.parametrize("beta", [0, 1])
-def test_a_float32_product_can_be_written_as_bfloat16(cuda, beta):
+def test_a_float32_matmul_can_be_written_as_bfloat16(cuda, beta):
     """As when a float32 router sends its gradient back to a bfloat16 input."""
     a, b = np.arange(6, dtype=np.float32).reshape(2, 3), np.ones((3, 4), np.float32)
     out = backend.full((2, 4), 5 if beta else np.nan, backend.bfloat16)
@@ -237,7 +237,7 @@ def test_a_float32_product_can_be_written_as_bfloat16(cuda, beta):
     np.testing.assert_array_equal(backend.to_numpy(out).astype(np.float32), 2 * a @ b + 5 * beta)
 
 
-def test_a_replay_spares_the_place_of_an_array_that_its_step_once_kept(cuda):
+def test_a_replay_reserves_the_place_of_an_array_that_its_step_once_kept(cuda):
     """As when a module keeps an activation on `self`, and an evaluation replaces it."""
     kept = []
 

@@ -28,7 +28,7 @@ from xtrain.optim import loss_scale
 from xtrain.train import train
 from xtrain.trainer import Trainer
 
-no_plot, card = runs.no_plot, test_flash.card
+no_plot, gpu = runs.no_plot, test_flash.gpu
 FP16, NO_CLIP = dict(precision="fp16"), dict(clip=0)
 SIXTEEN_ROUNDINGS = 4 * 2.0**-11  # they add up as √16
 slow_to_emulate = pytest.mark.slow_to_emulate
@@ -51,7 +51,7 @@ def turing(cuda, request, monkeypatch):
     monkeypatch.setattr(choices, "find_card", lambda: (t4, ""))
     if request.node.get_closest_marker("gpu"):
         load = functools.partial(assembled_for, present.capability)
-        monkeypatch.setattr("xtrain.backend.cuda.launcher._load", load)
+        monkeypatch.setattr("xtrain.backend.cuda.launcher.load", load)
     with xtrain.use(device="cuda", precision="fp16"):
         yield cuda
 
@@ -159,13 +159,13 @@ def test_flash_at_size(either, case, options):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("case", CASES, ids=str)
-def test_the_kernel_for_other_cards_on_hopper(card, case, monkeypatch):
-    monkeypatch.setattr(test_flash.launchers("flash"), "_is_hopper", lambda: False)
+def test_the_kernel_for_other_cards_on_hopper(gpu, case, monkeypatch):
+    monkeypatch.setattr(test_flash.launchers("flash"), "is_hopper", lambda: False)
     test_flash.compare("flash", case, dtype=float16)
 
 
 @pytest.mark.gpu
-def test_cudnn(card):
+def test_cudnn(gpu):
     for dtype in xtrain.bfloat16, float16:  # the second must not get the plan of the first
         test_flash.compare("cudnn", (2, 127, 2, 2, 64, 0), dtype=dtype)
 
@@ -212,7 +212,7 @@ def test_recomputed_attention_drops_what_the_stored_one_does(turing, fused):
 @pytest.mark.parametrize("fused", [True, False])
 @pytest.mark.parametrize("size, option", [(64, ""), (64, "mask"), (8, ""), (8, "documents")])
 def test_turing_keeps_no_weights_for_backward(turing, size, option, fused, monkeypatch):
-    monkeypatch.setattr("xtrain.backend.cuda.launcher._start", lambda *args: None)  # sizes will do
+    monkeypatch.setattr("xtrain.backend.cuda.launcher.start", lambda *args: None)  # sizes will do
     length, heads = 512, 4
     ones = tensor(np.ones((1, length), np.int32))
     options = {option: ones} if option else {}

@@ -1,4 +1,4 @@
-"""Lets a test be written on NumPy arrays, and run on the fake cuBLAS or on a card."""
+"""Lets a test be written on NumPy arrays, and run on the fake cuBLAS or on a GPU."""
 
 import ml_dtypes
 import numpy as np
@@ -15,7 +15,7 @@ def checked(result):
 
 
 class Arena:
-    """Arrays are cut from one host buffer, with NaN between them. A card holds a mirror of it."""
+    """Arrays are cut from one host buffer, with NaN between them. A GPU holds a mirror of it."""
 
     def __init__(self, driver=None):
         raw = np.empty(SIZE + 256, np.uint8)

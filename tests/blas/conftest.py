@@ -16,7 +16,7 @@ def host(fake):
 
 
 @pytest.fixture
-def card():
+def gpu():
     from cuda.bindings import driver
 
     checked(driver.cuInit(0))
@@ -27,7 +27,7 @@ def card():
     checked(driver.cuMemFree(arena.base))
 
 
-@pytest.fixture(params=["host", pytest.param("card", marks=pytest.mark.gpu)])
+@pytest.fixture(params=["host", pytest.param("gpu", marks=pytest.mark.gpu)])
 def arena(request):
-    """A test that takes this runs twice: on the fake, and on the card."""
+    """A test that takes this runs twice: on the fake, and on the GPU."""
     return request.getfixturevalue(request.param)

@@ -1,4 +1,4 @@
-"""Other libraries' arrays: the two protocols on the fake, and the real libraries on a card."""
+"""Other libraries' arrays: the two protocols on the fake, and the real libraries on a GPU."""
 
 from types import SimpleNamespace
 
@@ -9,7 +9,7 @@ from xtrain import blas
 
 from .arena import BF16, F32
 from .test_gemm import operands
-from .tolerance import assert_product
+from .tolerance import assert_matmul
 
 
 def interface(x, **changes):
@@ -35,7 +35,7 @@ def test_both_protocols(host, wrap):
     a, b, c = operands(host, 5, 7, 3, F32, layout=(0, 1, 0), pad=2)
     packed = np.ascontiguousarray(a)
     blas.gemm(wrap(packed), wrap(b), wrap(c))
-    assert_product(c, a, b)
+    assert_matmul(c, a, b)
 
 
 def test_each_protocols_stream_is_followed(fake, host):

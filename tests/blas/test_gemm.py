@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from xtrain import blas
 
 from .arena import BF16, F16, F32, F64
-from .tolerance import assert_product
+from .tolerance import assert_matmul
 
 TYPES = [(F32, F32, False), (F32, F32, True), (F64, F64, False)]
 TYPES += [(half, out, False) for half in (F16, BF16) for out in (half, F32)]
@@ -27,7 +27,7 @@ def operands(arena, m, n, k, dtype, out_dtype=None, layout=(0, 0, 0), batch=(), 
 def check(arena, routine, a, b, c, alpha=1.0, beta=0.0, tf32=False):
     before = c.copy()
     arena.call(routine, a, b, c, alpha, beta, tf32=tf32, writes=[c])
-    assert_product(c, a, b, alpha=alpha, beta=beta, c=before, tf32=tf32)
+    assert_matmul(c, a, b, alpha=alpha, beta=beta, c=before, tf32=tf32)
 
 
 def check_lists(arena, routine, problems, alpha=1.0, beta=0.0, tf32=False):
@@ -36,7 +36,7 @@ def check_lists(arena, routine, problems, alpha=1.0, beta=0.0, tf32=False):
     arena.call(routine, a, b, c, alpha, beta, tf32=tf32, writes=c)
     alpha, beta = np.broadcast_to(alpha, len(c)), np.broadcast_to(beta, len(c))
     for i in range(len(c)):
-        assert_product(c[i], a[i], b[i], alpha=alpha[i], beta=beta[i], c=before[i], tf32=tf32)
+        assert_matmul(c[i], a[i], b[i], alpha=alpha[i], beta=beta[i], c=before[i], tf32=tf32)
 
 
 @every_type
@@ -104,7 +104,7 @@ def test_known_answers(arena, dtype):
     offset=st.integers(0, 3),
     scalars=st.tuples(*[st.sampled_from([1.0, 0.0, -0.3])] * 2),
 )
-def test_any_small_product(arena, shape, batch, types, layout, pad, offset, scalars):
+def test_any_small_matmul(arena, shape, batch, types, layout, pad, offset, scalars):
     arena.reset()
     a, b, c = operands(arena, *shape, *types[:2], layout, batch, pad=pad, offset=offset)
     check(arena, blas.gemm_strided_batched if batch else blas.gemm, a, b, c, *scalars, types[2])
@@ -149,8 +149,8 @@ def test_lists_of_poorly_aligned_matrices(arena, routine, dtype, tf32):
 
 
 @pytest.mark.gpu
-def test_a_batch_longer_than_a_grid_dimension(card):
-    check(card, blas.gemm_strided_batched, *operands(card, 1, 2, 3, F32, batch=(70_000,)))
+def test_a_batch_longer_than_a_grid_dimension(gpu):
+    check(gpu, blas.gemm_strided_batched, *operands(gpu, 1, 2, 3, F32, batch=(70_000,)))
 
 
 @pytest.mark.parametrize("dtype", [F16, BF16])
@@ -184,4 +184,4 @@ def test_the_bound_rejects_a_dropped_term():
     a, b = np.random.default_rng(0).standard_normal((2, 64, 64)).astype(BF16)
     wrong = a[:, 1:].astype(F32) @ b[1:].astype(F32)
     with pytest.raises(AssertionError, match="times its bound"):
-        assert_product(wrong.astype(BF16), a, b)
+        assert_matmul(wrong.astype(BF16), a, b)

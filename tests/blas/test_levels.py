@@ -8,7 +8,7 @@ import pytest
 from xtrain import blas
 
 from .arena import BF16, F16, F32, F64
-from .tolerance import assert_product, assert_within, gemm_bound, roundoff
+from .tolerance import assert_matmul, assert_within, gemm_bound, roundoff
 
 all_types = pytest.mark.parametrize("dtype", [F32, F64, F16, BF16])
 full_types = pytest.mark.parametrize("dtype", [F32, F64])
@@ -43,7 +43,7 @@ def triangular(arena, n, dtype, uplo, diag, transposed):
 
 
 def assert_solves(a, x, b):
-    """Substitution is backward stable: a @ x misses b by no more than a product's rounding."""
+    """Substitution is backward stable: a @ x misses b by no more than a matmul's rounding."""
     assert_within(a.astype(F64) @ x.astype(F64), b, gemm_bound(a, x, a.dtype))
 
 
@@ -53,10 +53,10 @@ def test_axpy_and_scal(arena, dtype):
     for x, y in vectors(arena, dtype):
         before = y.copy()
         arena.call(blas.axpy, x, y, ALPHA, writes=[y])
-        assert_product(y[:, None], x[:, None], one, alpha=ALPHA, beta=1, c=before[:, None])
+        assert_matmul(y[:, None], x[:, None], one, alpha=ALPHA, beta=1, c=before[:, None])
         before = x.copy()
         arena.call(blas.scal, x, BETA, writes=[x])
-        assert_product(x[:, None], before[:, None], one, alpha=BETA)
+        assert_matmul(x[:, None], before[:, None], one, alpha=BETA)
 
 
 @all_types
@@ -74,7 +74,7 @@ def test_rot(arena, dtype):
     for x, y in vectors(arena, dtype):
         before = np.stack([x, y])
         arena.call(blas.rot, x, y, 0.6, 0.8, writes=[x, y])
-        assert_product(np.stack([x, y]), np.array([[0.6, 0.8], [-0.8, 0.6]], dtype), before)
+        assert_matmul(np.stack([x, y]), np.array([[0.6, 0.8], [-0.8, 0.6]], dtype), before)
 
 
 @full_types
@@ -117,10 +117,10 @@ def test_gemv_and_ger(arena, dtype):
         x, y = arena.vector(n, dtype, 2), arena.vector(m, dtype, 3)
         before = y.copy()
         arena.call(blas.gemv, a, x, y, ALPHA, BETA, writes=[y])
-        assert_product(y, a, x, alpha=ALPHA, beta=BETA, c=before)
+        assert_matmul(y, a, x, alpha=ALPHA, beta=BETA, c=before)
         before = a.copy()
         arena.call(blas.ger, y, x, a, ALPHA, writes=[a])
-        assert_product(a, y[:, None], x[None], alpha=ALPHA, beta=1, c=before)
+        assert_matmul(a, y[:, None], x[None], alpha=ALPHA, beta=1, c=before)
 
 
 @full_types
@@ -130,10 +130,10 @@ def test_symv_and_syr(arena, dtype):
         x, y = arena.vector(n, dtype, 2), arena.vector(n, dtype, 3)
         before, inside = y.copy(), triangle(n, uplo)
         arena.call(blas.symv, a, x, y, ALPHA, BETA, uplo=uplo, writes=[y])
-        assert_product(y, full, x, alpha=ALPHA, beta=BETA, c=before)
+        assert_matmul(y, full, x, alpha=ALPHA, beta=BETA, c=before)
         a[~inside] = 5
         arena.call(blas.syr, x, a, ALPHA, uplo=uplo, writes=[a])
-        assert_product(a, x[:, None], x[None], alpha=ALPHA, beta=1, c=full, where=inside)
+        assert_matmul(a, x[:, None], x[None], alpha=ALPHA, beta=1, c=full, where=inside)
         assert (a[~inside] == 5).all()
 
 
@@ -144,7 +144,7 @@ def test_trmv_and_trsv(arena, dtype):
         x = arena.vector(n, dtype, 2)
         before = x.copy()
         arena.call(blas.trmv, a, x, uplo=uplo, diag=diag, writes=[x])
-        assert_product(x, full, before)
+        assert_matmul(x, full, before)
         before = x.copy()
         arena.call(blas.trsv, a, x, uplo=uplo, diag=diag, writes=[x])
         assert_solves(full, x, before)
@@ -159,7 +159,7 @@ def test_symm(arena, dtype):
         before = c.copy()
         arena.call(blas.symm, a, b, c, ALPHA, BETA, uplo=uplo, side=side, writes=[c])
         factors = (full, b) if side == "left" else (b, full)
-        assert_product(c, *factors, alpha=ALPHA, beta=BETA, c=before)
+        assert_matmul(c, *factors, alpha=ALPHA, beta=BETA, c=before)
 
 
 @full_types
@@ -168,7 +168,7 @@ def test_syrk(arena, dtype):
         a, c = arena.random((n, k), dtype, flip_a, 1), arena.random((n, n), dtype, flip_c, 2)
         before, inside = c.copy(), triangle(n, uplo)
         arena.call(blas.syrk, a, c, ALPHA, BETA, uplo=uplo, writes=[c])
-        assert_product(c, a, a.T, alpha=ALPHA, beta=BETA, c=before, where=inside)
+        assert_matmul(c, a, a.T, alpha=ALPHA, beta=BETA, c=before, where=inside)
         assert np.array_equal(c[~inside], before[~inside])
 
 
@@ -182,7 +182,7 @@ def test_trmm_and_trsm(arena, dtype):
         options = {"uplo": uplo, "side": side, "diag": diag, "writes": [b]}
         before = b.copy()
         arena.call(blas.trmm, a, b, ALPHA, **options)
-        assert_product(b, *((full, before) if side == "left" else (before, full)), alpha=ALPHA)
+        assert_matmul(b, *((full, before) if side == "left" else (before, full)), alpha=ALPHA)
         before = b.copy()
         arena.call(blas.trsm, a, b, -2.0, **options)
         assert_solves(*((full, b) if side == "left" else (b, full)), -2.0 * before)
@@ -196,7 +196,7 @@ def test_geam(arena, dtype):
         terms = np.stack([a, b], axis=-1)
         for out in (c, b):
             arena.call(blas.geam, a, b, out, 0.75, -1.5, writes=[out])
-            assert_product(out, terms, weights)
+            assert_matmul(out, terms, weights)
         arena.call(blas.geam, a, c, c, 1, 0, writes=[c])
         assert np.array_equal(c, a)
 

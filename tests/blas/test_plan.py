@@ -10,7 +10,7 @@ from xtrain import blas
 
 from .arena import BF16, F16, F32, F64
 from .test_gemm import TYPES, operands
-from .tolerance import assert_product, assert_within, gemm_bound, roundoff
+from .tolerance import assert_matmul, assert_within, gemm_bound, roundoff
 
 GELU_SLOPE = 1.13  # the steepest that GELU gets
 TANH_ERROR = 2.0**-10  # twice the documented error of the hardware's tanh
@@ -28,7 +28,7 @@ def test_a_plan_like_any_operands(arena, dtype, out_dtype, tf32):
         plan, before = arena.call(blas.MatmulPlan.like, a, b, c, tf32=tf32), c.copy()
         assert plan.alignment == (a.itemsize if offset else 256)
         arena.call(plan.execute, a, b, c, 0.7, -1.3, writes=[c])
-        assert_product(c, a, b, alpha=0.7, beta=-1.3, c=before, tf32=tf32)
+        assert_matmul(c, a, b, alpha=0.7, beta=-1.3, c=before, tf32=tf32)
 
 
 @pytest.mark.parametrize("n", [40, 64])
@@ -38,7 +38,7 @@ def test_the_default_plan_takes_a_weight_as_stored_or_transposed(arena, n):
     for b in (weight, weight.T):
         y = arena.random((24, n), BF16)
         arena.call(plan.execute, x, b, y, writes=[y])
-        assert_product(y, x, weight.T)
+        assert_matmul(y, x, weight.T)
 
 
 @pytest.mark.parametrize("dtype", [BF16, F16, F32])
@@ -85,7 +85,7 @@ def test_every_candidate_is_right_and_a_tuning_can_be_stored(arena):
     for plan in [*plans, default, tuned]:
         c[...] = np.nan
         arena.call(plan.execute, a, b, c, writes=[c])
-        assert_product(c, a, b)
+        assert_matmul(c, a, b)
         assert 0 <= plan.workspace_bytes <= 32 << 20
         results.append(c.copy())
     assert np.array_equal(results[-2], results[0])
@@ -96,7 +96,7 @@ def test_a_plan_without_workspace_is_right(arena):
     a, b, c = operands(arena, 64, 48, 4096, BF16, layout=(0, 1, 0))  # deep, to tempt a split sum
     plan = blas.MatmulPlan(64, 48, 4096, workspace=False)
     arena.call(plan.execute, a, b, c, writes=[c])
-    assert_product(c, a, b)
+    assert_matmul(c, a, b)
     assert plan.workspace_bytes == 0
 
 

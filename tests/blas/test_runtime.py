@@ -16,7 +16,7 @@ from xtrain.blas import _handle, _plan
 
 from .arena import BF16, F32, checked
 from .test_gemm import check, check_lists, operands
-from .tolerance import assert_product
+from .tolerance import assert_matmul
 
 
 def logged(fake, name):
@@ -111,7 +111,7 @@ def test_a_new_thread_can_call_close_and_call_again(arena):
 
     with ThreadPoolExecutor(1) as pool:
         arena.call(lambda *views: pool.submit(work, *views).result(), a, b, c, writes=[c])
-    assert_product(c, a, b, alpha=2.0)
+    assert_matmul(c, a, b, alpha=2.0)
 
 
 def test_another_devices_context_is_restored(fake, host):
@@ -123,7 +123,7 @@ def test_another_devices_context_is_restored(fake, host):
 
 
 def test_tables_in_flight_or_in_a_graph_are_never_overwritten(fake, host, monkeypatch):
-    monkeypatch.setattr(_handle, "_BLOCK_BYTES", 100)  # room for two calls
+    monkeypatch.setattr(_handle, "_BLOCK_BYTES", 100)  # space for two calls
     problems = [operands(host, 2, 3, 4, F32)]
 
     def staging_addresses(calls):
@@ -150,28 +150,28 @@ def test_a_host_result_is_refused_during_capture(fake, host):
 
 
 @pytest.mark.gpu
-def test_many_queued_calls_each_keep_their_own_table(card, monkeypatch):
+def test_many_queued_calls_each_keep_their_own_table(gpu, monkeypatch):
     blas.close()
     monkeypatch.setattr(_handle, "_BLOCK_BYTES", 1024)
-    a, b, _ = operands(card, 8, 8, 16384, F32)  # slow enough for the host to run ahead
-    outputs = [card.array(np.zeros((8, 8)), F32) for _ in range(200)]
+    a, b, _ = operands(gpu, 8, 8, 16384, F32)  # slow enough for the host to run ahead
+    outputs = [gpu.array(np.zeros((8, 8)), F32) for _ in range(200)]
 
     def queue(a, b, outputs):
         for c in outputs:
             blas.gemm_batched([a], [b], [c], beta=1.0)
 
-    card.call(queue, a, b, outputs, writes=outputs)
+    gpu.call(queue, a, b, outputs, writes=outputs)
     blas.close()
-    assert_product(outputs[0], a, b)
+    assert_matmul(outputs[0], a, b)
     assert all(np.array_equal(c, outputs[0]) for c in outputs)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("warm_on_the_same_stream", [True, False])
-def test_capture_and_replay(card, warm_on_the_same_stream):
-    cuda, view = card.driver, card.view
-    a, b, c = operands(card, 24, 40, 64, BF16, batch=(7,))
-    bias, dot = card.array(np.zeros(40), BF16), card.vector(1, BF16)
+def test_capture_and_replay(gpu, warm_on_the_same_stream):
+    cuda, view = gpu.driver, gpu.view
+    a, b, c = operands(gpu, 24, 40, 64, BF16, batch=(7,))
+    bias, dot = gpu.array(np.zeros(40), BF16), gpu.vector(1, BF16)
     plan = blas.MatmulPlan.like(view(a[0]), view(b[0]), view(c[0]), epilogue="bias", alignment=16)
 
     def work(stream):
@@ -184,7 +184,7 @@ def test_capture_and_replay(card, warm_on_the_same_stream):
 
     blas.close()
     stream = int(checked(cuda.cuStreamCreate(0)))
-    card.upload()
+    gpu.upload()
     work(stream if warm_on_the_same_stream else 0)
     strictest = cuda.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_GLOBAL
     checked(cuda.cuStreamBeginCapture(stream, strictest))
@@ -194,10 +194,10 @@ def test_capture_and_replay(card, warm_on_the_same_stream):
         ended = cuda.cuStreamEndCapture(stream)
     graph = checked(cuda.cuGraphInstantiate(checked(ended), 0))
     for _ in range(2):
-        a[...], c[...] = card.rng.standard_normal(a.shape), np.nan
-        card.call(lambda: checked(cuda.cuGraphLaunch(graph, stream)), writes=[c, dot])
-        assert_product(c, a, b)
-        assert_product(dot, a[0, :1], a[0, 1])
+        a[...], c[...] = gpu.rng.standard_normal(a.shape), np.nan
+        gpu.call(lambda: checked(cuda.cuGraphLaunch(graph, stream)), writes=[c, dot])
+        assert_matmul(c, a, b)
+        assert_matmul(dot, a[0, :1], a[0, 1])
     checked(cuda.cuGraphExecDestroy(graph))
     blas.close()
     checked(cuda.cuStreamDestroy(stream))

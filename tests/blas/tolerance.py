@@ -1,4 +1,4 @@
-"""How far a computed product may lie from the float64 one. docs/blas.md derives the bound."""
+"""How far a computed matmul may lie from the float64 one. docs/blas.md derives the bound."""
 
 import ml_dtypes
 import numpy as np
@@ -39,7 +39,7 @@ def assert_within(actual, expected, bound):
     assert (error <= bound).all(), f"an error is {np.max(error / bound):.3g} times its bound"
 
 
-def assert_product(actual, a, b, *, alpha=1.0, beta=0.0, c=None, tf32=False, where=...):
+def assert_matmul(actual, a, b, *, alpha=1.0, beta=0.0, c=None, tf32=False, where=...):
     """`actual` is alpha a @ b + beta c, within the bound for a's type and its own."""
     expected = alpha * (a.astype(np.float64) @ b.astype(np.float64))
     if beta:

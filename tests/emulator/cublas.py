@@ -1,7 +1,7 @@
 """cuBLAS, cuBLASLt and the driver calls of xtrain.blas, on the CPU.
 
 "Device pointers" are host addresses. The arithmetic is SciPy's column-major BLAS, so a mistake in
-the row-major translation is as wrong here as on a card.
+the row-major translation is as wrong here as on a GPU.
 """
 
 from types import SimpleNamespace

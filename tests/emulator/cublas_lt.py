@@ -12,7 +12,7 @@ from .cublas_driver import (
     memory,
     require,
 )
-from .cublas_routines import check_types, product, scalar
+from .cublas_routines import check_types, scalar, scaled_matmul
 
 # Each attribute's number, with its name and the type that its value must have.
 DESC_ATTRIBUTES = {
@@ -136,7 +136,7 @@ class CublasLt:
         alpha, beta = scalar(alpha, np.float32), scalar(beta, np.float32)
         for name in {"A_SCALE_POINTER", "B_SCALE_POINTER"} & desc.keys():
             alpha *= scalar(desc[name], np.float32)
-        x = product(alpha, a, desc["TRANSA"], b, desc["TRANSB"], beta, c)
+        x = scaled_matmul(alpha, a, desc["TRANSA"], b, desc["TRANSB"], beta, c)
         epilogue = desc["EPILOGUE"]
         if epilogue & BIAS:
             x += memory(desc["BIAS_POINTER"], d.dtype, (len(d),)).astype(np.float32)[:, None]

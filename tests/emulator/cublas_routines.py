@@ -43,7 +43,7 @@ def check_types(atype, btype, ctype, compute_type):
     require(atype == btype and (atype, ctype) in allowed[compute_type], NOT_SUPPORTED)
 
 
-def product(alpha, a, transa, b, transb, beta, c):
+def scaled_matmul(alpha, a, transa, b, transb, beta, c):
     """alpha op(a) op(b) + beta c, not yet rounded to c's type. beta = 0 ignores c."""
     start = wide(c) if beta else np.zeros_like(wide(c))
     if not (a.size and b.size):
@@ -248,7 +248,7 @@ class Cublas:
         b = matrix(b, TYPES[btype], k, n, ldb, transb)
         c = matrix(c, TYPES[ctype], m, n, ldc)
         alpha, beta = scalar(alpha, COMPUTE[compute_type]), scalar(beta, COMPUTE[compute_type])
-        c[:] = product(alpha, a, transa, b, transb, beta, c)
+        c[:] = scaled_matmul(alpha, a, transa, b, transb, beta, c)
 
     def _tables(self, tables, count, atype, compute_type):
         for table in tables:

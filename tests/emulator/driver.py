@@ -84,7 +84,7 @@ class Card:
     def await_signal(self, queue):
         pass
 
-    def multiprocessors(self):
+    def sm_count(self):
         return 1
 
 
@@ -97,7 +97,7 @@ def bare(value):
 
 card = Card()
 pool = memory.Pool()
-kernels = functools.cache(launcher._load.__wrapped__)
+kernels = functools.cache(launcher.load.__wrapped__)
 
 
 class Event:
@@ -146,9 +146,9 @@ def emulated_card():
         patch.setattr(driver, "Graph", Graph)
         patch.setattr(backend._package("cuda"), "seconds_between", lambda a, b: b.time - a.time)
         patch.setattr(memory, "pool", pool)
-        patch.setattr(memory, "_staging", collections.defaultdict(collections.deque))
-        patch.setattr(launcher, "_load", kernels)
-        patch.setattr(matmuls, "_plans", {})
+        patch.setattr(memory, "staging", collections.defaultdict(collections.deque))
+        patch.setattr(launcher, "load", kernels)
+        patch.setattr(matmuls, "plans", {})
         patch.setattr(blas.MatmulPlan, "execute", queued(blas.MatmulPlan.execute))
         for name in ("gemm", "gemm_strided_batched", "gemm_grouped"):
             patch.setattr(blas, name, queued(getattr(blas, name)))

@@ -222,21 +222,21 @@ def load_matrix(op):
 
 
 def multiply_matrices(op):
-    """Each register of a warp is an 8 x 8 piece, in which lane t has pair t % 4 of row t // 4."""
+    """Each register of a warp is an 8 x 8 fragment, where lane t has pair t % 4 of row t // 4."""
     shape, half = f"m16n8k{8 * len(op.operands[2])}", op.choice(("bf16", "f16"))
     if op.modifiers[2:] != [shape, "row", "col", "f32", half, half, "f32"]:
         raise KeyError(op.modifiers)
     writes = [writer(x) for x in op.operands[0]]
     a, b, c = ([reader(x, U32) for x in fragment] for fragment in op.operands[1:])
 
-    def pieces(m, reads):  # (register, warp, 8, 8)
+    def fragments(m, reads):  # (register, warp, 8, 8)
         pairs = np.stack([m.active(read(m)) for read in reads]).view(TYPES[half])
         return pairs.astype(F32).reshape(len(reads), -1, 8, 8)
 
     def step(m):
         require_whole_warps(m)
         # A is [[a0, a2], [a1, a3]], and B transposed is [b0, b1]. A depth of 8 is their left half.
-        left, right = pieces(m, a), pieces(m, b).swapaxes(2, 3).copy()
+        left, right = fragments(m, a), fragments(m, b).swapaxes(2, 3).copy()
         product = sum(left[2 * k : 2 * k + 2] @ right[k] for k in range(len(b)))
         product = product.reshape(2, -1, 2)  # (upper or lower, lane, pair)
         sums = [c[i](m).view(F32) + m.spread(product[i // 2, :, i % 2]) for i in range(4)]

@@ -176,7 +176,7 @@ def test_warp_instructions_wait_for_lanes_in_later_code():
 
 
 @pytest.mark.parametrize("wait", ["cp.async.wait_group 0", "cp.async.wait_group 1"])
-def test_tensor_core_product_needs_its_wait(wait):
+def test_tensor_core_matmul_needs_its_wait(wait):
     a, b = (rng.integers(-9, 9, shape).astype(ml_dtypes.bfloat16) for shape in ((16, 16), (16, 8)))
     out = np.zeros((32, 4), np.float32)
     body = f"""

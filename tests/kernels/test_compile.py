@@ -1,4 +1,4 @@
-"""Every kernel that the engine launches compiles for every card that it is meant for."""
+"""Every kernel that the engine launches compiles for every GPU that it is meant for."""
 
 import functools
 import importlib
@@ -34,7 +34,7 @@ def launches(precision, capability=CARD.capability):
     seen = {}
 
     def note(kernel, grid, block, shared_bytes, args, maps=b""):
-        seen[kernel, launcher._flatten(args, isinstance(kernel, compiler.Kernel), [])] = None
+        seen[kernel, launcher.flatten(args, isinstance(kernel, compiler.Kernel), [])] = None
 
     def step(compute, **model):
         config = toy_config(
@@ -45,7 +45,7 @@ def launches(precision, capability=CARD.capability):
         Trainer(config, corpus=toy_corpus()).step()
 
     with emulated_card(), pytest.MonkeyPatch.context() as patch, np.errstate(all="ignore"):
-        patch.setattr(launcher, "_start", note)
+        patch.setattr(launcher, "start", note)
         patch.setattr("tests.emulator.driver.CARD", CARD._replace(capability=capability))
         patch.setattr("xtrain.optim.divergence.check", lambda optimizer: None)  # nothing has run
         step(dict(gemm="tiled"), bias=True)
@@ -67,13 +67,13 @@ def function_of(kernel):
     return getattr(kernel, "function", kernel)
 
 
-def for_card(kernel, capability):
-    """The launches were noted on a card that is not a Hopper, which has kernels of its own."""
-    twins = {
+def for_gpu(kernel, capability):
+    """The launches were noted on a GPU that is not a Hopper, which has kernels of its own."""
+    for_hopper = {
         factory(size, False, 1, half, False): factory(size, True, 1, half, False)
         for factory, size, half in itertools.product(FLASH, (64, 128), ("bf16", "f16"))
     }
-    return twins.get(kernel, kernel) if capability == (9, 0) else kernel
+    return for_hopper.get(kernel, kernel) if capability == (9, 0) else kernel
 
 
 def test_the_steps_reach_every_kernel():
@@ -107,11 +107,11 @@ def test_the_steps_reach_every_kernel():
     + [slow("fp16", capability) for capability in [(8, 0), (8, 9), (9, 0)]],
     ids=str,
 )
-def test_no_float64_and_no_more_shared_memory_than_the_card_has(precision, capability):
+def test_no_float64_and_no_more_shared_memory_than_the_gpu_has(precision, capability):
     for kernel, kinds in (
         launches(precision, (7, 5)) if capability < (8, 0) else launches(precision)
     ):
-        kernel = for_card(kernel, capability)
+        kernel = for_gpu(kernel, capability)
         name, ptx = function_of(kernel).__qualname__, compiler.to_ptx(kernel, kinds, capability)
         assert ".f64" not in ptx, name
         static = sum(map(int, re.findall(r"\.shared .*\[(\d+)\];", ptx)))

@@ -30,14 +30,14 @@ def launches(cuda, monkeypatch):
     """Our kernels as they start: each with its name and the kinds of its arguments."""
     from xtrain.backend.cuda import launcher
 
-    seen, start = [], launcher._start
+    seen, start = [], launcher.start
 
     def note(kernel, grid, block, shared_bytes, args, maps=b""):
         name = kernel.function.__qualname__.partition(".")[0]
-        seen.append((name, kernel, launcher._flatten(args, True, [])))
+        seen.append((name, kernel, launcher.flatten(args, True, [])))
         start(kernel, grid, block, shared_bytes, args, maps)
 
-    monkeypatch.setattr(launcher, "_start", note)
+    monkeypatch.setattr(launcher, "start", note)
     return seen
 
 
@@ -52,7 +52,7 @@ def random(dtype, *shapes):
     return [tensor(x) for x in values], [torch.tensor(x.astype(float)) for x in values]
 
 
-# ---- The product ----
+# ---- The matmul ----
 
 BEFORE = {
     "nothing": (lambda x, y, g: x, lambda x, y, g: x),
@@ -86,7 +86,7 @@ BEFORE = {
     ],
     ids=str,
 )
-def test_a_product_of_a_few_rows_takes_the_formula_before_it(launches, before, shape, count, dtype):
+def test_a_matmul_of_a_few_rows_takes_the_formula_before_it(launches, before, shape, count, dtype):
     ours, theirs = random(dtype, shape, shape, shape[-1:], (count, shape[-1]), (count,))
     with precision_of(dtype):
         got = ops.linear(BEFORE[before][0](*ours[:3]), *ours[3:]).numpy()
@@ -167,7 +167,7 @@ def test_attention_takes_the_norms_rotations_and_writes(
     launches, monkeypatch, positions, slots, heads, kv_heads, size, window, dtype
 ):
     if slots > 200:
-        monkeypatch.setattr("xtrain.backend.cuda.driver.multiprocessors", lambda: 132)
+        monkeypatch.setattr("xtrain.backend.cuda.driver.sm_count", lambda: 132)
     rows, sizes = len(positions), [heads, kv_heads, kv_heads]
     cache, tables = filled_cache(positions, (rows, slots, kv_heads, size), dtype)
     shapes = (rows, 1, sum(sizes), size), *[(rows, 1, size // 2)] * 2
@@ -294,7 +294,7 @@ def test_a_long_prompt_stores_no_scores(launches, rows, window):
 
 def noted_step(launches, monkeypatch, kind, slots=8):
     """Nothing is run, or even compiled."""
-    monkeypatch.setattr("xtrain.backend.cuda.launcher._load", lambda *args: None)
+    monkeypatch.setattr("xtrain.backend.cuda.launcher.load", lambda *args: None)
     monkeypatch.setattr("xtrain.backend.cuda.driver.start", lambda *args: None)
     nn.keep_bf16_copies(model := model_of(kind, layers=3))
     step = Cached(model, 1, slots)
@@ -319,15 +319,15 @@ def test_a_layer_is_five_launches(launches, monkeypatch, kind):
     [((7, 5), "fp32"), pytest.param((9, 0), "bf16", marks=pytest.mark.slow)],
     ids=str,
 )
-def test_the_kernels_compile_for_other_cards(launches, monkeypatch, capability, precision):
-    from xtrain.backend.cuda import draw, launcher
+def test_the_kernels_compile_for_other_gpus(launches, monkeypatch, capability, precision):
+    from xtrain.backend.cuda import launcher, sampling
 
-    monkeypatch.setattr("xtrain.backend.cuda.driver.multiprocessors", lambda: 40)
+    monkeypatch.setattr("xtrain.backend.cuda.driver.sm_count", lambda: 40)
     with switched(precision=precision, graph=False):
         step = noted_step(launches, monkeypatch, "llama", slots=1024)
         state = step.ids, step.positions, step.draws.ended, step.draws.results
-        draw.draw(step.logits.array, step.draws.points, 1, 0, 1, (), state)
+        sampling.sample(step.logits.array, step.draws.points, 1, 0, 1, (), state)
     last = {name: (kernel, kinds) for name, kernel, kinds in launches}
-    for name in ("matvec", "attend", "merge", "draw"):
+    for name in ("matvec", "attend", "merge", "sample"):
         cubin, ptx = launcher.compile_kernel(*last[name], capability)
         assert cubin.startswith(b"\x7fELF") and ".f64" not in ptx

@@ -27,7 +27,7 @@ TOLERANCE = ROUNDING[bfloat16] * ROUNDINGS[bfloat16]
 
 
 @pytest.fixture
-def card():
+def gpu():
     with xtrain.use(device="cuda"):
         yield
 
@@ -161,14 +161,14 @@ def test_a_scale_that_is_refused(cuda, scale):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("case", LARGE, ids=str)
-def test_flash_at_size(card, case):
+def test_flash_at_size(gpu, case):
     compare("flash", case)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("case", CASES, ids=str)
-def test_the_kernel_for_other_cards_on_hopper(card, case, monkeypatch):
-    monkeypatch.setattr(launchers("flash"), "_is_hopper", lambda: False)
+def test_the_kernel_for_other_gpus_on_hopper(gpu, case, monkeypatch):
+    monkeypatch.setattr(launchers("flash"), "is_hopper", lambda: False)
     compare("flash", case)
 
 
@@ -233,7 +233,7 @@ def test_options(cuda, name):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", LARGE_OPTIONS)
-def test_options_at_size(card, name):
+def test_options_at_size(gpu, name):
     case, options = LARGE_OPTIONS[name]
     compare("flash", case, **options)
 
@@ -243,8 +243,8 @@ def test_options_at_size(card, name):
     ("case", "options"),
     [*((case, {}) for case in CASES + LARGE), *OPTIONS.values(), *LARGE_OPTIONS.values()],
 )
-def test_paired_blocks(card, case, options, monkeypatch):
-    """Hopper pairs them only for long sequences, and other cards never."""
+def test_paired_blocks(gpu, case, options, monkeypatch):
+    """Hopper pairs them only for long sequences, and other GPUs never."""
     monkeypatch.setattr(launchers("flash"), "PAIRED_FROM", 0)
     compare("flash", (*case[:4], 128, case[5]), **options)
 
@@ -293,7 +293,7 @@ def test_options_that_are_refused(cuda, options, words):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("case", [(2, 127, 2, 2, 64, 0), (1, 256, 4, 2, 128, 0)], ids=str)
-def test_cudnn(card, case):
+def test_cudnn(gpu, case):
     compare("cudnn", case)
     compare("cudnn", case, scale=0.05)
     compare("cudnn", case, causal=False)
@@ -301,19 +301,19 @@ def test_cudnn(card, case):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("options", [dict(window=1), dict(documents=runs([2]))], ids=str)
-def test_cudnn_refuses_what_it_would_ignore(card, options):
+def test_cudnn_refuses_what_it_would_ignore(gpu, options):
     with pytest.raises(XtrainError, match="no window and no document ids"):
         on_device("cudnn", draw(1, 2, 1, 1, 64), **options)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("layouts", LAYOUTS, ids=lambda pair: pair[0].__name__)
-def test_cudnn_layouts(card, layouts):
+def test_cudnn_layouts(gpu, layouts):
     compare("cudnn", (2, 128, 4, 2, 64, 0), layouts)
 
 
 @pytest.mark.gpu
-def test_cudnn_dropout_uses_one_mask_in_forward_and_backward(card):
+def test_cudnn_dropout_uses_one_mask_in_forward_and_backward(gpu):
     _, _, v, dout = values = draw(2, 64, 1, 1, 64)
     v[:, :, 0] = dout[:, :, 0] = np.eye(64)  # so out is the dropped weights, and dv their transpose
     out, _, _, dv = (x[:, :, 0].astype(np.float64) for x in on_device("cudnn", values, 0.25))
@@ -343,12 +343,12 @@ def test_a_replay_follows_new_documents(cuda):
 @pytest.mark.parametrize("dtype", [bfloat16, slow(float16)], ids=str)
 @pytest.mark.parametrize("size", [64, 128])
 def test_all_options_compile_for_hopper_without_a_division(cuda, size, dtype, monkeypatch):
-    """An exact division is a call, and one call anywhere slows every product of the kernel."""
+    """An exact division is a call, and one call anywhere slows every matmul of the kernel."""
     from xtrain.backend.cuda import launcher
     from xtrain_kernels import compiler
 
     flash, launches = launchers("flash"), []
-    monkeypatch.setattr(flash, "_is_hopper", lambda: True)
+    monkeypatch.setattr(flash, "is_hopper", lambda: True)
     monkeypatch.setattr(
         flash, "run", lambda kernel, grid, *args, **maps: launches.append((kernel, args))
     )
@@ -358,7 +358,7 @@ def test_all_options_compile_for_hopper_without_a_division(cuda, size, dtype, mo
     on_device("flash", values, 0.1, causal=False, window=1, documents=runs([2]))
     assert len(launches) == 4
     for kernel, args in launches:
-        ptx = compiler.to_ptx(kernel, launcher._flatten(args, True, []), (9, 0))
+        ptx = compiler.to_ptx(kernel, launcher.flatten(args, True, []), (9, 0))
         assert not any(word in ptx for word in (".f64", "div.rn", "rcp.rn"))
         assert compiler.to_cubin(ptx, (9, 0)).startswith(b"\x7fELF")
 
@@ -371,20 +371,20 @@ def distinct_results(kind, case, dtype=bfloat16, **options):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("kind", ["flash", "cudnn"])
-def test_the_same_bits_every_time(card, kind):
+def test_the_same_bits_every_time(gpu, kind):
     assert distinct_results(kind, (8, 1024, 4, 4, 64, 0.1)) == 1
     assert distinct_results(kind, (2, 4096, 4, 2, 128, 0)) == 1
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", LARGE_OPTIONS)
-def test_the_same_bits_with_options(card, name):
+def test_the_same_bits_with_options(gpu, name):
     case, options = LARGE_OPTIONS[name]
     assert distinct_results("flash", case, **options) == 1
 
 
 @pytest.mark.gpu
-def test_memory_grows_linearly_with_the_context(card):
+def test_memory_grows_linearly_with_the_context(gpu):
     from xtrain.backend.cuda.memory import pool
 
     def needed(length):

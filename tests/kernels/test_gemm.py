@@ -35,7 +35,7 @@ def assert_within(got, exact, bound, what):
     assert (excess <= 0).all(), f"{what} exceeds its bound by {excess.max()}"
 
 
-def compare_products(shape, flips, dtype, out_dtype, alpha, beta):
+def compare_matmuls(shape, flips, dtype, out_dtype, alpha, beta):
     a, b, c = operands(shape, dtype, np.random.default_rng(0).standard_normal)
     c = c.astype(out_dtype)
     exact = alpha * a.astype(np.float64) @ b.astype(np.float64) + beta * c.astype(np.float64)
@@ -53,18 +53,18 @@ def compare_products(shape, flips, dtype, out_dtype, alpha, beta):
 @pytest.mark.parametrize(
     "dtype, out_dtype", [(float32, float32), (bfloat16, bfloat16), (bfloat16, float32)], ids=str
 )
-def test_products(cuda, flips, dtype, out_dtype):
+def test_matmuls(cuda, flips, dtype, out_dtype):
     for shape, (alpha, beta) in itertools.product(SHAPES, [(1, 0), (-0.75, 1.5)]):
-        compare_products(shape, flips, dtype, out_dtype, alpha, beta)
+        compare_matmuls(shape, flips, dtype, out_dtype, alpha, beta)
 
 
 @pytest.mark.gpu
 @transposes
 @both_types
-def test_large_products(flips, dtype):
+def test_large_matmuls(flips, dtype):
     with xtrain.use(device="cuda"):
         for shape in LARGE:
-            compare_products(shape, flips, dtype, dtype, 0.5, 1)
+            compare_matmuls(shape, flips, dtype, dtype, 0.5, 1)
 
 
 @transposes
@@ -127,7 +127,7 @@ def test_a_stored_tuning_is_measured_once(cuda, tmp_path, monkeypatch):
     with switched(tuning=str(path)):
         assert np.array_equal((x @ x).numpy(), np.eye(64))
         written = path.read_text()
-        monkeypatch.setattr(matmuls, "_plans", {})
+        monkeypatch.setattr(matmuls, "plans", {})
         monkeypatch.setattr(xtrain.blas.MatmulPlan, "_fastest", None)
         assert np.array_equal((x @ x).numpy(), np.eye(64))
         assert path.read_text() == written

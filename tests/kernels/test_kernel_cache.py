@@ -1,4 +1,4 @@
-"""The kernel cache, with real compilers and no card."""
+"""The kernel cache, with real compilers and no GPU."""
 
 import contextlib
 import random
@@ -10,13 +10,14 @@ import pytest
 
 pytest.importorskip("numba_cuda")
 from tests.support.runs import PATIENCE, ROOT
-from xtrain.backend.cuda import driver, kernel_cache, launcher
+from xtrain.backend import kernel_cache
+from xtrain.backend.cuda import driver, launcher
 from xtrain.errors import XtrainError
 from xtrain_kernels import compiler
 from xtrain_kernels.ladder.naive import gemm_naive
 
 KINDS = ("*float32",) * 3 + ("int64",) * 3
-CARDS = [(7, 5), (8, 0), (8, 9)]
+CAPABILITIES = [(7, 5), (8, 0), (8, 9)]
 
 # Forked workers share one slow import. They meet the kernels in different orders, so that numba
 # names their functions differently, and then write them again and again until they are killed.
@@ -29,13 +30,13 @@ def work(number):
     kernel_cache.read = lambda name: None  # as when all have started on an empty cache
     for _ in range(number):
         compiler.to_ptx(lambda: None, (), (8, 0))
-    made = {card: load(card) for card in CARDS}
+    made = {capability: load(capability) for capability in CAPABILITIES}
     if number == 0:  # killed after it has written a file, and before it has renamed it
         os.fsync = lambda file: os.kill(os.getpid(), signal.SIGKILL)
     os.write(1, b"%d %d\\n" % (number, os.getpid()))
     while not os.path.exists(sys.argv[1]):
-        for card, entry in made.items():
-            kernel_cache.write(compiler.fingerprint(gemm_naive, KINDS, card), *entry)
+        for capability, entry in made.items():
+            store(compiler.fingerprint(gemm_naive, KINDS, capability), *entry)
         time.sleep(0.001)
 
 compiler.to_ptx(lambda: None, (), (8, 0))
@@ -56,8 +57,12 @@ def load_as_the_driver_does(cubin, ptx, shared_bytes):
     return cubin, ptx
 
 
-def load(card=(8, 0), kernel=gemm_naive, kinds=KINDS):
-    return launcher._load.__wrapped__(kernel, kinds, card, 0)
+def store(name, cubin, ptx):
+    kernel_cache.write(name, ptx.encode() + b"\0" + cubin)
+
+
+def load(capability=(8, 0), kernel=gemm_naive, kinds=KINDS):
+    return launcher.load.__wrapped__(kernel, kinds, capability, 0)
 
 
 @pytest.fixture
@@ -94,10 +99,10 @@ def test_processes_that_share_a_cache_and_are_killed_leave_it_usable(cache, monk
         finally:
             stop.touch()
         assert parent.stdout.read() == b"-9 -9 -9 0\n"
-    assert list(cache.glob(".*.partial.*")) and len(list(cache.glob("[!.]*"))) == len(CARDS)
+    assert list(cache.glob(".*.partial.*")) and len(list(cache.glob("[!.]*"))) == len(CAPABILITIES)
     with no_compiler():
-        for card in CARDS:
-            assert ".target sm_{}{}".format(*card) in load(card)[1]
+        for capability in CAPABILITIES:
+            assert ".target sm_{}{}".format(*capability) in load(capability)[1]
 
 
 def test_a_damaged_entry_is_compiled_again(cache):
@@ -116,7 +121,7 @@ def test_a_damaged_entry_is_compiled_again(cache):
 def test_an_entry_that_the_driver_refuses_is_compiled_again(cache):
     cubin, ptx = load()
     (file,) = cache.iterdir()
-    kernel_cache.write(file.stem, cubin, ptx.replace("gemm_naive", "gemm_other"))
+    store(file.stem, cubin, ptx.replace("gemm_naive", "gemm_other"))
     again = load()
     with no_compiler():
         assert load() == again and "gemm_naive" in again[1]

@@ -1,4 +1,4 @@
-"""Every rung of the GEMM ladder against float64, in the PTX interpreter and on a card."""
+"""Every rung of the GEMM ladder against float64, in the PTX interpreter and on a GPU."""
 
 import functools
 
@@ -39,13 +39,13 @@ def in_interpreter(rung, arrays, sizes):
     return arrays[2]
 
 
-def on_card(rung, arrays, sizes):
+def on_gpu(rung, arrays, sizes):
     from experiments.t03_tiled_gemm import launch_rung
     from xtrain import backend
 
     with backend.use(device="cuda"):
         if not rung.runs_on(backend.current().capability):
-            pytest.skip("this card cannot run the rung")
+            pytest.skip("this GPU cannot run the rung")
         arrays = [backend.array(x) for x in arrays]
         launch_rung(rung, *arrays, *sizes)
         return backend.to_numpy(arrays[2])
@@ -64,7 +64,7 @@ def check(rung, run, m, n, k):
     assert np.isnan(c[m * n :]).all()
 
 
-@pytest.mark.parametrize("run", [in_interpreter, pytest.param(on_card, marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("run", [in_interpreter, pytest.param(on_gpu, marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
 @pytest.mark.parametrize("name", RUNGS)
 def test_rung_matches_float64(name, shape, run):
@@ -73,8 +73,8 @@ def test_rung_matches_float64(name, shape, run):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", RUNGS)
-def test_rung_on_a_full_card(name):
-    check(RUNGS[name], on_card, 2100, 2200, 520)
+def test_rung_on_a_full_gpu(name):
+    check(RUNGS[name], on_gpu, 2100, 2200, 520)
 
 
 @pytest.mark.parametrize("name", list(RUNGS)[2:])

@@ -1,6 +1,6 @@
-"""Our own bfloat16 products against float64: every layout, epilogue and grouping, at odd sizes.
+"""Our own bfloat16 matmuls against float64: every layout, epilogue and grouping, at odd sizes.
 
-The emulated card runs the `mma.sync` kernel. A Hopper runs its own, and that one too.
+The emulated GPU runs the `mma.sync` kernel. A Hopper runs its own, and that one too.
 """
 
 import numpy as np
@@ -16,7 +16,7 @@ pytest.importorskip("numba_cuda")
 from xtrain.backend.cuda import launcher, tensor_core
 from xtrain_kernels import compiler
 
-only_on_a_card = pytest.mark.parametrize(
+only_on_a_gpu = pytest.mark.parametrize(
     "cuda", [pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True
 )
 rng = np.random.default_rng(0)
@@ -25,7 +25,7 @@ rng = np.random.default_rng(0)
 @pytest.fixture(params=["its own kernel", pytest.param("mma.sync", marks=pytest.mark.gpu)])
 def ours(cuda, request, monkeypatch):
     if request.param == "mma.sync":
-        monkeypatch.setattr(tensor_core, "_is_hopper", lambda: False)
+        monkeypatch.setattr(tensor_core, "is_hopper", lambda: False)
     with switched(gemm="tensor_core", precision="bf16"):
         yield
 
@@ -72,7 +72,7 @@ def test_the_three_layouts(ours, case):
     check(131, 13, 203, **case)
 
 
-@only_on_a_card
+@only_on_a_gpu
 @pytest.mark.parametrize("layouts", ["NN", "NT", "TN", "TT"])
 @pytest.mark.parametrize("dtype", [bfloat16, float32])
 def test_any_size(ours, layouts, dtype):
@@ -80,19 +80,19 @@ def test_any_size(ours, layouts, dtype):
         check(*size, layouts, dtype, beta=float(dtype == float32))
 
 
-@only_on_a_card
+@only_on_a_gpu
 @pytest.mark.parametrize("width", tensor_core.SPEEDS)
 def test_every_tile(cuda, width, monkeypatch):
-    if not tensor_core._is_hopper():
-        pytest.skip("other cards have one tile")
-    monkeypatch.setattr(tensor_core, "_choose", lambda *problem: (width, 1))
+    if not tensor_core.is_hopper():
+        pytest.skip("other GPUs have one tile")
+    monkeypatch.setattr(tensor_core, "choose_tiling", lambda *problem: (width, 1))
     with switched(gemm="tensor_core", precision="bf16"):
         check(2600, 3336, 456, "NT", bias=True, beta=1.0)
         check(1000, 200, 1000, "TN", float32, beta=0.5, stack=(30,))
 
 
 def test_a_long_sum_is_cut_into_parts(ours, monkeypatch):
-    monkeypatch.setattr(tensor_core, "_choose", lambda *problem: (128, 3))
+    monkeypatch.setattr(tensor_core, "choose_tiling", lambda *problem: (128, 3))
     check(24, 40, 200, "TN", float32, beta=1.0)
 
 
@@ -102,7 +102,7 @@ def test_gelu_and_its_slope_as_epilogues(ours):
     assert_within_bound(before, a64, b64, rest=bias64)
     gelu = torch.nn.GELU("tanh")
     exact = torch.tensor(a64 @ b64 + bias64)
-    # The card's tanh is good to 2**-11, and x / 2 multiplies it.
+    # The GPU's tanh is good to 2**-11, and x / 2 multiplies it.
     error = abs(backend.to_numpy(after).astype("f8") - gelu(exact).numpy())
     assert (error <= 2.0**-8 * abs(gelu(exact).numpy()) + 2.0**-11 * abs(exact.numpy())).all()
 
@@ -114,14 +114,14 @@ def test_gelu_and_its_slope_as_epilogues(ours):
 
 def test_hoppers_kernel_compiles_with_its_sums_in_registers(cuda, monkeypatch):
     launches = []
-    monkeypatch.setattr(tensor_core, "_is_hopper", lambda: True)
+    monkeypatch.setattr(tensor_core, "is_hopper", lambda: True)
     monkeypatch.setattr(tensor_core.Stack, "tensor_map", lambda *args: b"")
     monkeypatch.setattr(tensor_core, "run", lambda *args, **maps: launches.append(args))
     (_, a), (_, bias), sizes = draw(8, 8), draw(8), backend.array(np.array([8], np.int32))
     tensor_core.gemm(a, a, a.copy(), 2, 1, bias)
     tensor_core.gemm_by_depth(a.T, a, Destination(backend.full((1, 8, 8), 0), add=True), sizes)
     for kernel, _, *args in launches:
-        ptx = compiler.to_ptx(kernel, launcher._flatten(tuple(args), True, []), (9, 0))
+        ptx = compiler.to_ptx(kernel, launcher.flatten(tuple(args), True, []), (9, 0))
         assert "wgmma" in ptx and not any(word in ptx for word in (".local", ".f64", "call."))
         assert kernel.shared_bytes <= 227 << 10 and compiler.to_cubin(ptx, (9, 0))
 
@@ -146,13 +146,13 @@ def test_groups_whose_sizes_are_on_the_device(ours):
     check_groups([0, 131, 1, 0, 9], 16, 12)
 
 
-@only_on_a_card
+@only_on_a_gpu
 def test_many_uneven_groups(ours):
     check_groups([0, 0, 9000, *rng.integers(0, 600, 40), 256, 1, 0], 392, 520)
     check_groups([0, 0, 1], 3, 5)
 
 
-@only_on_a_card
+@only_on_a_gpu
 def test_the_bits_repeat(ours):
     (_, a), (_, b) = draw(768, 16384, transposed=True), draw(16384, 2304)
     results = {

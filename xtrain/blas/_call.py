@@ -2,7 +2,6 @@
 
 import ctypes
 from collections.abc import Collection, Iterable
-from typing import Any
 
 import numpy as np
 
@@ -10,7 +9,7 @@ from . import _native
 from ._handle import Handle, handle_for
 from ._layout import INT_MAX, Matrix, Vector, extent, leading_dimension, overlap
 from ._native import BF16, F16, F32, F64
-from ._view import View, as_view, stream_handle
+from ._view import Operand, StreamLike, View, as_view, stream_handle
 
 FULL_TYPES = (F32, F64)
 ALL_TYPES = (F32, F64, F16, BF16)
@@ -20,10 +19,10 @@ _LEGACY_STREAM = 1  # another name for stream 0
 class Call:
     """One call's operands, by name, the output last. cuBLAS is reached inside `with call:`."""
 
-    def __init__(self, stream: Any, /, **operands: Any) -> None:
+    def __init__(self, stream: StreamLike, /, **operands: Operand) -> None:
         given = None if stream is None else stream_handle(stream)
         self.views: dict[str, View] = {}
-        self._scalars: list[Any] = []
+        self._scalars: list[ctypes.c_double | ctypes.c_float] = []
         self.device = -1  # until an operand with elements names one
         streams: list[int] = []
         for name, array in operands.items():
@@ -98,7 +97,7 @@ class Call:
         """Check that the outputs are writable and share no memory with any other operand."""
         written = set(outputs)
         for name in outputs:
-            if self.views[name]._readonly:
+            if self.views[name].readonly:
                 raise ValueError(f"{name} is read-only or requires a gradient")
         spans = [(*extent(view), name) for name, view in self.views.items() if name not in ignore]
         # Sweep upwards through memory; only operands whose spans meet need the exact test.
@@ -137,12 +136,12 @@ class Call:
         finally:
             self._handle.__exit__()
 
-    def run(self, routine: str, *args: Any) -> None:
+    def run(self, routine: str, *args: object) -> None:
         with self as handle:
             _native.cublas(routine, handle.cublas(self.stream), *args)
 
 
-def number(name: str, value: Any) -> float:
+def number(name: str, value: float) -> float:
     try:
         return ctypes.c_double(value).value  # unlike float(), this takes no text
     except TypeError:

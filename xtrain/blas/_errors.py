@@ -13,4 +13,4 @@ class BlasError(RuntimeError):
 
 
 class NoAlgorithmError(BlasError):
-    """cuBLASLt has no kernel for this plan. `gemm` can still compute the product."""
+    """cuBLASLt has no kernel for this plan. `gemm` can still compute the matmul."""

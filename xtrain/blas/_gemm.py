@@ -1,20 +1,23 @@
-"""General matrix products: one, a strided batch, a batch of pointers, and groups."""
+"""General matrix multiplication (GEMM): one, a strided batch, a batch of pointers, and groups."""
 
 import itertools
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from ._call import ALL_TYPES, Call, number
 from ._layout import Matrix, overlap
 from ._native import BF16, CUDA_TYPE, F16, F32, F64
-from ._view import View
+from ._view import Operand, StreamLike, View
+
+Scalars: TypeAlias = float | Sequence[float]  # one for all problems, or one for each
 
 _DEFAULT_ALGORITHM = -1
+_COMPUTE_32F, _COMPUTE_64F, _COMPUTE_32F_FAST_TF32 = 68, 70, 77  # cublasComputeType_t
 
 
-class Product(NamedTuple):
+class Gemm(NamedTuple):
     """C = A B in cuBLAS's own terms, where C is stored by columns."""
 
     op_a: int
@@ -28,13 +31,13 @@ class Product(NamedTuple):
     pointers: tuple[int, int, int]
 
 
-def column_major(a: Matrix, b: Matrix, c: Matrix) -> Product:
+def column_major(a: Matrix, b: Matrix, c: Matrix) -> Gemm:
     """The row-major trick. Each operand keeps its own flag; only their places change."""
     if c.row_major:
         a, b, c = b.T, a.T, c.T
     # With k = 0 nothing is read, but an empty array's address is often null.
     pointers = (a.ptr, b.ptr, c.ptr) if a.cols else (c.ptr, c.ptr, c.ptr)
-    return Product(a.op, b.op, c.rows, c.cols, a.cols, a.ld, b.ld, c.ld, pointers)
+    return Gemm(a.op, b.op, c.rows, c.cols, a.cols, a.ld, b.ld, c.ld, pointers)
 
 
 class Types(NamedTuple):
@@ -49,7 +52,12 @@ def output_types(dtype: np.dtype) -> tuple[np.dtype, ...]:
 
 
 def types_for(dtype: np.dtype, out_dtype: np.dtype, tf32: bool) -> Types:
-    compute = 70 if dtype == F64 else 77 if tf32 and dtype == F32 else 68  # 64F, FAST_TF32, 32F
+    if dtype == F64:
+        compute = _COMPUTE_64F
+    elif dtype == F32 and tf32:
+        compute = _COMPUTE_32F_FAST_TF32
+    else:
+        compute = _COMPUTE_32F
     return Types(dtype, CUDA_TYPE[dtype], CUDA_TYPE[out_dtype], compute)
 
 
@@ -64,8 +72,9 @@ def matrices(call: Call, names: Sequence[str], *batch: int) -> tuple[Matrix, Mat
     return a, b, call.matrix(names[2], *batch, a.rows, b.cols)
 
 
-def run_gemm(call: Call, p: Product, types: Types, alpha: float, beta: float) -> None:
-    (a, b, c), (dtype, inputs, output, compute) = p.pointers, types
+def run_gemm(call: Call, p: Gemm, types: Types, alpha: float, beta: float) -> None:
+    a, b, c = p.pointers
+    dtype, inputs, output, compute = types
     alpha_ptr, beta_ptr = call.scalar("alpha", alpha, dtype), call.scalar("beta", beta, dtype)
     if p.m and p.n:
         call.run(
@@ -76,39 +85,40 @@ def run_gemm(call: Call, p: Product, types: Types, alpha: float, beta: float) ->
 
 
 def gemm(
-    a: Any,
-    b: Any,
-    c: Any,
+    a: Operand,
+    b: Operand,
+    c: Operand,
     alpha: float = 1.0,
     beta: float = 0.0,
     *,
     tf32: bool = False,
-    stream: Any = None,
+    stream: StreamLike = None,
 ) -> None:
     """c = alpha a @ b + beta c, for a (M, K), b (K, N) and c (M, N). Pass `b.T` to transpose."""
     call = Call(stream, a=a, b=b, c=c)
     types = _types(call, "ab", "c", tf32)
-    product = column_major(*matrices(call, "abc"))
+    problem = column_major(*matrices(call, "abc"))
     call.writes("c")
-    run_gemm(call, product, types, alpha, beta)
+    run_gemm(call, problem, types, alpha, beta)
 
 
 def gemm_strided_batched(
-    a: Any,
-    b: Any,
-    c: Any,
+    a: Operand,
+    b: Operand,
+    c: Operand,
     alpha: float = 1.0,
     beta: float = 0.0,
     *,
     tf32: bool = False,
-    stream: Any = None,
+    stream: StreamLike = None,
 ) -> None:
     """`gemm` on each matrix of a (B, M, K), b (B, K, N) and c (B, M, N)."""
     call = Call(stream, a=a, b=b, c=c)
     dtype, inputs, output, compute = _types(call, "ab", "c", tf32)
     count = call.shaped("a", None, None, None).shape[0]
     a, b, c = matrices(call, "abc", count)
-    p, views = column_major(a, b, c), list(call.views.values())
+    p = column_major(a, b, c)
+    views = list(call.views.values())
     call.writes("c")
     alpha_ptr, beta_ptr = call.scalar("alpha", alpha, dtype), call.scalar("beta", beta, dtype)
     if not (count and p.m and p.n):
@@ -143,13 +153,19 @@ def _part(batch: View, start: int, count: int | None = None) -> View:
 class _Group(NamedTuple):
     """Consecutive problems that differ only in their addresses."""
 
-    product: Product
+    problem: Gemm
     alpha: float
     beta: float
     pointers: list[tuple[int, int, int]]
 
+    def admits(self, problem: Gemm, alpha: float, beta: float) -> bool:
+        same_layout = problem[:-1] == self.problem[:-1]  # every field except the pointers
+        return same_layout and (alpha, beta) == (self.alpha, self.beta)
 
-def _read_lists(a: Sequence, b: Sequence, c: Sequence, stream: Any) -> tuple[Call, list[list[str]]]:
+
+def _read_lists(
+    a: Sequence, b: Sequence, c: Sequence, stream: StreamLike
+) -> tuple[Call, list[list[str]]]:
     if not len(a) == len(b) == len(c):
         raise ValueError(f"a, b and c must be equally long, not {len(a)}, {len(b)} and {len(c)}")
     names = [[f"{name}[{i}]" for i in range(len(c))] for name in "abc"]
@@ -165,20 +181,22 @@ def _each(name: str, value: Any, count: int) -> list[float]:
     return [number(name, item) for item in value]
 
 
-def _group(call: Call, names: list[list[str]], types: Types, alpha: Any, beta: Any) -> list[_Group]:
+def _group(
+    call: Call, names: list[list[str]], types: Types, alpha: Scalars, beta: Scalars
+) -> list[_Group]:
     """Check all problems, run those that a table cannot hold, and group the others."""
-    products = [column_major(*matrices(call, three)) for three in zip(*names, strict=True)]
-    alphas, betas = _each("alpha", alpha, len(products)), _each("beta", beta, len(products))
+    problems = [column_major(*matrices(call, three)) for three in zip(*names, strict=True)]
+    alphas, betas = _each("alpha", alpha, len(problems)), _each("beta", beta, len(problems))
     call.writes(*names[2])
     # cuBLAS cannot see addresses that are in device memory, so its tensor-core kernels assume
     # 16-byte alignment, and fault without it.
-    tensor_cores = types.dtype.itemsize == 2 or types != types_for(types.dtype, types.dtype, False)
+    tensor_cores = types.dtype.itemsize == 2 or types.compute == _COMPUTE_32F_FAST_TF32
     groups: list[_Group] = []
-    for p, alpha, beta in zip(products, alphas, betas, strict=True):
+    for p, alpha, beta in zip(problems, alphas, betas, strict=True):
         a, b, c = p.pointers
         if 0 in (p.m, p.n, p.k) or (tensor_cores and (a | b | c) % 16):
             run_gemm(call, p, types, alpha, beta)
-        elif groups and groups[-1].product[:-1] == p[:-1] and groups[-1][1:3] == (alpha, beta):
+        elif groups and groups[-1].admits(p, alpha, beta):
             groups[-1].pointers.append(p.pointers)
         else:
             groups.append(_Group(p, alpha, beta, [p.pointers]))
@@ -196,25 +214,27 @@ def _upload_tables(call: Call, groups: list[_Group]) -> tuple[int, int, int]:
 
 
 def gemm_batched(
-    a: Sequence,
-    b: Sequence,
-    c: Sequence,
+    a: Sequence[Operand],
+    b: Sequence[Operand],
+    c: Sequence[Operand],
     alpha: float = 1.0,
     beta: float = 0.0,
     *,
     tf32: bool = False,
-    stream: Any = None,
+    stream: StreamLike = None,
 ) -> None:
     """`gemm` on each a[i], b[i], c[i]: matrices of equal shapes, anywhere in memory."""
     call, names = _read_lists(a, b, c, stream)
     if not call.views:
         return
-    types = dtype, inputs, output, compute = _types(call, names[0] + names[1], names[2], tf32)
+    types = _types(call, names[0] + names[1], names[2], tf32)
+    dtype, inputs, output, compute = types
     for same_shape in names:
         for name in same_shape:
             call.shaped(name, *call.views[same_shape[0]].shape)
     for group in _group(call, names, types, alpha, beta):  # one, if the layouts agree too
-        p, tables = group.product, _upload_tables(call, [group])
+        p = group.problem
+        tables = _upload_tables(call, [group])
         call.run(
             "gemm_batched_ex", p.op_a, p.op_b, p.m, p.n, p.k,
             call.scalar("alpha", group.alpha, dtype),
@@ -225,14 +245,14 @@ def gemm_batched(
 
 
 def gemm_grouped(
-    a: Sequence,
-    b: Sequence,
-    c: Sequence,
-    alpha: float | Sequence[float] = 1.0,
-    beta: float | Sequence[float] = 0.0,
+    a: Sequence[Operand],
+    b: Sequence[Operand],
+    c: Sequence[Operand],
+    alpha: Scalars = 1.0,
+    beta: Scalars = 0.0,
     *,
     tf32: bool = False,
-    stream: Any = None,
+    stream: StreamLike = None,
 ) -> None:
     """`gemm` on each a[i], b[i], c[i], of any shapes and one dtype, in one call to cuBLAS.
 
@@ -242,14 +262,15 @@ def gemm_grouped(
     if not call.views:
         return
     dtype = call.dtype(ALL_TYPES)
-    types = _, code, _, compute = types_for(dtype, dtype, tf32)
+    types = types_for(dtype, dtype, tf32)
+    _, code, _, compute = types
     groups = _group(call, names, types, alpha, beta)
     if not groups:
         return
     # Addresses go to the device; shapes and scalars stay on the host, one entry for each group.
     tables = _upload_tables(call, groups)
-    products, alphas, betas, pointers = zip(*groups, strict=True)
-    op_a, op_b, m, n, k, lda, ldb, ldc, _ = zip(*products, strict=True)
+    problems, alphas, betas, pointers = zip(*groups, strict=True)
+    op_a, op_b, m, n, k, lda, ldb, ldc, _ = zip(*problems, strict=True)
     scalars = np.array([alphas, betas], F64 if dtype == F64 else F32)
     call.run(
         "gemm_grouped_batched_ex", op_a, op_b, m, n, k,

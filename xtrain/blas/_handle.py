@@ -5,7 +5,6 @@ import threading
 from array import array
 from collections import deque
 from functools import cached_property
-from typing import Any
 
 from . import _native
 
@@ -34,7 +33,7 @@ class _Tables:
         self.stream = stream
         self.block = _Block(_BLOCK_BYTES)
         self.blocks = [self.block]
-        self.resting: deque[tuple[_Block, Any]] = deque()
+        self.resting: deque[tuple[_Block, _native.Event]] = deque()
 
     def upload(self, pointers: list[int]) -> int:
         table = array("Q", pointers)

@@ -4,10 +4,12 @@ from collections.abc import Collection
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from . import _native
 from ._call import ALL_TYPES, FULL_TYPES, Call, number, typed
 from ._native import CUDA_TYPE, F32, F64
+from ._view import Operand, StreamLike
 
 _HOST_POINTERS, _DEVICE_POINTERS = 0, 1  # cublasPointerMode_t
 
@@ -15,8 +17,10 @@ _HOST_POINTERS, _DEVICE_POINTERS = 0, 1  # cublasPointerMode_t
 class _Vectors(Call):
     """A call on x, or on x and y of one length and type."""
 
-    def __init__(self, stream: Any, types: Collection = ALL_TYPES, **operands: Any) -> None:
-        if operands.get("out", ...) is None:
+    def __init__(
+        self, stream: StreamLike, types: Collection = ALL_TYPES, **operands: Operand
+    ) -> None:
+        if "out" in operands and operands["out"] is None:
             del operands["out"]
         super().__init__(stream, **operands)
         self.type = self.dtype(types)
@@ -33,7 +37,7 @@ class _Vectors(Call):
         if self.n:
             self.run(routine, self.n, *args)
 
-    def to_host(self, dtype: Any, routine: str, before: list[int], *after: int) -> Any:
+    def to_host(self, dtype: DTypeLike, routine: str, before: list[int], *after: int) -> Any:
         result = np.zeros(1, dtype)
         if self.n:
             with self:
@@ -67,33 +71,33 @@ class _Vectors(Call):
         return int(self.to_host(np.int64, routine, self.args)) - 1  # cuBLAS counts from 1
 
 
-def axpy(x: Any, y: Any, alpha: float = 1.0, *, stream: Any = None) -> None:
+def axpy(x: Operand, y: Operand, alpha: float = 1.0, *, stream: StreamLike = None) -> None:
     """y += alpha x"""
     call = _Vectors(stream, x=x, y=y)
     alpha_ptr = call.scalar("alpha", alpha, call.type)
     call.update("y", "axpy_ex_64", alpha_ptr, call.compute, *call.args, call.compute)
 
 
-def scal(x: Any, alpha: float, *, stream: Any = None) -> None:
+def scal(x: Operand, alpha: float, *, stream: StreamLike = None) -> None:
     """x *= alpha"""
     call = _Vectors(stream, x=x)
     alpha_ptr = call.scalar("alpha", alpha, call.type)
     call.update("x", "scal_ex_64", alpha_ptr, call.compute, *call.args, call.compute)
 
 
-def copy(x: Any, y: Any, *, stream: Any = None) -> None:
+def copy(x: Operand, y: Operand, *, stream: StreamLike = None) -> None:
     """y = x"""
     call = _Vectors(stream, x=x, y=y)
     call.update("y", "copy_ex_64", *call.args)
 
 
-def swap(x: Any, y: Any, *, stream: Any = None) -> None:
+def swap(x: Operand, y: Operand, *, stream: StreamLike = None) -> None:
     """x, y = y, x"""
     call = _Vectors(stream, x=x, y=y)
     call.update("xy", "swap_ex_64", *call.args)
 
 
-def rot(x: Any, y: Any, c: float, s: float, *, stream: Any = None) -> None:
+def rot(x: Operand, y: Operand, c: float, s: float, *, stream: StreamLike = None) -> None:
     """x, y = c x + s y, c y - s x. cuBLAS takes c and s rounded to the vectors' type."""
     call = _Vectors(stream, x=x, y=y)
     pair = np.array([number("c", c), number("s", s)], call.type)
@@ -102,7 +106,7 @@ def rot(x: Any, y: Any, c: float, s: float, *, stream: Any = None) -> None:
 
 
 def rotg(
-    a: float, b: float, dtype: Any = F64, *, stream: Any = None
+    a: float, b: float, dtype: DTypeLike = F64, *, stream: StreamLike = None
 ) -> tuple[float, float, float, float]:
     """(r, z, c, s): the rotation by c and s turns (a, b) into (r, 0); z encodes c and s."""
     if np.dtype(dtype) not in FULL_TYPES:
@@ -113,30 +117,30 @@ def rotg(
     return r, z, c, s
 
 
-def dot(x: Any, y: Any, *, out: Any = None, stream: Any = None) -> float | None:
+def dot(x: Operand, y: Operand, *, out: Operand = None, stream: StreamLike = None) -> float | None:
     """x @ y, rounded to their type. With `out` it stays on the device and nothing waits."""
     call = _Vectors(stream, x=x, y=y, out=out)
     return call.reduce("dot_ex_64", call.args, call.code, call.compute)
 
 
-def nrm2(x: Any, *, out: Any = None, stream: Any = None) -> float | None:
+def nrm2(x: Operand, *, out: Operand = None, stream: StreamLike = None) -> float | None:
     """The Euclidean length of x, rounded to its type. `out` is as for `dot`."""
     call = _Vectors(stream, x=x, out=out)
     return call.reduce("nrm2ex_64", call.args, call.code, call.compute)
 
 
-def asum(x: Any, *, out: Any = None, stream: Any = None) -> float | None:
+def asum(x: Operand, *, out: Operand = None, stream: StreamLike = None) -> float | None:
     """The sum of |x|. cuBLAS has no 16-bit form of it. `out` is as for `dot`."""
     call = _Vectors(stream, FULL_TYPES, x=x, out=out)
     ptr, _, inc = call.args
     return call.reduce(typed("asum_64", call.type), [ptr, inc])
 
 
-def iamax(x: Any, *, stream: Any = None) -> int:
+def iamax(x: Operand, *, stream: StreamLike = None) -> int:
     """The first index, from 0, at which |x| is largest."""
     return _Vectors(stream, x=x).index("iamax_ex_64")
 
 
-def iamin(x: Any, *, stream: Any = None) -> int:
+def iamin(x: Operand, *, stream: StreamLike = None) -> int:
     """The first index, from 0, at which |x| is smallest."""
     return _Vectors(stream, x=x).index("iamin_ex_64")

@@ -1,25 +1,25 @@
 """Level 3 beside GEMM. Transposing an equation moves a factor to the other side."""
 
-from typing import Any
-
 from ._call import FULL_TYPES, Call, typed
 from ._layout import Matrix, choice
+from ._view import Operand, StreamLike
 
 
 def symm(
-    a: Any,
-    b: Any,
-    c: Any,
+    a: Operand,
+    b: Operand,
+    c: Operand,
     alpha: float = 1.0,
     beta: float = 0.0,
     *,
     uplo: str,
     side: str = "left",
-    stream: Any = None,
+    stream: StreamLike = None,
 ) -> None:
     """c = alpha a @ b + beta c (or b @ a), for a symmetric a of which one triangle is read."""
     call = Call(stream, a=a, b=b, c=c)
-    dtype, right = call.dtype(FULL_TYPES), choice("side", side, "left", "right")
+    dtype = call.dtype(FULL_TYPES)
+    right = choice("side", side, "left", "right")
     b, c = _stored_alike(call, "b", "c")
     a = call.square("a", c.cols if right else c.rows)
     fill = a.fill(uplo)
@@ -35,11 +35,18 @@ def symm(
 
 
 def syrk(
-    a: Any, c: Any, alpha: float = 1.0, beta: float = 0.0, *, uplo: str, stream: Any = None
+    a: Operand,
+    c: Operand,
+    alpha: float = 1.0,
+    beta: float = 0.0,
+    *,
+    uplo: str,
+    stream: StreamLike = None,
 ) -> None:
     """c = alpha a @ a.T + beta c, in one triangle."""
     call = Call(stream, a=a, c=c)
-    dtype, a = call.dtype(FULL_TYPES), call.matrix("a", None, None)
+    dtype = call.dtype(FULL_TYPES)
+    a = call.matrix("a", None, None)
     c = call.square("c", a.rows)
     fill = c.fill(uplo)
     call.writes("c")
@@ -51,35 +58,36 @@ def syrk(
 
 
 def trmm(
-    a: Any,
-    b: Any,
+    a: Operand,
+    b: Operand,
     alpha: float = 1.0,
     *,
     uplo: str,
     side: str = "left",
     diag: str = "nonunit",
-    stream: Any = None,
+    stream: StreamLike = None,
 ) -> None:
     """b = alpha a @ b (or b @ a), for a triangular a."""
     _triangular("trmm", Call(stream, a=a, b=b), alpha, uplo, side, diag)
 
 
 def trsm(
-    a: Any,
-    b: Any,
+    a: Operand,
+    b: Operand,
     alpha: float = 1.0,
     *,
     uplo: str,
     side: str = "left",
     diag: str = "nonunit",
-    stream: Any = None,
+    stream: StreamLike = None,
 ) -> None:
     """b = alpha inverse(a) @ b (or b @ inverse(a)), for a triangular a."""
     _triangular("trsm", Call(stream, a=a, b=b), alpha, uplo, side, diag)
 
 
 def _triangular(routine: str, call: Call, alpha: float, uplo: str, side: str, diag: str) -> None:
-    dtype, b = call.dtype(FULL_TYPES), call.matrix("b", None, None)
+    dtype = call.dtype(FULL_TYPES)
+    b = call.matrix("b", None, None)
     right, unit = choice("side", side, "left", "right"), choice("diag", diag, "nonunit", "unit")
     a = call.square("a", b.cols if right else b.rows)
     fill = a.fill(uplo)  # where the triangle is stored, whichever way the equation is written
@@ -95,11 +103,18 @@ def _triangular(routine: str, call: Call, alpha: float, uplo: str, side: str, di
 
 
 def geam(
-    a: Any, b: Any, c: Any, alpha: float = 1.0, beta: float = 1.0, *, stream: Any = None
+    a: Operand,
+    b: Operand,
+    c: Operand,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    *,
+    stream: StreamLike = None,
 ) -> None:
     """c = alpha a + beta b. c may be a or b itself; `geam(a.T, c, c, 1, 0)` transposes."""
     call = Call(stream, a=a, b=b, c=c)
-    dtype, c = call.dtype(FULL_TYPES), call.matrix("c", None, None)
+    dtype = call.dtype(FULL_TYPES)
+    c = call.matrix("c", None, None)
     a, b = call.matrix("a", c.rows, c.cols), call.matrix("b", c.rows, c.cols)
     call.writes("c", ignore=[name for name, x in (("a", a), ("b", b)) if x == c])
     if c.row_major:
@@ -112,10 +127,13 @@ def geam(
         )  # fmt: skip
 
 
-def dgmm(a: Any, x: Any, c: Any, *, side: str = "left", stream: Any = None) -> None:
+def dgmm(
+    a: Operand, x: Operand, c: Operand, *, side: str = "left", stream: StreamLike = None
+) -> None:
     """c = diag(x) @ a, which scales rows (or a @ diag(x), columns). c may be a itself."""
     call = Call(stream, a=a, x=x, c=c)
-    dtype, right = call.dtype(FULL_TYPES), choice("side", side, "left", "right")
+    dtype = call.dtype(FULL_TYPES)
+    right = choice("side", side, "left", "right")
     a, c = _stored_alike(call, "a", "c")
     x = call.vector("x", c.cols if right else c.rows)
     call.writes("c", ignore=["a"] if a == c else [])

@@ -4,7 +4,7 @@ import contextlib
 import importlib
 from collections.abc import Callable, Iterator
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeAlias
 
 import ml_dtypes
 import numpy as np
@@ -18,6 +18,10 @@ FP8 = E4M3, E5M2 = np.dtype(ml_dtypes.float8_e4m3fn), np.dtype(ml_dtypes.float8_
 CUDA_TYPE: dict[np.dtype, int] = {F32: 0, F64: 1, F16: 2, BF16: 14, E4M3: 28, E5M2: 29}
 _NOT_READY = 600
 
+# Classes of the driver's binding, which is not imported until it is used.
+Context: TypeAlias = Any
+Event: TypeAlias = Any
+
 
 class Libraries:
     """Each binding is imported on first use, so importing this package needs no CUDA."""
@@ -30,34 +34,34 @@ class Libraries:
 lib: Any = Libraries()
 
 
-def cublas(routine: str, *args: Any) -> Any:
+def cublas(routine: str, *args: object) -> Any:
     try:
         return getattr(lib.cublas, routine)(*args)
     except lib.cublas.cuBLASError as error:
         raise BlasError(f"cuBLAS {routine}", int(error.status), str(error)) from None
 
 
-def lt(routine: str, *args: Any) -> Any:
+def lt(routine: str, *args: object) -> Any:
     try:
         return getattr(lib.lt, routine)(*args)
     except lib.lt.cuBLASLtError as error:
         raise BlasError(f"cuBLASLt {routine}", int(error.status), str(error)) from None
 
 
-def _driver(routine: str, *args: Any) -> Any:
+def _driver(routine: str, *args: object) -> Any:
     result = getattr(lib.cuda, routine)(*args)  # (status,) or (status, value)
     if int(result[0]):
         raise BlasError(routine, int(result[0]), result[0].name)
     return result[-1]
 
 
-def primary_context(device: int) -> Any:
+def primary_context(device: int) -> Context:
     """The context that PyTorch, CuPy and numba use too."""
     _driver("cuInit", 0)
     return _driver("cuDevicePrimaryCtxRetain", _driver("cuDeviceGet", device))
 
 
-def enter_context(context: Any) -> bool:
+def enter_context(context: Context) -> bool:
     """Make `context` current. True if that displaced another, which `leave_context` restores."""
     current = int(_driver("cuCtxGetCurrent"))
     if current == int(context):
@@ -127,19 +131,19 @@ def synchronize() -> None:
     _driver("cuCtxSynchronize")
 
 
-def record(stream: int) -> Any:
+def record(stream: int) -> Event:
     """A new event that fires when the work queued on `stream` so far is done."""
     event = _driver("cuEventCreate", 0)
     _driver("cuEventRecord", event, stream)
     return event
 
 
-def has_fired(event: Any) -> bool:
+def has_fired(event: Event) -> bool:
     with _beside_capture():
         return int(lib.cuda.cuEventQuery(event)[0]) != _NOT_READY
 
 
-def destroy_event(event: Any) -> None:
+def destroy_event(event: Event) -> None:
     _driver("cuEventDestroy", event)
 
 

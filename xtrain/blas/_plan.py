@@ -1,4 +1,4 @@
-"""cuBLASLt: a product whose shape is fixed, whose kernel is chosen once, with a fused ending."""
+"""cuBLASLt: a matmul whose shape is fixed, whose kernel is chosen once, with a fused epilogue."""
 
 import ctypes
 import math
@@ -8,6 +8,7 @@ import weakref
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from . import _native
 from ._call import Call
@@ -16,7 +17,7 @@ from ._gemm import column_major, matrices, output_types, types_for
 from ._handle import WORKSPACE_BYTES, handle_for
 from ._layout import INT_MAX, Matrix, leading_dimension
 from ._native import BF16, CUDA_TYPE, E5M2, F16, F32, FP8
-from ._view import View
+from ._view import Operand, StreamLike, View
 
 # Values of cublasLtEpilogue_t, cublasLtMatmulDescAttributes_t and ...PreferenceAttributes_t.
 _EPILOGUES = {
@@ -42,7 +43,7 @@ class MatmulPlan:
     `trans_a` and `trans_b` say that the operand is stored transposed. By default b is stored
     (N, K), like a linear layer's weight. `lda`, `ldb` and `ldc` are the stored rows' strides.
 
-    FP8 operands each have a scale on the device, and the product is multiplied by both.
+    FP8 operands each have a scale on the device, and the result is multiplied by both.
     """
 
     def __init__(
@@ -50,9 +51,9 @@ class MatmulPlan:
         m: int,
         n: int,
         k: int,
-        dtype: Any = BF16,
+        dtype: DTypeLike = BF16,
         *,
-        out_dtype: Any = None,
+        out_dtype: DTypeLike | None = None,
         trans_a: bool = False,
         trans_b: bool = True,
         lda: int | None = None,
@@ -65,7 +66,7 @@ class MatmulPlan:
         algorithm: int | None = None,
         device: int | None = None,
         workspace: bool = True,
-        b_dtype: Any = None,
+        b_dtype: DTypeLike | None = None,
     ) -> None:
         self.m, self.n, self.k = m, n, k = _size("m", m), _size("n", n), _size("k", k)
         self.dtype = np.dtype(dtype)
@@ -99,16 +100,18 @@ class MatmulPlan:
             self._extras += _SCALES
         self.device = _native.current_device() if device is None else device
         self._lock = threading.Lock()  # the bias and aux addresses live in the descriptor
-        self._room = WORKSPACE_BYTES if workspace else 0
+        self._workspace_limit = WORKSPACE_BYTES if workspace else 0
         self._describe(tf32)
         self._asked_for_all = bool(tune or algorithm)
         self._results = self._heuristic(_MAX_CANDIDATES if self._asked_for_all else 1)
         if algorithm and algorithm >= len(self._results):
             raise self._unsupported(f"algorithm is {algorithm}, of {len(self._results)} candidates")
-        self._choose(self._fastest() if tune and algorithm is None else algorithm or 0)
+        if algorithm is None:
+            algorithm = self._fastest() if tune else 0
+        self._choose(algorithm)
 
     @classmethod
-    def like(cls, a: Any, b: Any, c: Any, **options: Any) -> "MatmulPlan":
+    def like(cls, a: Operand, b: Operand, c: Operand, **options: Any) -> "MatmulPlan":
         """The plan for `gemm(a, b, c)`, with these operands' shapes, types and alignment."""
         call = Call(None, a=a, b=b, c=c)
         dtype = call.dtype(_TYPES + FP8, "a")
@@ -144,17 +147,17 @@ class MatmulPlan:
 
     def execute(
         self,
-        a: Any,
-        b: Any,
-        c: Any,
+        a: Operand,
+        b: Operand,
+        c: Operand,
         alpha: float = 1.0,
         beta: float = 0.0,
         *,
-        bias: Any = None,
-        aux: Any = None,
-        scale_a: Any = None,
-        scale_b: Any = None,
-        stream: Any = None,
+        bias: Operand = None,
+        aux: Operand = None,
+        scale_a: Operand = None,
+        scale_b: Operand = None,
+        stream: StreamLike = None,
     ) -> None:
         """Run the plan. An operand planned as transposed may come as stored, or as its `.T`."""
         given = dict(bias=bias, aux=aux, scale_a=scale_a, scale_b=scale_b)
@@ -167,7 +170,10 @@ class MatmulPlan:
         for name, view in call.views.items():
             call.dtype((self._type_of(name),), [name])
             self._check(call, name, view)
-        call.writes(*(("c", "aux") if "aux" in extras and self.epilogue != "dgelu" else "c"))
+        if "aux" in extras and self.epilogue != "dgelu":  # that one reads it
+            call.writes("c", "aux")
+        else:
+            call.writes("c")
         self._launch(call, {name: view.ptr for name, view in call.views.items()}, alpha, beta)
 
     def _type_of(self, name: str) -> np.dtype:
@@ -183,7 +189,8 @@ class MatmulPlan:
             raise self._unsupported(
                 "FP8 needs rows that are a multiple of 16 bytes, and so aligned"
             )
-        if self.epilogue not in ((None,) if self.out_dtype == F32 else (None, "bias")):
+        epilogues = [None] if self.out_dtype == F32 else [None, "bias"]
+        if self.epilogue not in epilogues:
             raise self._unsupported("FP8's only epilogue is a bias, for a result of 16 bits")
 
     def _check(self, call: Call, name: str, view: View) -> None:
@@ -216,7 +223,7 @@ class MatmulPlan:
             _native.lt(
                 "matmul", handle.lt, self._desc, alpha_ptr, at["b"], first, at["a"], second,
                 beta_ptr, at["c"], out, at["c"], out, self._chosen_ptr,
-                handle.workspace(call.stream), self._room, call.stream,
+                handle.workspace(call.stream), self._workspace_limit, call.stream,
             )  # fmt: skip
 
     def _describe(self, tf32: bool) -> None:
@@ -236,7 +243,7 @@ class MatmulPlan:
         if "aux" in self._extras:
             _set("desc", self._desc, _AUX_LD, ctypes.c_int64(p.ldc))
         self._preference = preference = self._create("matmul_preference")
-        _set("preference", preference, _MAX_WORKSPACE, ctypes.c_uint64(self._room))
+        _set("preference", preference, _MAX_WORKSPACE, ctypes.c_uint64(self._workspace_limit))
         # Partial sums stay in fp32 and are added in a fixed order.
         _set("preference", preference, _REDUCTION_MASK, ctypes.c_uint32(_REDUCE_IN_COMPUTE_TYPE))
         for attribute in _MIN_ALIGNMENTS:

@@ -3,12 +3,18 @@
 import ctypes
 import math
 import sys
-from typing import Any
+from types import ModuleType
+from typing import Any, TypeAlias
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from . import _native
 from ._native import BF16, E4M3, E5M2, F16, F32, F64
+
+# These come from libraries that are never imported here, so a type checker cannot know them.
+Operand: TypeAlias = Any  # a View, a PyTorch tensor, or an array with DLPack or the CUDA interface
+StreamLike: TypeAlias = Any  # a stream of PyTorch, CuPy, numba or cuda.core, or its integer handle
 
 
 class View:
@@ -17,15 +23,15 @@ class View:
     `stream` is the handle of the stream that the array's other work is queued on, if any.
     """
 
-    _readonly = False
-    _owner: object = None  # keeps a DLPack export alive
+    readonly = False
+    owner: object = None  # keeps a DLPack export alive
 
     def __init__(
         self,
         ptr: int,
         shape: tuple[int, ...],
         strides: tuple[int, ...],
-        dtype: Any,
+        dtype: DTypeLike,
         device: int = 0,
         stream: int | None = None,
     ) -> None:
@@ -41,7 +47,7 @@ class View:
         return f"{type(self).__name__}({self.ptr:#x}, {self.shape}, {self.dtype}, {where})"
 
 
-def stream_handle(stream: Any) -> int:
+def stream_handle(stream: StreamLike) -> int:
     if hasattr(stream, "__cuda_stream__"):  # cuda.core, numba, recent PyTorch and CuPy
         return int(stream.__cuda_stream__()[1])
     for attribute in ("cuda_stream", "ptr"):  # older PyTorch, older CuPy
@@ -52,7 +58,7 @@ def stream_handle(stream: Any) -> int:
     raise TypeError(f"stream must be a CUDA stream or its integer handle, not {stream!r}")
 
 
-def as_view(name: str, array: Any, stream: int | None) -> View:
+def as_view(name: str, array: Operand, stream: int | None) -> View:
     """Describe a foreign array without copying it. `stream` is where it will be used, if known."""
     torch = sys.modules.get("torch")
     if torch and isinstance(array, torch.Tensor):
@@ -61,15 +67,15 @@ def as_view(name: str, array: Any, stream: int | None) -> View:
     if interface and np.dtype(interface["typestr"]).kind != "V":  # it cannot spell bf16
         return _from_interface(name, interface)
     if hasattr(array, "__dlpack__") and array.__dlpack_device__()[0] in _DLPACK_CUDA:
-        if stream is None:
-            stream = interface and interface.get("stream")
+        if stream is None and interface:
+            stream = interface.get("stream")
         return _from_dlpack(name, array, stream or 0)
     if interface:
         raise TypeError(f"{name} has dtype {interface['typestr']}; bfloat16 needs DLPack or a View")
     raise TypeError(f"{name} must be an array on a CUDA device, not {type(array).__name__}")
 
 
-def _packed(shape: tuple[int, ...]) -> tuple[int, ...]:
+def _row_major_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
@@ -79,19 +85,19 @@ def _from_interface(name: str, interface: dict[str, Any]) -> View:
     in_bytes = interface.get("strides") or ()
     if interface.get("mask") is not None or any(step % dtype.itemsize for step in in_bytes):
         raise ValueError(f"{name} is masked, or its strides are not whole elements")
-    strides = tuple(step // dtype.itemsize for step in in_bytes) or _packed(shape)
+    strides = tuple(step // dtype.itemsize for step in in_bytes) or _row_major_strides(shape)
     device = 0 if 0 in shape else _native.device_of(ptr)
     if device is None:
         raise ValueError(f"{name} does not point to CUDA memory")
     view = View(ptr or 0, shape, strides, dtype, device, interface.get("stream") or 0)
-    view._readonly = readonly
+    view.readonly = readonly
     return view
 
 
 _TORCH_TYPES = {f"torch.{dtype}": dtype for dtype in (F16, BF16, F32, F64, E4M3, E5M2)}
 
 
-def _from_torch(name: str, tensor: Any, torch: Any) -> View:
+def _from_torch(name: str, tensor: Operand, torch: ModuleType) -> View:
     """Read a tensor directly: neither protocol would tell us PyTorch's current stream."""
     if not tensor.is_cuda:
         raise TypeError(f"{name} must be an array on a CUDA device, not on {tensor.device}")
@@ -103,7 +109,7 @@ def _from_torch(name: str, tensor: Any, torch: Any) -> View:
     device = tensor.get_device()
     stream = torch.cuda.current_stream(device).cuda_stream
     view = View(tensor.data_ptr(), tuple(tensor.shape), tensor.stride(), dtype, device, stream)
-    view._readonly = tensor.requires_grad  # autograd would not see the write
+    view.readonly = tensor.requires_grad  # autograd would not see the write
     return view
 
 
@@ -130,7 +136,7 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
 )
 
 
-def _from_dlpack(name: str, array: Any, stream: int) -> View:
+def _from_dlpack(name: str, array: Operand, stream: int) -> View:
     # The exporter makes `stream` wait for its own work. DLPack calls the default stream 1.
     capsule = array.__dlpack__(stream=stream or 1)
     tensor = _DLTensor.from_address(_capsule_pointer(capsule, b"dltensor"))
@@ -138,8 +144,8 @@ def _from_dlpack(name: str, array: Any, stream: int) -> View:
     if dtype is None:
         raise TypeError(f"{name} has a dtype that no routine takes")
     shape = tuple(tensor.shape[: tensor.ndim])
-    strides = tuple(tensor.strides[: tensor.ndim]) if tensor.strides else _packed(shape)
+    strides = tuple(tensor.strides[: tensor.ndim]) if tensor.strides else _row_major_strides(shape)
     ptr = (tensor.data or 0) + tensor.byte_offset
     view = View(ptr, shape, strides, dtype, tensor.device, stream)
-    view._owner = capsule
+    view.owner = capsule
     return view

@@ -1,11 +1,11 @@
-"""The same product on cards from 8.0 to 8.9: the ladder's `mma` rung, for any layout and epilogue.
+"""The same matmul on GPUs from 8.0 to 8.9: the ladder's `mma` rung, for any layout and epilogue.
 
-With no copy engine, the threads do for themselves what a tensor map describes. Shared memory holds
+With no TMA, the threads do for themselves what a tensor map describes. Shared memory holds
 three stages of four swizzled panels, two of a and two of b. Each warp multiplies one by another.
 """
 
 import functools
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 from numba import cuda
 
@@ -14,8 +14,9 @@ from xtrain_kernels.compiler import Kernel, kernel
 from xtrain_kernels.elementwise import results_of
 from xtrain_kernels.gemm.jobs import (
     DEPTH,
-    Plan,
+    Job,
     Problem,
+    Variant,
     corner,
     exists,
     first_group,
@@ -33,7 +34,7 @@ from xtrain_kernels.registers import (
     join,
     when,
 )
-from xtrain_kernels.tiles import PANEL_BYTES, _address
+from xtrain_kernels.tiles import PANEL_BYTES, chunk_address
 from xtrain_kernels.vectors import count_from, full, load, store
 
 WIDTH, STAGES, STAGE_BYTES = 128, 3, 4 * PANEL_BYTES
@@ -55,7 +56,7 @@ def _stage(step: Index) -> SharedAddress:
 
 @inline
 def _fetch(
-    a: Stack, b: Stack, job: Any, step: Index, a_transposed: bool, b_transposed: bool
+    a: Stack, b: Stack, job: Job, step: Index, a_transposed: bool, b_transposed: bool
 ) -> None:
     top, left, first, steps, a_place, b_place, _ = job
     row, chunk = ptx.thread() >> 3, ptx.thread() & 7
@@ -66,7 +67,7 @@ def _fetch(
             at = corner(place, along + panel % 2 * 64, first + step * DEPTH, transposed)
             for down in range(0, 64, 16):
                 pointer, inside = _element(stack, at, row + down, chunk * 8)
-                target = _address(_stage(step) + panel * PANEL_BYTES, row, chunk, down)
+                target = chunk_address(_stage(step) + panel * PANEL_BYTES, row, chunk, down)
                 ptx.copy_async(target, pointer, 0, inside)
     ptx.commit_copies()
 
@@ -75,31 +76,44 @@ def _square(panel: SharedAddress, along: int, deep: int, transposed: bool) -> Ve
     """16 x 16 numbers as four 8 x 8: down `along` first, and then along the depth."""
     lane = ptx.thread() & 31
     if not transposed:
-        return ptx.load_matrices(_address(panel, lane & 15, lane >> 4, along, deep // 8), False)
+        return ptx.load_matrices(
+            chunk_address(panel, lane & 15, lane >> 4, along, deep // 8), False
+        )
     row, chunk = (lane & 7) + (lane >> 4) * 8, lane >> 3 & 1
-    return ptx.load_matrices(_address(panel, row, chunk, deep, along // 8), True)
+    return ptx.load_matrices(chunk_address(panel, row, chunk, deep, along // 8), True)
 
 
 @inline
 def _multiply(total: Vector, step: Index, a_transposed: bool, b_transposed: bool) -> Vector:
-    """`total` is 4 x 8 pieces of 16 x 8 results, four registers each."""
-    warp, pieces = ptx.thread() >> 5, [total[i : i + 4] for i in range(0, 128, 4)]
+    """`total` is 4 x 8 fragments of 16 x 8 results, four registers each."""
+    warp, fragments = ptx.thread() >> 5, [total[i : i + 4] for i in range(0, 128, 4)]
     a, b = (_stage(step) + panel * PANEL_BYTES for panel in (warp >> 1, 2 + (warp & 1)))
     for deep in range(0, DEPTH, 16):
         lefts = [_square(a, along, deep, a_transposed) for along in range(0, 64, 16)]
         rights = [_square(b, along, deep, b_transposed) for along in range(0, 64, 16)]
-        for n, piece in enumerate(pieces):
-            pieces[n] = ptx.mma(piece, lefts[n // 8], rights[n % 8 // 2][n % 2 :: 2])
-    return join(pieces)
+        for n, fragment in enumerate(fragments):
+            fragments[n] = ptx.mma(fragment, lefts[n // 8], rights[n % 8 // 2][n % 2 :: 2])
+    return join(fragments)
 
 
 @functools.cache
-def gemm_ampere(plan: Plan) -> Kernel:
-    grouping, a_transposed, b_transposed = plan.grouping, plan.a_transposed, plan.b_transposed
+def gemm_ampere(variant: Variant) -> Kernel:
+    grouping, a_transposed, b_transposed = (
+        variant.grouping,
+        variant.a_transposed,
+        variant.b_transposed,
+    )
 
     @inline
-    def finish(total: Vector, job: Any, out: Stack, extra: Any, bias: Any, constants: Any) -> None:
-        """Of each piece, lane 4g + q holds columns 2q and 2q + 1 of rows g and g + 8."""
+    def finish(
+        total: Vector,
+        job: Job,
+        out: Stack,
+        extra: Stack,
+        bias: Pointer | None,
+        constants: tuple[Vector, ...],
+    ) -> None:
+        """Of each fragment, lane 4g + q holds columns 2q and 2q + 1 of rows g and g + 8."""
         warp, lane, (top, left, *_, place) = ptx.thread() >> 5, ptx.thread() & 31, job
         top, left = top + (warp >> 1) * 64 + (lane >> 2), left + (warp & 1) * 64 + (lane & 3) * 2
         at = corner(place, top, left, False)
@@ -108,21 +122,28 @@ def gemm_ampere(plan: Plan) -> Kernel:
             (target, inside), (other, _) = (_element(x, at, down, right) for x in (out, extra))
             with when(inside):
                 values = [total[n : n + 2], *([load(bias, left + right, 2)] if bias else [])]
-                values += [load(other, 0, 2)] if plan.extra else []
-                results = results_of(plan.epilogue, [*values, *constants])
-                store(target, 0, results[0] + load(target, 0, 2) if plan.add else results[0])
+                values += [load(other, 0, 2)] if variant.extra else []
+                results = results_of(variant.epilogue, [*values, *constants])
+                store(target, 0, results[0] + load(target, 0, 2) if variant.add else results[0])
                 if len(results) > 1:
                     store(other, 0, results[1])
 
     @kernel(128, STAGES * STAGE_BYTES, resident=2)
     def run(
-        problem: Problem, bias: Any, constants: Any, a: Stack, b: Stack, out: Stack, extra: Stack
+        problem: Problem,
+        bias: Pointer | None,
+        constants: tuple[Vector, ...],
+        a: Stack,
+        b: Stack,
+        out: Stack,
+        extra: Stack,
     ) -> None:
-        number, shape = cuda.blockIdx.x + 0, (grouping, WIDTH)
+        number = cuda.blockIdx.x + 0  # of the job. Adding widens it to 64 bits, as it is later
+        shape = grouping, WIDTH
         group = group_of(number, first_group(problem, grouping), problem, shape)
         while exists(group, problem):
             job, total = job_in(group, number, problem, shape), full(128, 0.0)
-            for step in range(job.steps + 2):  # each turn fetches two steps ahead of its product
+            for step in range(job.steps + 2):  # each turn fetches two steps ahead of its matmul
                 ptx.await_copies(1)
                 ptx.barrier()  # step - 2 has landed, and nobody still reads the one before it
                 _fetch(a, b, job, step, a_transposed, b_transposed)

@@ -1,16 +1,15 @@
-"""The product on Hopper. One thread loads, and two groups of four warps multiply.
+"""The matmul on Hopper. A producer warp loads, and two groups of four consumer warps multiply.
 
 Shared memory holds a ring of stages, each one step's panels of a and b. A stage has two barriers:
 `full`, at which its bytes arrive, and `empty`, at which the warps say that they are done with it.
-The loader runs ahead by the whole ring, also into the next tile. While one group waits for its
-product, the other starts the next, so the tensor cores are never idle.
+The producer runs ahead by the whole ring, also into the next tile. While one group waits for its
+matmul, the other starts the next, so the tensor cores are never idle.
 
-A finished tile leaves through the copy engine too. Each warp lays its 16 rows out in slots of its
+A finished tile leaves through TMA too. Each warp lays its 16 rows out in slots of its
 own, 128 bytes of each row to a slot, and goes back to multiplying while they drain.
 """
 
 import functools
-from typing import Any
 
 from numba import cuda
 
@@ -21,8 +20,9 @@ from xtrain_kernels.elementwise import results_of
 from xtrain_kernels.gemm.jobs import (
     DEPTH,
     HEIGHT,
-    Plan,
+    Job,
     Problem,
+    Variant,
     corner,
     exists,
     first_group,
@@ -30,19 +30,29 @@ from xtrain_kernels.gemm.jobs import (
     job_in,
 )
 from xtrain_kernels.ptx_hopper import BARRIER_BYTES, PANEL_BYTES
-from xtrain_kernels.registers import U32, Index, SharedAddress, Vector, convert, inline, join, when
+from xtrain_kernels.registers import (
+    U32,
+    Index,
+    Pointer,
+    SharedAddress,
+    Vector,
+    convert,
+    inline,
+    join,
+    when,
+)
 from xtrain_kernels.vectors import full, load_words, where
 
 A, B, OUT, EXTRA = range(4)  # the tensor maps. `EXTRA` is a second result, or the epilogue's input
 SHARED_BYTES, SLOT_BYTES = 226 << 10, 16 * 128
-WARPS = HEIGHT // 16  # that multiply
+WARPS = HEIGHT // 16  # the consumers. The producer is one more
 
 
 class Shared:
     """Where things lie in shared memory: the stages, then the slots, then the barriers."""
 
-    def __init__(self, plan: Plan) -> None:
-        self.stage_bytes, self.slots = 2 * DEPTH * (HEIGHT + plan.width), plan.width // 64
+    def __init__(self, variant: Variant) -> None:
+        self.stage_bytes, self.slots = 2 * DEPTH * (HEIGHT + variant.width), variant.width // 64
         all_slots = WARPS * self.slots * SLOT_BYTES
         self.stages = min(8, (SHARED_BYTES - all_slots) // self.stage_bytes)
         self.first_slot = self.stages * self.stage_bytes
@@ -71,8 +81,8 @@ def _lane() -> Vector:
 
 
 @inline
-def _make_barriers(plan: Plan) -> None:
-    shared = Shared(plan)
+def _make_barriers(variant: Variant) -> None:
+    shared = Shared(variant)
     with when(ptx.thread() == 0):
         for stage in range(shared.stages):
             hopper.make_barrier(shared.full(stage), 1)
@@ -86,8 +96,8 @@ def _make_barriers(plan: Plan) -> None:
 
 
 @inline
-def _after(plan: Plan, turn: Index) -> Index:
-    last = Shared(plan).stages - 1
+def _after(variant: Variant, turn: Index) -> Index:
+    last = Shared(variant).stages - 1
     return where(turn & 255 == last, turn + (256 - last), turn + 1)
 
 
@@ -97,23 +107,23 @@ def _first_turn() -> Index:
 
 
 @inline
-def _fetch(plan: Plan, turn: Index, job: Any, step: Index) -> None:
-    shared, stage, (top, left, first, _, a, b, _) = Shared(plan), turn & 255, job
+def _fetch(variant: Variant, turn: Index, job: Job, step: Index) -> None:
+    shared, stage, (top, left, first, _, a, b, _) = Shared(variant), turn & 255, job
     hopper.await_phase(shared.empty(stage), (turn >> 8) - 1)
     hopper.arrive_and_expect(shared.full(stage), shared.stage_bytes)
-    panels = [(A, a, top + at, plan.a_transposed) for at in range(0, HEIGHT, 64)]
-    panels += [(B, b, left + at, plan.b_transposed) for at in range(0, plan.width, 64)]
+    panels = [(A, a, top + at, variant.a_transposed) for at in range(0, HEIGHT, 64)]
+    panels += [(B, b, left + at, variant.b_transposed) for at in range(0, variant.width, 64)]
     for i, (tensor_map, place, along, transposed) in enumerate(panels):
         box = corner(place, along, first + step * DEPTH, transposed)
         hopper.fetch_box(shared.panel(stage, i), shared.full(stage), tensor_map, box)
 
 
 @inline
-def _multiply(plan: Plan, total: Vector, turn: Index, warp: Index, step: Index) -> Vector:
-    shared, stage = Shared(plan), turn & 255
+def _multiply(variant: Variant, total: Vector, turn: Index, warp: Index, step: Index) -> Vector:
+    shared, stage = Shared(variant), turn & 255
     hopper.await_phase(shared.full(stage), turn >> 8)
     a, b = shared.panel(stage, warp >> 2), shared.panel(stage, HEIGHT // 64)
-    total = hopper.product(total, a, b, plan.a_transposed, plan.b_transposed, step > 0)
+    total = hopper.matmul(total, a, b, variant.a_transposed, variant.b_transposed, step > 0)
     with when(_lane() == 0):
         hopper.arrive(shared.empty(stage))
     return total
@@ -122,9 +132,9 @@ def _multiply(plan: Plan, total: Vector, turn: Index, warp: Index, step: Index) 
 # ---- The epilogue, a slot's worth of columns at a time ----
 
 
-def _box(plan: Plan, job: Any, warp: Index, number: int) -> Vector:
+def _box(variant: Variant, job: Job, warp: Index, number: int) -> Vector:
     top, left, *_, out = job
-    return corner(out, top + 16 * warp, left + number * (32 if plan.wide else 64), False)
+    return corner(out, top + 16 * warp, left + number * (32 if variant.wide else 64), False)
 
 
 def _squares(slot: SharedAddress) -> list[SharedAddress]:
@@ -134,22 +144,22 @@ def _squares(slot: SharedAddress) -> list[SharedAddress]:
 
 
 @inline
-def _fetch_bias(plan: Plan, bias: Any, left: Index, n: Index) -> Vector:
+def _fetch_bias(variant: Variant, bias: Pointer | None, left: Index, n: Index) -> Vector:
     """Early, so that it has come when the sum is done: each lane takes two of every 64."""
     if bias is None:
         return full(1, 0.0)
-    columns = [convert(left, U32) + _lane() * 2 + j for j in range(0, plan.width, 64)]
+    columns = [convert(left, U32) + _lane() * 2 + j for j in range(0, variant.width, 64)]
     return join(load_words(bias, where(at < n, at, 0), 1) for at in columns)
 
 
 @inline
-def _fetch_extra(plan: Plan, job: Any, warp: Index) -> None:
-    shared = Shared(plan)
+def _fetch_extra(variant: Variant, job: Job, warp: Index) -> None:
+    shared = Shared(variant)
     with when(_lane() == 0):
         hopper.await_sent(0)
         hopper.arrive_and_expect(shared.extra_is_in(warp), shared.slots * SLOT_BYTES)
         for i in range(shared.slots):
-            box = _box(plan, job, warp, i)
+            box = _box(variant, job, warp, i)
             hopper.fetch_box(shared.slot(warp, i), shared.extra_is_in(warp), EXTRA, box)
     hopper.sync_warp()
 
@@ -168,53 +178,62 @@ def _lay_out(slot: SharedAddress, x: Vector, wide: bool) -> None:
 
 @inline
 def _finish(
-    plan: Plan, total: Vector, bias: Vector, constants: Any, job: Any, warp: Index, lap: Index
+    variant: Variant,
+    total: Vector,
+    bias: Vector,
+    constants: tuple[Vector, ...],
+    job: Job,
+    warp: Index,
+    lap: Index,
 ) -> None:
-    shared, sent = Shared(plan), 0
-    if plan.extra:
+    shared, sent = Shared(variant), 0
+    if variant.extra:
         hopper.await_phase(shared.extra_is_in(warp), lap)
-    count = 16 if plan.wide else 32  # of this thread's numbers, in a slot
+    count = 16 if variant.wide else 32  # of this thread's numbers, in a slot
     for i in range(len(total) // count):
         values = [total[i * count :][:count]]
         if len(bias) > 1:
             eights = range(i * count // 4, (i + 1) * count // 4)
             words = [hopper.from_lane(bias[j // 8], j % 8 * 4 + (_lane() & 3)) for j in eights]
             values.append(ptx.unpack_bf16(join(word for word in words for _ in range(2))))
-        if plan.extra:
+        if variant.extra:
             words = join(ptx.load_matrices(at, False) for at in _squares(shared.slot(warp, i)))
             values.append(ptx.unpack_bf16(words))
-        for which, result in enumerate(results_of(plan.epilogue, [*values, *constants])):
+        for which, result in enumerate(results_of(variant.epilogue, [*values, *constants])):
             slot, sent = shared.slot(warp, sent), sent + 1
             hopper.await_sent(shared.slots - 1)
             hopper.sync_warp()
-            _lay_out(slot, result, plan.wide)
+            _lay_out(slot, result, variant.wide)
             ptx.publish_to_tensor_cores()
             hopper.sync_warp()
             with when(_lane() == 0):
-                hopper.send_box(slot, OUT + which, _box(plan, job, warp, i), plan.add)
+                hopper.send_box(slot, OUT + which, _box(variant, job, warp, i), variant.add)
     hopper.sync_warp()
 
 
 @functools.cache
-def gemm_hopper(plan: Plan) -> Kernel:
-    grouping, width, share, extra = plan.grouping, plan.width, plan.width // 2, plan.extra
+def gemm_hopper(variant: Variant) -> Kernel:
+    grouping, width, share, extra = (
+        variant.grouping,
+        variant.width,
+        variant.width // 2,
+        variant.extra,
+    )
 
-    @kernel(32 * (WARPS + 1), Shared(plan).size, tensor_maps=4)
-    def run(problem: Problem, bias: Any, constants: Any) -> None:
-        _make_barriers(plan)
-        warp, shape, number, turn = (
-            hopper.warp(),
-            (grouping, width),
-            cuda.blockIdx.x + 0,
-            _first_turn(),
-        )
+    @kernel(32 * (WARPS + 1), Shared(variant).size, tensor_maps=4)
+    def run(problem: Problem, bias: Pointer | None, constants: tuple[Vector, ...]) -> None:
+        _make_barriers(variant)
+        warp = hopper.warp()
+        shape = grouping, width
+        number = cuda.blockIdx.x + 0  # of the job. Adding widens it to 64 bits, as it is later
+        turn = _first_turn()
         group = group_of(number, first_group(problem, grouping), problem, shape)
-        if warp == WARPS:
+        if warp == WARPS:  # the producer, of which one thread is enough
             while cuda.threadIdx.x == 32 * WARPS and exists(group, problem):
                 job = job_in(group, number, problem, shape)
                 for step in range(job.steps):
-                    _fetch(plan, turn, job, step)
-                    turn = _after(plan, turn)
+                    _fetch(variant, turn, job, step)
+                    turn = _after(variant, turn)
                 number += cuda.gridDim.x
                 group = group_of(number, group, problem, shape)
             return
@@ -222,12 +241,12 @@ def gemm_hopper(plan: Plan) -> Kernel:
         total, lap = full(share, 0.0), 0
         while exists(group, problem):
             job = job_in(group, number, problem, shape)
-            words = _fetch_bias(plan, bias, job.left, problem[1])
+            words = _fetch_bias(variant, bias, job.left, problem[1])
             for step in range(job.steps):
-                total, turn = _multiply(plan, total, turn, warp, step), _after(plan, turn)
+                total, turn = _multiply(variant, total, turn, warp, step), _after(variant, turn)
                 if extra and step == min(2, job.steps - 1):  # the slots have drained by now
-                    _fetch_extra(plan, job, warp)
-            _finish(plan, total, words, constants, job, warp, lap)
+                    _fetch_extra(variant, job, warp)
+            _finish(variant, total, words, constants, job, warp, lap)
             number, lap = number + cuda.gridDim.x, lap + 1
             group = group_of(number, group, problem, shape)
         hopper.await_sent(0)

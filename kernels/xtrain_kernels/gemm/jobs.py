@@ -1,5 +1,5 @@
-"""Which tile a block computes next. The grid is persistent: it has a block for each multiprocessor,
-and they take the jobs in turn, so one tile's loads can overlap the stores of the one before.
+"""Which tile a block computes next. The grid is persistent: it has a block for each SM, and
+they take the jobs in turn, so one tile's loads can overlap the stores of the one before.
 
 Every operand is a stack of matrices, and anything outside a matrix counts as zero. Groups of rows
 use that too. Their stack has a matrix for each row of the array, which *ends* at that row and is
@@ -8,7 +8,7 @@ matrix begins before the array, and a fourth coordinate says by how many rows.
 """
 
 import dataclasses
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from numba import cuda
 
@@ -27,7 +27,7 @@ Problem: TypeAlias = tuple[int, int, int, int, int, Pointer]  # m, n, k, matrice
 
 
 @dataclasses.dataclass(frozen=True)
-class Plan(Fixed):
+class Variant(Fixed):
     """What is fixed when a kernel is compiled."""
 
     width: int  # of a tile
@@ -36,7 +36,7 @@ class Plan(Fixed):
     b_transposed: bool  # stored as (k, n)
     wide: bool  # whether the result is float32
     add: bool  # to a float32 result that is there
-    # A formula of the product, then a bias if any, then the same element of `extra` if any.
+    # A formula of the matmul, then a bias if any, then the same element of `extra` if any.
     epilogue: Program
     extra: bool
 
@@ -84,7 +84,7 @@ def first_group(problem: Problem, grouping: int) -> Group:
 
 
 @device_function
-def group_of(job: int, group: Group, problem: Problem, shape: Any) -> Group:
+def group_of(job: int, group: Group, problem: Problem, shape: tuple[int, int]) -> Group:
     """Walk on from `group` to the one that holds this job. Past the last, see `exists`."""
     (m, n, _, matrices, _, _), (grouping, width) = problem, shape
     across = _tiles(n, width)
@@ -105,7 +105,7 @@ def exists(group: Group, problem: Problem) -> bool:
 
 
 @device_function
-def job_in(group: Group, job: int, problem: Problem, shape: Any) -> Job:
+def job_in(group: Group, job: int, problem: Problem, shape: tuple[int, int]) -> Job:
     (m, n, k, _, parts, _), (grouping, width) = problem, shape
     down, across = _tiles(group.size if grouping == BY_ROWS else m, HEIGHT), _tiles(n, width)
     band = quotient(job - group.first_job, BAND * across)
@@ -124,7 +124,7 @@ def job_in(group: Group, job: int, problem: Problem, shape: Any) -> Job:
 
 
 @inline
-def corner(place: Any, along: Index, deep: Index, transposed: bool) -> Vector:
+def corner(place: tuple[Index, ...], along: Index, deep: Index, transposed: bool) -> Vector:
     """The four coordinates of an operand's element: `along` m or n, and `deep` along k."""
     column, row = (along, deep) if transposed else (deep, along)
     return join(convert(x, U32) for x in (column, row + place[0], *place[1:]))

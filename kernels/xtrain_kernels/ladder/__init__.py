@@ -1,9 +1,9 @@
-"""Matrix products, each faster than the last because it fixes one thing.
+"""Matmul kernels, each faster than the last because it fixes one thing.
 
 Read `naive`, `coalesced`, `tiled`, `register_tiled` and `tensor_core`, in that order. For Hopper,
-go on to `warp_group`, `copy_engine`, `loader_warp` and, at the top, `xtrain_kernels.gemm.hopper`.
+go on to `warp_group`, `tma`, `warp_specialised` and, at the top, `xtrain_kernels.gemm.hopper`.
 `RUNGS` has those that take (a, b, c, m, n, k), with pointers to contiguous row-major matrices on
-16-byte boundaries: all in this folder but `tiled`, which is the engine's oracle.
+16-byte boundaries: all in this folder but `tiled`, which is the engine's reference implementation.
 """
 
 import dataclasses
@@ -12,12 +12,12 @@ import math
 from xtrain_kernels.compiler import Capability, Kernel
 from xtrain_kernels.ladder import (
     coalesced,
-    copy_engine,
-    loader_warp,
     naive,
     register_tiled,
     tensor_core,
+    tma,
     warp_group,
+    warp_specialised,
 )
 
 __all__ = ["RUNGS", "Rung"]
@@ -29,12 +29,14 @@ class Rung:
     tile: int  # a block computes tile x tile results
     alignment: int = 1  # n and k must be multiples of this
     dtype: str = "float32"
-    capability: Capability = (7, 5)  # the oldest card that runs it
+    capability: Capability = (7, 5)  # the oldest GPU that runs it
     width: int = 0  # of a block's results, if they are not square
 
     def runs_on(self, capability: Capability) -> bool:
-        """Later cards have dropped Hopper's instructions."""
-        return capability == (9, 0) if self.capability == (9, 0) else capability >= self.capability
+        """Later GPUs have dropped Hopper's instructions."""
+        if self.capability == (9, 0):
+            return capability == (9, 0)
+        return capability >= self.capability
 
     def grid(self, m: int, n: int, k: int) -> tuple[int, int, int]:
         """The blocks to launch for (m, k) @ (k, n). Refuses a shape that the kernel cannot do."""
@@ -56,6 +58,6 @@ RUNGS = {
         tensor_core.gemm_tensor_core, tensor_core.TILE, tensor_core.ALIGNMENT, "bfloat16", (8, 0)
     ),
     "warp-group": Rung(warp_group.gemm_warp_group, *_HOPPER),
-    "copy-engine": Rung(copy_engine.gemm_copy_engine, *_HOPPER),
-    "loader-warp": Rung(loader_warp.gemm_loader_warp, *_HOPPER),
+    "tma": Rung(tma.gemm_tma, *_HOPPER),
+    "warp-specialised": Rung(warp_specialised.gemm_warp_specialised, *_HOPPER),
 }

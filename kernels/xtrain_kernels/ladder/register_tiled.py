@@ -14,7 +14,7 @@ from xtrain_kernels.registers import Index, Pointer, SharedAddress, Vector, inli
 from xtrain_kernels.vectors import count_from, full, store
 
 TILE, DEPTH = 128, 8
-ALIGNMENT = 4  # rows must be whole 16-byte pieces
+ALIGNMENT = 4  # rows must be whole 16-byte chunks
 # A buffer is DEPTH lines of a's tile, transposed so that a thread's rows are neighbours, then DEPTH
 # lines of b's. The 4 spare floats put the lines that a warp writes at once in different banks.
 LINE_BYTES = ptx.WORD_BYTES * (TILE + 4)

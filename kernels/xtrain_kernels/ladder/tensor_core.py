@@ -82,8 +82,8 @@ def _operands(stage: SharedAddress, step: int) -> Vector:
 
 
 @inline
-def _add_product(total: Vector, operands: Vector) -> Vector:
-    """`total` is 4 x 8 pieces of 16 x 8 results, four registers each."""
+def _add_matmul(total: Vector, operands: Vector) -> Vector:
+    """`total` is 4 x 8 fragments of 16 x 8 results, four registers each."""
     return join(
         ptx.mma(total[32 * i + 4 * j :][:4], operands[4 * i :][:4], operands[16 + 2 * j :][:2])
         for i in range(4)
@@ -93,7 +93,7 @@ def _add_product(total: Vector, operands: Vector) -> Vector:
 
 @inline
 def _write(c: Pointer, total: Vector, top: Index, left: Index, m: Index, n: Index) -> None:
-    """Of each piece, lane 4g + q holds columns 2q and 2q + 1 of rows g and g + 8."""
+    """Of each fragment, lane 4g + q holds columns 2q and 2q + 1 of rows g and g + 8."""
     warp, lane = ptx.thread() >> 5, ptx.thread() & 31
     top, left = top + (warp >> 1) * 64 + (lane >> 2), left + (warp & 1) * 64 + (lane & 3) * 2
     for i in range(8):
@@ -122,16 +122,16 @@ def gemm_tensor_core(a: Pointer, b: Pointer, c: Pointer, m: int, n: int, k: int)
     while start < k:
         second = _operands(stage, 1)
         _fetch_a(spare, a, top, start + 2 * DEPTH, m, k)
-        total = _add_product(total, first)
+        total = _add_matmul(total, first)
         third = _operands(stage, 2)
         _fetch_b(spare, b, start + 2 * DEPTH, left, k, n)
-        total = _add_product(total, second)
+        total = _add_matmul(total, second)
         fourth = _operands(stage, 3)
-        total = _add_product(total, third)
+        total = _add_matmul(total, third)
         ptx.await_copies(1)
         ptx.barrier()  # the coming stage is whole, and nobody still reads this one
         stage, coming, spare, start = coming, spare, stage, start + DEPTH
         first = _operands(stage, 0)
-        total = _add_product(total, fourth)
+        total = _add_matmul(total, fourth)
     ptx.await_copies(0)
     _write(c, total, top, left, m, n)

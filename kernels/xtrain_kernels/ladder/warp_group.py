@@ -26,7 +26,7 @@ def stage_of(step: Index) -> SharedAddress:
 @inline
 def multiply(total: Vector, step: Index, group: Index) -> Vector:
     a, b = stage_of(step) + group * PANEL_BYTES, stage_of(step) + 2 * PANEL_BYTES
-    return ptx_hopper.product(total, a, b, False, True, True)
+    return ptx_hopper.matmul(total, a, b, False, True, True)
 
 
 @inline

@@ -15,7 +15,8 @@ from xtrain.backend.compiled.native import machine
 
 def to_llvm(source: str) -> llvm.ModuleRef:
     """The source may use all of `vectors`, and defines `entry`, a function of three int64."""
-    exec(source, names := dict(vars(vectors)))
+    names = dict(vars(vectors))
+    exec(source, names)
     compiled = numba.cfunc("void(int64, int64, int64)", error_model="numpy")(names["entry"])
     module = llvm.parse_assembly(compiled.inspect_llvm())
     # With nothing else visible, LLVM sees that no error can arise, and drops the calls into Python.

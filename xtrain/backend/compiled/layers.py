@@ -1,5 +1,6 @@
-"""Softmax, the loss, an embedding's gradient and attention, on the pool."""
+"""Softmax, the loss, an embedding's gradient and attention, on the thread pool."""
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -22,16 +23,21 @@ _ATTENTION = Kernel("attention.attention", 10, "fiiiif")
 
 
 def _for_numpy(x: Array) -> bool:
-    return x.size < limits.ELEMENTS or not x.size or not x.ndim or x.dtype in (float64, int32)
+    """Whether an array is too small to be worth a kernel, or of a type that the kernels lack."""
+    return x.size < limits.ELEMENTS or x.size == 0 or x.ndim == 0 or x.dtype in (float64, int32)
 
 
-def _by_rows(kernel: Kernel, x: Array, others: Any, *numbers: Any, scratch: int = 0) -> None:
-    rows = ceil_div(limits.TASK, x.shape[1])
-    kernel(ceil_div(len(x), rows), (limits.rows(x), *others), *numbers, rows, scratch=scratch)
+def _by_rows(
+    kernel: Kernel, x: Array, others: Sequence[Array], *numbers: float, scratch: int = 0
+) -> None:
+    rows_per_task = ceil_div(limits.TASK, x.shape[1])
+    tasks = ceil_div(len(x), rows_per_task)
+    kernel(tasks, (limits.rows(x), *others), *numbers, rows_per_task, scratch=scratch)
 
 
 def softmax(x: Array, scale: float, causal: bool) -> Array:
-    if _for_numpy(x) or (causal and x.shape[-2:] != x.shape[-1:] * 2):
+    square = x.ndim >= 2 and x.shape[-2] == x.shape[-1]
+    if _for_numpy(x) or (causal and not square):
         return twin.softmax(x, scale, causal)
     y = empty(x.shape, float32)
     _by_rows(_SOFTMAX, x.reshape(-1, x.shape[-1]), [y], scale, bool(causal))
@@ -76,7 +82,12 @@ def add_rows(rows: Array, ids: Array, into: Destination) -> None:
 
 @np.errstate(all="ignore")
 def cross_entropy(
-    logits: Array, targets: Array, count: Array, vocab: int, grad: Array, formula: Any = None
+    logits: Array,
+    targets: Array,
+    count: Array,
+    vocab: int,
+    grad: Array,
+    formula: Callable[..., Any] | None = None,
 ) -> Array:
     fits = targets.shape == logits.shape[:1] and vocab <= logits.shape[1]
     if _for_numpy(logits) or not (fits and -1 <= targets.min() <= targets.max() < vocab):
@@ -89,12 +100,15 @@ def cross_entropy(
             slope[:, vocab:] = 0
             apply_formula(lambda y, slope: y * slope, [y, slope], (grad,), None)
         return losses
-    wide, weight = grad if grad is None else limits.rows(grad), float(1 / count)
-    results, ids = np.empty((2, len(logits)), float32), np.ascontiguousarray(targets, int32)
+    wide = None if grad is None else limits.rows(grad)
+    weight = float(1 / count)
+    ids = np.ascontiguousarray(targets, int32)
+    results = np.empty((2, len(logits)), float32)
     _by_rows(_CROSS_ENTROPY, logits, [ids, wide, results], weight, vocab, scratch=logits.shape[1])
     if wide is not grad:
         grad[...] = wide
-    return np.where(targets == -1, 0, (np.log(results[0]) + results[1]) * weight)
+    exponential_sums, top_minus_target = results
+    return np.where(targets == -1, 0, (np.log(exponential_sums) + top_minus_target) * weight)
 
 
 def attention(
@@ -111,19 +125,26 @@ def attention(
 
     A query sees what `options` say, or else a `bias`, which broadcasts to (B, heads, T, S).
     """
-    (batch, length, heads, _), keys = q.shape, k.shape[1]
+    batch, length, heads, _ = q.shape
+    _, keys, kv_heads, _ = k.shape
     if bias is not None:
         bias = limits.rows(np.broadcast_to(bias, (*bias.shape[:-1], keys)))
         bias = np.broadcast_to(bias, (batch, heads, length, keys)).swapaxes(1, 2)
-    seeds = mask and row_keys(mask, range(batch * heads * length))
-    noise = (mask.threshold, mask.scale) if mask else (0, 1)
-    block = LANES if length <= 256 else 96  # a short one skips more of what is hidden
+    seeds, threshold, keep_scale = None, 0, 1.0
+    if mask is not None:
+        seeds = row_keys(mask, range(batch * heads * length))
+        threshold, keep_scale = mask.threshold, mask.scale
     documents = None if options.documents is None else limits.rows(options.documents)
     behind = min(options.window or keys, keys)
-    q, k, v, *wide = map(limits.rows, (q, k, v, y, *grads))
-    arrays = q, k, v, bias, documents, seeds, *wide, *[None] * (3 - len(grads))
-    numbers = options.scale, block, behind, 1 if options.causal else behind, *noise
-    _ATTENTION(batch * k.shape[2], arrays, *numbers, scratch=PACKED + (2 * block + LANES) * keys)
-    for out, result in zip(grads or [y], wide[bool(grads) :], strict=True):
+    ahead = 1 if options.causal else behind
+    block = LANES if length <= 256 else 96  # of queries. A short one skips more of what is hidden
+
+    # The kernel works on float32 rows, which may be copies.
+    q, k, v, wide_y = map(limits.rows, (q, k, v, y))
+    wide_grads = [limits.rows(grad) for grad in grads]
+    arrays = q, k, v, bias, documents, seeds, wide_y, *(wide_grads or [None, None, None])
+    numbers = options.scale, block, behind, ahead, threshold, keep_scale
+    _ATTENTION(batch * kv_heads, arrays, *numbers, scratch=PACKED + (2 * block + LANES) * keys)
+    for out, result in zip(grads or [y], wide_grads or [wide_y], strict=True):
         if result is not out:
             twin.write(out, result)

@@ -4,7 +4,6 @@ numba compiles the source, and what is kept is plain object code. Loading that t
 A run that compiles loads the same bytes as a later one, so the two give the same bits.
 """
 
-import contextlib
 import functools
 import hashlib
 import json
@@ -13,12 +12,11 @@ import subprocess
 import sys
 import threading
 from pathlib import Path
-from typing import Any
 
 import llvmlite
 import llvmlite.binding as llvm
 
-from xtrain.files import cache_dir, replace_atomically
+from xtrain.backend import kernel_cache
 from xtrain.errors import XtrainError
 
 llvm.initialize_native_target()
@@ -28,42 +26,39 @@ TRIPLE = llvm.get_process_triple()
 PROCESSOR = os.environ.get("NUMBA_CPU_NAME") or llvm.get_host_cpu_name()
 FEATURES = os.environ.get("NUMBA_CPU_FEATURES", llvm.get_host_cpu_features().flatten())
 LANES = 32 if "+avx512f" in FEATURES else 16  # floats in a vector: two registers, or four on Arm
-_PACKAGE, _one_at_a_time = Path(__file__).parent, threading.Lock()
+_PACKAGE = Path(__file__).parent
+_compiling = threading.Lock()
 
 
 @functools.cache
 def address(source: str) -> int:
-    """Of the function `entry` that this Python source defines. It takes three int64."""
+    """The address of the function `entry` that this Python source defines. It takes 3 int64."""
     engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine())
     engine.add_object_file(llvm.ObjectFileRef.from_data(machine_code(source)))
     engine.finalize_object()
     result = engine.get_function_address("entry")
-    engine.detach()  # never freed: a helper may still be in this code as Python exits
+    engine.detach()  # never freed: a worker thread may still be in this code as Python exits
     return result
 
 
 def machine_code(source: str) -> bytes:
-    """An entry of the cache is a SHA-256 and the code. It appears whole, so there is no lock."""
-    name = hashlib.sha256(_circumstances() + source.encode()).hexdigest()[:32]
-    file = cache_dir() / "cpu-kernels" / f"{name}.kernel"
-    with contextlib.suppress(OSError):
-        entry = file.read_bytes()
-        if entry[:32] == hashlib.sha256(entry[32:]).digest():
-            return entry[32:]
-    code = _compile(source)
-    with contextlib.suppress(OSError):  # a cache that cannot be written only costs time
-        file.parent.mkdir(parents=True, exist_ok=True)
-        with replace_atomically(file) as temporary:
-            temporary.write_bytes(hashlib.sha256(code).digest() + code)
+    name = "cpu-" + hashlib.sha256(_toolchain() + source.encode()).hexdigest()[:32]
+    code = kernel_cache.read(name)
+    if code is None:
+        code = _compile(source)
+        kernel_cache.write(name, code)
     return code
 
 
 def _compile(source: str) -> bytes:
-    with _one_at_a_time:
-        compiler: Any = _compiler(os.getpid())
+    """Send the compiler's process a line of JSON. It answers with "code", and the code in hex."""
+    with _compiling:
+        compiler = _compiler(os.getpid())
+        assert compiler.stdout is not None
         try:
             print(json.dumps(source), file=compiler.stdin, flush=True)
-            return bytes.fromhex(next(x for x in compiler.stdout if x.startswith("code "))[5:])
+            answer = next(line for line in compiler.stdout if line.startswith("code "))
+            return bytes.fromhex(answer.removeprefix("code "))
         except BaseException as error:  # after Ctrl-C too, or its answer would go to the next asker
             compiler.kill()
             _compiler.cache_clear()
@@ -73,8 +68,8 @@ def _compile(source: str) -> bytes:
 
 
 @functools.cache
-def _compiler(parent: int) -> subprocess.Popen:
-    """It ends when its input does, which is when this process ends."""
+def _compiler(parent: int) -> subprocess.Popen[str]:
+    """One for each `parent`, since a fork must not share it. It ends when its input does."""
     print("compiling kernels for this processor; later runs find them cached", file=sys.stderr)
     path = str(_PACKAGE.parents[2]), os.environ.get("PYTHONPATH")  # this very xtrain
     return subprocess.Popen(
@@ -93,7 +88,7 @@ def machine() -> llvm.TargetMachine:
 
 
 @functools.cache
-def _circumstances() -> bytes:
+def _toolchain() -> bytes:
     """All that the machine code depends on, besides its own source."""
     digest = hashlib.sha256(f"{llvmlite.__version__} {TRIPLE} {PROCESSOR} {FEATURES}".encode())
     for file in sorted(_PACKAGE.rglob("*.py")):

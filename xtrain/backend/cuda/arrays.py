@@ -2,10 +2,11 @@
 
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
 
 from xtrain.backend import hardware
 from xtrain.backend.cuda import driver, memory
@@ -22,10 +23,11 @@ class DeviceArray(View):
     """Strides count elements, where NumPy's count bytes."""
 
     def __init__(
-        self, block: memory.Block, ptr: int, shape: Shape, strides: Shape, dtype: Any
+        self, block: memory.Block, ptr: int, shape: Shape, strides: Shape, dtype: DTypeLike
     ) -> None:
         super().__init__(ptr, shape, strides, dtype, hardware.ordinal, driver.stream())
-        self.block, self.ndim, self.size = block, len(shape), math.prod(shape)
+        self.block = block  # keeps the memory alive
+        self.ndim, self.size = len(shape), math.prod(shape)
         self.nbytes = self.size * self.dtype.itemsize
 
     def _view(self, shape: Sequence[int], strides: Sequence[int], offset: int = 0) -> "DeviceArray":
@@ -46,12 +48,13 @@ class DeviceArray(View):
 
     def __getitem__(self, key: Any) -> "DeviceArray":
         key = list(key) if isinstance(key, tuple) else [key]
-        spare = self.ndim - sum(item is not None and item is not ... for item in key)
-        if spare < 0:
+        unindexed = self.ndim - sum(item is not None and item is not ... for item in key)
+        if unindexed < 0:
             raise IndexError(f"too many indices for shape {self.shape}")
         at = key.index(...) if ... in key else len(key)
-        key[at : at + 1] = [slice(None)] * spare
-        axes, shape, strides, offset = zip(self.shape, self.strides, strict=True), [], [], 0
+        key[at : at + 1] = [slice(None)] * unindexed
+        axes = zip(self.shape, self.strides, strict=True)
+        shape, strides, offset = [], [], 0
         for item in key:
             size, stride = (1, 0) if item is None else next(axes)
             if item is None or isinstance(item, slice):
@@ -72,18 +75,30 @@ class DeviceArray(View):
             raise ValueError(f"cannot reshape {self.shape} to {tuple(asked)}")
         if self.is_contiguous():
             return self._view(shape, row_major(shape))
-        # Walk both shapes from the fastest axis. `room` elements lie evenly spaced, `stride` apart.
+        strides = self._strides_for(shape)
+        if strides is None:
+            return self.copy().reshape(shape)
+        return self._view(shape, strides)
+
+    def _strides_for(self, shape: Shape) -> list[int] | None:
+        """The strides that show the same elements in another shape, if there are any."""
         axes = [axis for axis in zip(self.shape, self.strides, strict=True) if axis[0] != 1]
-        strides, room, stride = [], 1, 1
+        strides = []
+        # Walk both shapes from the fastest axis. The old axes taken so far leave `available`
+        # elements that lie evenly spaced, `stride` apart, from which to cut the next new axis.
+        available, stride = 1, 1
         for size in reversed(shape):
-            while room % size:
-                length, step = axes.pop()
-                if room > 1 and step != room * stride:
-                    return self.copy().reshape(shape)
-                room, stride = room * length, stride if room > 1 else step
+            while available % size:
+                old_size, old_stride = axes.pop()
+                if available == 1:
+                    stride = old_stride
+                elif old_stride != available * stride:
+                    return None
+                available *= old_size
             strides.append(stride)
-            room, stride = room // size, stride * size
-        return self._view(shape, strides[::-1])
+            available //= size
+            stride *= size
+        return strides[::-1]
 
     def is_contiguous(self) -> bool:
         layout = zip(self.shape, self.strides, row_major(self.shape), strict=True)
@@ -94,18 +109,18 @@ class DeviceArray(View):
         # int32 moves as float32 bits, since a formula would round large integers.
         dtype = float32 if self.dtype == int32 else self.dtype
         source, target = (View(x.ptr, x.shape, x.strides, dtype) for x in (self, result))
-        apply_formula(lambda x: x, [source], [target], None)
+        copy_into(target, source)
         return result
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[Callable[[np.ndarray], Array], tuple[np.ndarray]]:
         """`copy.deepcopy` must copy the values, and not the address."""
         return array, (to_numpy(self),)
 
-    def __array__(self, *args: Any, **options: Any) -> np.ndarray:
+    def __array__(self, *args: object, **options: object) -> np.ndarray:
         raise TypeError("this array is on the GPU; use the backend that made it, or to_numpy")
 
     @property
-    def __cuda_array_interface__(self) -> dict[str, Any]:
+    def __cuda_array_interface__(self) -> dict[str, object]:
         return {
             "version": 3,
             "data": (self.ptr, False),
@@ -116,7 +131,7 @@ class DeviceArray(View):
         }
 
 
-def empty(shape: Shape, dtype: Any) -> Array:
+def empty(shape: Shape, dtype: DTypeLike) -> Array:
     shape, dtype = tuple(map(int, shape)), np.dtype(dtype)
     if dtype not in (float32, *HALVES, int32) and not dtype.name.startswith("float8"):
         raise TypeError(f"arrays on the GPU are float32, bfloat16, float16 or int32, not {dtype}")
@@ -124,9 +139,34 @@ def empty(shape: Shape, dtype: Any) -> Array:
     return DeviceArray(block, block.address, shape, row_major(shape), dtype)
 
 
+def fill(x: Array, value: float) -> None:
+    apply_formula(lambda: value, [], [x], None)
+
+
+def copy_into(target: Array, source: Array) -> None:
+    apply_formula(lambda x: x, [source], [target], None)
+
+
+# ---- Layouts for kernels that take flat pointers, and move 16 bytes at a time ----
+
+
+def is_packed(x: Array) -> bool:
+    return x.is_contiguous() and x.ptr % 16 == 0
+
+
 def packed(x: Array) -> Array:
-    """`x`, or a copy of it, as kernels that take flat pointers need it: no gaps, and aligned."""
-    return x if x is None or (x.is_contiguous() and x.ptr % 16 == 0) else x.copy()
+    """`x`, or a copy of it that has no gaps and is aligned. None stays None."""
+    return x if x is None or is_packed(x) else x.copy()
+
+
+def vector_for(length: int, *arrays: Array) -> int:
+    """Elements per access: 16 bytes of the widest array, if rows of this length allow it."""
+    vector = 16 // max(x.dtype.itemsize for x in arrays)
+    aligned = all(x.ptr % 16 == 0 for x in arrays)
+    return vector if aligned and length % vector == 0 else 1
+
+
+# ---- To and from the host ----
 
 
 def array(values: np.ndarray) -> Array:
@@ -135,7 +175,7 @@ def array(values: np.ndarray) -> Array:
     return x
 
 
-def write(x: Array, values: Any) -> None:
+def write(x: Array, values: ArrayLike) -> None:
     if driver.capturing:
         raise CaptureError(
             "the step makes a tensor from host values, which a replay would not renew"
@@ -150,7 +190,9 @@ def write(x: Array, values: Any) -> None:
 def to_numpy(x: Array) -> np.ndarray:
     if driver.capturing:
         raise CaptureError("the step reads a tensor on the host, and a graph runs without the host")
-    x, values = x if x.is_contiguous() else x.copy(), np.empty(x.shape, x.dtype)
+    if not x.is_contiguous():
+        x = x.copy()
+    values = np.empty(x.shape, x.dtype)
     if x.size:
         driver.download(values.ctypes.data, x.ptr, x.nbytes)
     return values

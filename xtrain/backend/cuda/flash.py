@@ -1,49 +1,63 @@
 """Launchers for our flash attention. `cudnn.py` has the same `forward` and `backward`."""
 
 import contextlib
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
 from xtrain.backend.cuda import driver
-from xtrain.backend.cuda.arrays import empty, packed
-from xtrain.backend.cuda.formulas import apply_formula
-from xtrain.backend.cuda.launcher import run
+from xtrain.backend.cuda.arrays import copy_into, empty, packed
+from xtrain.backend.cuda.launcher import is_hopper, run
 from xtrain.backend.settings import current
 from xtrain.backend.types import Array, Attending, Mask, ceil_div, float16, float32, int32
 from xtrain_kernels import flash as kernels
 from xtrain_kernels import visibility
+from xtrain_kernels.compiler import Kernel
 from xtrain_kernels.tiles import SIZE
 from xtrain_kernels.vectors import LOG2_E
+
+Strided: TypeAlias = tuple[Array, int]  # (B, T, heads, size), and the stride of its positions
+Rule: TypeAlias = tuple[int | None, int | None, tuple[Array, Array] | None]
 
 DEFAULTS = Attending()
 PAIRED_FROM = 2048  # positions. On fewer, starting and ending take too much of a paired block
 
 
+class Saved(NamedTuple):
+    qkv: list[Strided]
+    out: Array
+    scale: float
+    last_arguments: tuple[object, ...]  # the same for all three kernels
+
+
 def forward(
     q: Array, k: Array, v: Array, mask: Mask | None, options: Attending = DEFAULTS
-) -> tuple[Array, Any]:
+) -> tuple[Array, Saved]:
     """q and the result are (B, T, heads, size), and k and v (B, T, kv_heads, size)."""
     batch, length, heads, size = q.shape
-    scale, sizes = scale_of(options, size), (batch, length, heads, k.shape[2])
-    inputs, out = _strided(readable(q), readable(k), readable(v)), empty(q.shape, q.dtype)
+    scale = scale_of(options, size)
+    qkv = _strided(readable(q), readable(k), readable(v))
+    out = empty(q.shape, q.dtype)
     statistics = empty((batch, heads, ceil_div(length, SIZE), kernels.PAGE), float32)
-    common = statistics, mask, _rule(options, batch, length), scale * LOG2_E, sizes
-    _run(kernels.flash_forward, q, inputs[1:], *inputs, *_strided(out), *common)
-    return out, (inputs, out, scale, common)
+    sizes = batch, length, heads, k.shape[2]
+    last_arguments = statistics, mask, _rule(options, batch, length), scale * LOG2_E, sizes
+
+    arguments = *qkv, *_strided(out), *last_arguments
+    _run(kernels.flash_forward, arguments, owned=q, streamed=qkv[1:])
+    return out, Saved(qkv, out, scale, last_arguments)
 
 
-def backward(dout: Array, saved: Any, dq: Array, dk: Array, dv: Array) -> None:
+def backward(dout: Array, saved: Saved, dq: Array, dk: Array, dv: Array) -> None:
     """Overwrite dq, dk and dv."""
-    inputs, out, scale, common = saved
+    qkv, out, scale, last_arguments = saved
     dout = readable(dout)
     with writable(dq) as dq:  # first, since it completes the statistics
-        arguments = *inputs, *_strided(out, dout, dq), scale, *common
-        _run(kernels.flash_backward_queries, dq, inputs[1:], *arguments)
+        arguments = *qkv, *_strided(out, dout, dq), scale, *last_arguments
+        _run(kernels.flash_backward_queries, arguments, owned=dq, streamed=qkv[1:])
     with writable(dk) as dk, writable(dv) as dv:
-        arguments = *inputs, *_strided(dout, dk, dv), scale, *common
-        _run(kernels.flash_backward_keys, dk, [inputs[0], *_strided(dout)], *arguments)
+        arguments = *qkv, *_strided(dout, dk, dv), scale, *last_arguments
+        _run(kernels.flash_backward_keys, arguments, owned=dk, streamed=[qkv[0], *_strided(dout)])
 
 
 def scale_of(options: Attending, size: int) -> float:
@@ -55,16 +69,15 @@ def scale_of(options: Attending, size: int) -> float:
     return scale
 
 
-def _rule(options: Attending, batch: int, length: int) -> tuple[Any, ...]:
+def _rule(options: Attending, batch: int, length: int) -> Rule:
     """The options as `visibility` takes them."""
     if options.window < 0:
         raise ValueError(f"a window is a number of positions, or 0 for none, not {options.window}")
     reach = min(options.window or length, length) - 1
-    return (
-        reach if options.window else None,
-        None if options.causal else reach,
-        None if options.documents is None else _survey(options.documents, batch, length),
-    )
+    behind = reach if options.window else None
+    ahead = None if options.causal else reach
+    documents = None if options.documents is None else _survey(options.documents, batch, length)
+    return behind, ahead, documents
 
 
 def _survey(given: Array, batch: int, length: int) -> tuple[Array, Array]:
@@ -79,37 +92,45 @@ def _survey(given: Array, batch: int, length: int) -> tuple[Array, Array]:
     return documents
 
 
-def _is_hopper() -> bool:
-    return current().capability == (9, 0)
-
-
-def _run(factory: Any, owned: Array, streamed: list[tuple[Array, int]], *arguments: Any) -> None:
-    """A block for each tile of each head of `owned`, or for as many as it has registers for."""
+def _run(
+    factory: Callable[..., Kernel],
+    arguments: tuple[object, ...],
+    owned: Array,
+    streamed: list[Strided],
+) -> None:
+    """Each warp group owns one tile of one head of `owned`, and reads `streamed` tile by tile."""
     batch, length, heads, size = owned.shape
-    paired, jobs = _is_hopper() and size == 128 and length >= PAIRED_FROM, batch * heads
-    groups = 1 if not paired else 3 if factory is kernels.flash_forward else 2
+    groups, tensor_maps = 1, b""
+    if is_hopper() and size == 128 and length >= PAIRED_FROM:  # see `xtrain_kernels/streams.py`
+        groups = 3 if factory is kernels.flash_forward else 2  # as many as the registers allow
+        tensor_maps = b"".join(_tensor_map(x, stride) for x, stride in streamed)
+    half = "f16" if owned.dtype == float16 else "bf16"
+    is_turing = current().capability < (8, 0)
+    kernel = factory(size, is_hopper(), groups, half, is_turing)
+
+    jobs = batch * heads
     grid = min(jobs, kernels.GROUP), ceil_div(length, groups * SIZE), ceil_div(jobs, kernels.GROUP)
-    maps = b"".join(_tensor_map(*x) for x in streamed) if paired else b""
-    half, turing = "f16" if owned.dtype == float16 else "bf16", current().capability < (8, 0)
-    run(factory(size, _is_hopper(), groups, half, turing), grid, *arguments, tensor_maps=maps)
+    run(kernel, grid, *arguments, tensor_maps=tensor_maps)
 
 
 def _tensor_map(x: Array, stride: int) -> bytes:
     batch, length, heads, size = x.shape
-    sizes, strides = (heads * size, length, batch), (2 * stride, 2 * stride * length)
-    return driver.tensor_map(x.ptr, x.dtype.name, sizes, strides, (64, SIZE, 1))
+    sizes = heads * size, length, batch
+    byte_strides = 2 * stride, 2 * stride * length
+    return driver.tensor_map(x.ptr, x.dtype.name, sizes, byte_strides, (64, SIZE, 1))
 
 
 # ---- Layouts ----
 
 
-def _strided(*arrays: Array) -> list[tuple[Array, int]]:
+def _strided(*arrays: Array) -> list[Strided]:
     return [(x, x.strides[1]) for x in arrays]
 
 
 def _is_usable(x: Array) -> bool:
     """Whether the only gaps are between positions, all alike, and every head is aligned."""
-    (_, length, heads, size), stride = x.shape, x.strides[1]
+    _, length, heads, size = x.shape
+    stride = x.strides[1]
     layout = zip(x.shape, x.strides, (length * stride, stride, size, 1), strict=True)
     regular = all(count == 1 or have == want for count, have, want in layout)
     aligned = x.ptr % 16 == 0 and stride * x.dtype.itemsize % 16 == 0
@@ -127,4 +148,4 @@ def writable(x: Array) -> Iterator[Array]:
     target = x if _is_usable(x) else empty(x.shape, x.dtype)
     yield target
     if target is not x:
-        apply_formula(lambda value: value, [target], [x], None)
+        copy_into(x, target)

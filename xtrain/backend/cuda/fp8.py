@@ -9,10 +9,10 @@ import ml_dtypes
 
 from xtrain.backend.cuda import driver, memory
 from xtrain.backend.cuda.arrays import empty, packed
-from xtrain.backend.cuda.basic import reduce
 from xtrain.backend.cuda.formulas import apply_formula
 from xtrain.backend.cuda.launcher import run
 from xtrain.backend.cuda.matmuls import plan_for
+from xtrain.backend.cuda.reductions import reduce
 from xtrain.backend.cuda.rowwise import MOST_BLOCKS, Operands, add_up
 from xtrain.backend.fp8 import LEAST, STEP, Scaled
 from xtrain.backend.types import Array, Destination, Shape, ceil_div, float32

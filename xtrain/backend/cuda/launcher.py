@@ -1,31 +1,54 @@
-"""Launching kernels on the engine's stream: compile for these argument types, cache, start."""
+"""Launching a kernel: compile it for the types of its arguments, cache it, and queue it."""
 
 import contextlib
 import functools
 import math
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
-from xtrain.backend.cuda import driver, kernel_cache
+from xtrain.backend import kernel_cache
+from xtrain.backend.cuda import driver
 from xtrain.backend.cuda.memory import Block
 from xtrain.backend.settings import current
+from xtrain.backend.types import ceil_div
 from xtrain.blas import View
 from xtrain.errors import XtrainError
 from xtrain_kernels import compiler
+from xtrain_kernels.compiler import Capability, Compilable, Kernel, Kind
 
-_NAMES = functools.cache(lambda dtype: dtype.name)  # NumPy works the name out afresh each time
-_LARGEST = float(np.finfo(np.float32).max)
+Dimensions: TypeAlias = (
+    int | tuple[int, ...] | list[int]
+)  # of a grid or a block, along up to three axes
+
+WARP_SIZE = 32
+_LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
 
 
-def run(kernel: compiler.Kernel, grid: Any, *args: Any, tensor_maps: bytes = b"") -> None:
+def run(kernel: Kernel, grid: Dimensions, *args: object, tensor_maps: bytes = b"") -> None:
     """Launch one of our kernels, which take arrays as flat pointers."""
-    _start(kernel, grid, kernel.threads, kernel.shared_bytes, args, tensor_maps)
+    start(kernel, grid, kernel.threads, kernel.shared_bytes, args, tensor_maps)
 
 
-def launch(kernel: Any, grid: Any, block: Any, *args: Any) -> None:
-    _start(getattr(kernel, "py_func", kernel), grid, block, 0, args)
+def run_threads(kernel: Kernel, count: int, *args: object) -> None:
+    """Launch enough blocks to give each of `count` items a thread."""
+    run(kernel, ceil_div(count, kernel.threads), *args)
+
+
+def run_warps(kernel: Kernel, count: int, *args: object) -> None:
+    """Launch enough blocks to give each of `count` items, such as rows, a warp."""
+    run_threads(kernel, count * WARP_SIZE, *args)
+
+
+def launch(kernel: Callable[..., None], grid: Dimensions, block: Dimensions, *args: object) -> None:
+    """Launch a plain numba kernel, which takes arrays with their shapes and strides."""
+    start(getattr(kernel, "py_func", kernel), grid, block, 0, args)
+
+
+def is_hopper() -> bool:
+    """Whether the GPU has `wgmma`, which older and newer ones both lack."""
+    return current().capability == (9, 0)
 
 
 @contextlib.contextmanager
@@ -33,10 +56,11 @@ def overlap() -> Iterator[Callable[..., Any]]:
     """The side stream starts from where the main one is now, and joins it again at the end."""
     forked = False
 
-    def alongside(primitive: Callable[..., Any], *args: Any) -> Any:
+    def alongside(primitive: Callable[..., Any], *args: object) -> Any:
         nonlocal forked
         driver.await_signal(driver.side_stream())
-        forked = driver.on_the_side = True
+        forked = True
+        driver.on_the_side = True
         try:
             return primitive(*args)
         finally:
@@ -53,55 +77,90 @@ def overlap() -> Iterator[Callable[..., Any]]:
         Block.held = None
 
 
-def _start(
-    kernel: Any, grid: Any, block: Any, shared_bytes: int, args: Any, maps: bytes = b""
+# ---- From Python's arguments to the driver's ----
+
+
+def start(
+    kernel: Compilable,
+    grid: Dimensions,
+    block: Dimensions,
+    shared_bytes: int,
+    args: tuple[object, ...],
+    maps: bytes = b"",
 ) -> None:
+    """Every launch comes through here. An empty grid launches nothing."""
     values: list[int | float] = []
-    kinds = _flatten(args, isinstance(kernel, compiler.Kernel), values)
-    if 0 not in (grid := _three(grid)):
-        function = _load(kernel, kinds, current().capability, shared_bytes)
-        driver.start(function, grid, _three(block), shared_bytes, values, maps)
+    kinds = flatten(args, isinstance(kernel, Kernel), values)
+    grid = _three_axes(grid)
+    if 0 not in grid:
+        function = load(kernel, kinds, current().capability, shared_bytes)
+        driver.start(function, grid, _three_axes(block), shared_bytes, values, maps)
 
 
-def _three(sizes: Any) -> tuple[int, ...]:
+def _three_axes(sizes: Dimensions) -> tuple[int, ...]:
     return (*sizes, 1, 1)[:3] if isinstance(sizes, tuple | list) else (sizes, 1, 1)
 
 
-def _flatten(arg: Any, pointers: bool, values: list[int | float]) -> Any:
+def flatten(arg: object, as_pointers: bool, values: list[int | float]) -> Kind:
     """Append an argument's machine words to `values`, and return its kind for the compiler."""
     if isinstance(arg, View):
-        if pointers:
+        if as_pointers:
             values.append(arg.ptr)
-            return "*" + _NAMES(arg.dtype)
+            return "*" + _name_of(arg.dtype)
         # numba's array: two unused pointers, the size, the item size, the data, shape and strides.
-        size = arg.dtype.itemsize
-        values += [0, 0, math.prod(arg.shape), size, arg.ptr, *arg.shape]
-        values += [stride * size for stride in arg.strides]
-        return f"{_NAMES(arg.dtype)}[{len(arg.shape)}]"
+        itemsize = arg.dtype.itemsize
+        values += [0, 0, math.prod(arg.shape), itemsize, arg.ptr, *arg.shape]
+        values += [stride * itemsize for stride in arg.strides]
+        return f"{_name_of(arg.dtype)}[{len(arg.shape)}]"
     if isinstance(arg, tuple):
-        return tuple([_flatten(item, pointers, values) for item in arg])
+        return tuple([flatten(item, as_pointers, values) for item in arg])
     if isinstance(arg, float | np.floating):
-        values.append(float(arg) if abs(float(arg)) <= _LARGEST else float(arg) * math.inf)
+        number = float(arg)
+        if abs(number) > _LARGEST_FLOAT32:  # `struct` would refuse to pack it
+            number = math.copysign(math.inf, number)
+        values.append(number)
         return "float32"
-    if arg is None or isinstance(arg, int | np.integer):
-        values.append(int(arg or 0))
-        return None if arg is None else "int64"
+    if isinstance(arg, int | np.integer):
+        values.append(int(arg))
+        return "int64"
+    if arg is None:
+        values.append(0)  # numba keeps a parameter for it
+        return None
     raise TypeError(f"a kernel takes GPU arrays and numbers, not {type(arg).__name__}")
 
 
 @functools.cache
-def _load(kernel: Any, kinds: Any, capability: tuple[int, int], shared_bytes: int) -> Any:
+def _name_of(dtype: np.dtype) -> str:
+    """Cached, because NumPy works the name out afresh each time."""
+    return dtype.name
+
+
+# ---- From a Python function to machine code ----
+
+
+@functools.cache
+def load(
+    kernel: Compilable, kinds: tuple[Kind, ...], capability: Capability, shared_bytes: int
+) -> driver.Function:
+    """The kernel on the GPU, from the cache on the disk if it is there.
+
+    An entry is the PTX, a zero byte and the cubin. The two must come from the same process: the
+    PTX names the cubin's function, and numba numbers its functions as it meets them.
+    """
     name = compiler.fingerprint(kernel, kinds, capability)
     if name and (entry := kernel_cache.read(name)):
+        stored_ptx, _, cubin = entry.partition(b"\0")
         with contextlib.suppress(XtrainError):  # what the driver refuses is compiled again
-            return driver.load(*entry, shared_bytes)
-    entry = compile_kernel(kernel, kinds, capability)
+            return driver.load(cubin, stored_ptx.decode(), shared_bytes)
+    cubin, ptx = compile_kernel(kernel, kinds, capability)
     if name:
-        kernel_cache.write(name, *entry)
-    return driver.load(*entry, shared_bytes)
+        kernel_cache.write(name, ptx.encode() + b"\0" + cubin)
+    return driver.load(cubin, ptx, shared_bytes)
 
 
-def compile_kernel(kernel: Any, kinds: Any, capability: tuple[int, int]) -> tuple[bytes, str]:
+def compile_kernel(
+    kernel: Compilable, kinds: tuple[Kind, ...], capability: Capability
+) -> tuple[bytes, str]:
     """The machine code, and the PTX that it was made from."""
     ptx = compiler.to_ptx(kernel, kinds, capability)
     try:

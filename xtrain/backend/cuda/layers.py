@@ -1,92 +1,82 @@
-"""Launchers for the kernels that work along rows."""
+"""Launchers for dropout, softmax and cross-entropy."""
 
+from collections.abc import Callable
 from typing import Any
 
-from xtrain.backend.cuda.arrays import empty, packed
-from xtrain.backend.cuda.basic import vector_for
-from xtrain.backend.cuda.formulas import Trace, apply_formula
-from xtrain.backend.cuda.launcher import run
-from xtrain.backend.types import HALVES, Array, Mask, ceil_div, float32
+from xtrain.backend.cuda.arrays import copy_into, empty, is_packed, packed, vector_for
+from xtrain.backend.cuda.formulas import Trace
+from xtrain.backend.cuda.launcher import run, run_threads, run_warps
+from xtrain.backend.types import HALVES, Array, Mask, float32
 from xtrain_kernels import dropout as dropout_kernels
 from xtrain_kernels import softmax as softmax_kernels
 
-
-def _rows(x: Array) -> tuple[int, int]:
-    return x.size // max(x.shape[-1], 1), x.shape[-1]
+LOSS_BLOCKS_PER_SM = 2  # so that one reads while the other writes
 
 
 def dropout(x: Array, mask: Mask | None) -> Array:
     if mask is None:
         return x
-    x, y = packed(x), empty(x.shape, x.dtype)
+    x = packed(x)
+    y = empty(x.shape, x.dtype)
     vector = vector_for(x.shape[-1], x)
-    kernel, count = dropout_kernels.dropout(vector), x.size // vector
-    run(kernel, ceil_div(count, kernel.threads), x, y, mask, count, x.shape[-1] // vector)
+    count, per_row = x.size // vector, x.shape[-1] // vector
+    run_threads(dropout_kernels.dropout(vector), count, x, y, mask, count, per_row)
     return y
 
 
+def _rows_and_width(x: Array) -> tuple[int, int]:
+    return x.size // max(x.shape[-1], 1), x.shape[-1]
+
+
 def softmax(x: Array, scale: float, causal: bool) -> Array:
-    x, y, (rows, length) = packed(x), empty(x.shape, x.dtype), _rows(x)
-    kernel = softmax_kernels.softmax(vector_for(length, x))
-    run(
-        kernel,
-        ceil_div(rows, softmax_kernels.ROWS_PER_BLOCK),
-        x,
-        y,
-        rows,
-        length,
-        float(scale),
-        causal,
-    )
+    rows, width = _rows_and_width(x)
+    x = packed(x)
+    y = empty(x.shape, x.dtype)
+    kernel = softmax_kernels.softmax(vector_for(width, x))
+    run_warps(kernel, rows, x, y, rows, width, float(scale), causal)
     return y
 
 
 def softmax_backward(dy: Array, y: Array, scale: float) -> Array:
-    dy, dx, (rows, length) = packed(dy), empty(y.shape, y.dtype), _rows(y)
-    kernel = softmax_kernels.softmax_backward(vector_for(length, dy, y))
-    run(
-        kernel,
-        ceil_div(rows, softmax_kernels.ROWS_PER_BLOCK),
-        dy,
-        y,
-        dx,
-        rows,
-        length,
-        float(scale),
-    )
+    rows, width = _rows_and_width(y)
+    dy = packed(dy)
+    dx = empty(y.shape, y.dtype)
+    kernel = softmax_kernels.softmax_backward(vector_for(width, dy, y))
+    run_warps(kernel, rows, dy, y, dx, rows, width, float(scale))
     return dx
 
 
-def loss_blocks(threads: int, formula: bool) -> tuple[int, int]:
-    """Two blocks to a multiprocessor, so that one reads while the other writes. A formula needs
-    more than the 32 registers that two of the largest blocks would leave a thread."""
-    return min(threads, 512 if formula else 1024), 2
+def _loss_threads(width: int, has_formula: bool) -> int:
+    """Wide blocks on long rows mean few rows under way, so the second pass finds its row in L2."""
+    if width <= 1024:
+        return 32
+    if width <= 16384:
+        return 256
+    # A formula needs more than the 32 registers that two of the largest blocks leave a thread.
+    return 512 if has_formula else 1024
 
 
 def cross_entropy(
-    logits: Array, targets: Array, count: Array, vocab: int, grad: Array, formula: Any = None
+    logits: Array,
+    targets: Array,
+    count: Array,
+    vocab: int,
+    grad: Array,
+    formula: Callable[..., Any] | None = None,
 ) -> Array:
-    (rows, width), source = logits.shape, packed(logits)
-    target = grad if grad is None or (grad.is_contiguous() and grad.ptr % 16 == 0) else source
-    losses, vector = empty((rows,), float32), vector_for(width, source)
-    # Wide blocks on long rows mean few rows under way, so the second pass finds its row in L2.
-    threads = 32 if width <= 1024 else 256 if width <= 16384 else 1024
-    trace = Trace(formula or (lambda x: x), [source])
-    threads, resident = loss_blocks(threads, bool(formula))
-    program = trace.program(rough=source.dtype in HALVES)
-    kernel = softmax_kernels.cross_entropy(vector, threads, resident, program)
-    run(
-        kernel,
-        rows,
-        source,
-        packed(targets),
-        count,
-        losses,
-        target,
-        width,
-        vocab,
-        tuple(trace.constants),
+    rows, width = logits.shape
+    logits = packed(logits)
+    written = grad if grad is None or is_packed(grad) else logits
+    losses = empty((rows,), float32)
+    trace = Trace(formula or (lambda x: x), [logits])
+    kernel = softmax_kernels.cross_entropy(
+        vector_for(width, logits),
+        _loss_threads(width, formula is not None),
+        LOSS_BLOCKS_PER_SM,
+        trace.program(rough=logits.dtype in HALVES),
     )
-    if target is not grad:
-        apply_formula(lambda x: x, [target], [grad], None)
+    arrays = logits, packed(targets), count, losses, written
+    run(kernel, rows, *arrays, width, vocab, tuple(trace.constants))
+    if written is not grad:
+        copy_into(grad, written)
     return losses

@@ -4,6 +4,8 @@ Asking the driver for memory is slow, and giving it back waits for the GPU. A tr
 the same sizes every time, so freed blocks are kept by size and handed out again. A block may be
 reused the moment Python drops it, even if kernels that read it are still queued: there is one
 stream, so whatever writes it next comes after them. `launcher.overlap` is the exception.
+
+Dropping a block makes no call to the driver, so any thread may do it, even during a capture.
 """
 
 import collections
@@ -16,7 +18,7 @@ import numpy as np
 
 from xtrain.backend.cpu.measuring import Usage
 from xtrain.backend.cuda import driver
-from xtrain.backend.types import ceil_div
+from xtrain.backend.types import round_up
 
 
 class Pool:
@@ -56,8 +58,9 @@ class Pool:
         return address
 
     def trim(self) -> bool:
-        """Return idle blocks to the driver, but for those that a capture under way has used."""
-        before, keep = self.reserved, self.taken or set()
+        """Return idle blocks to the driver, except those that a capture under way has used."""
+        reserved_before = self.reserved
+        keep = self.taken or set()
         if not driver.capturing:
             driver.synchronize()
         for size, addresses in list(self.idle.items()):
@@ -65,8 +68,10 @@ class Pool:
                 addresses.remove(address)
                 driver.release(address)
                 self.reserved -= size
-        self.generation += self.reserved < before
-        return self.reserved < before
+        released = self.reserved < reserved_before
+        if released:
+            self.generation += 1
+        return released
 
 
 pool = Pool()
@@ -80,7 +85,8 @@ class Block:
     held: "list[Block] | None" = None  # while it is a list, new blocks stay alive in it
 
     def __init__(self, nbytes: int) -> None:
-        self.pool, self.size = pool, max(1, ceil_div(nbytes, 512)) * 512
+        self.pool = pool
+        self.size = round_up(max(nbytes, 1), 512)
         self.address = pool.take(self.size)
         if pool.taken is not None:
             Block.captured.add(self)
@@ -104,7 +110,8 @@ def free_memory() -> int:
 def measure_memory(limit: float) -> Iterator[Usage]:
     """Blocks that fall idle count towards the peak, since a graph of this work would hold them."""
     pool.trim()
-    usage, start = Usage(limit), pool.reserved
+    usage = Usage(limit)
+    start = pool.reserved
     pool.before_growing = lambda size: usage.reach(pool.reserved - start + size)
     try:
         yield usage
@@ -117,9 +124,13 @@ def trim() -> None:
     pool.trim()
 
 
+# ---- Uploads ----
+
 _STAGED_BYTES = 1 << 22  # larger uploads are rare, and simply wait
 _MOST_IN_FLIGHT = 128  # of one size; it keeps the host from running ahead without end
-_staging: dict[int, collections.deque] = collections.defaultdict(collections.deque)
+# By size, oldest first: each pinned buffer, and the event that follows the last copy from it.
+staging: dict[int, collections.deque[tuple[int, driver.Event]]]
+staging = collections.defaultdict(collections.deque)
 
 
 def upload(address: int, values: np.ndarray) -> None:
@@ -128,8 +139,8 @@ def upload(address: int, values: np.ndarray) -> None:
         driver.upload(address, values.ctypes.data, values.nbytes)
         driver.synchronize()
         return
-    size = max(4096, 1 << (values.nbytes - 1).bit_length())
-    queue = _staging[size]
+    size = max(4096, 1 << (values.nbytes - 1).bit_length())  # a power of two
+    queue = staging[size]
     if queue and (len(queue) >= _MOST_IN_FLIGHT or queue[0][1].is_done()):
         buffer, copied = queue.popleft()
         copied.wait()

@@ -6,9 +6,9 @@ from typing import Any
 
 from xtrain.backend.cuda import driver
 from xtrain.backend.cuda.arrays import empty
-from xtrain.backend.cuda.basic import reduce
 from xtrain.backend.cuda.formulas import Trace, merge_axes
 from xtrain.backend.cuda.launcher import overlap, run
+from xtrain.backend.cuda.reductions import reduce
 from xtrain.backend.types import HALVES, Array, Destination, Shape, ceil_div, float32
 from xtrain_kernels import rowwise as kernels
 

@@ -1,19 +1,20 @@
-"""The launcher of our own bfloat16 products. It has the functions of `products.py`, for cuBLAS."""
+"""Launchers for our own bfloat16 matmul. `matmuls.py` has the same functions on cuBLAS."""
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from xtrain.backend.cuda import driver
-from xtrain.backend.cuda.arrays import empty
+from xtrain.backend.cuda.arrays import copy_into, empty, fill
 from xtrain.backend.cuda.formulas import Trace, apply_formula
-from xtrain.backend.cuda.launcher import run
-from xtrain.backend.settings import current
-from xtrain.backend.types import Array, Destination, ceil_div, float32, round_up
+from xtrain.backend.cuda.launcher import is_hopper, run
+from xtrain.backend.types import Array, Destination, Shape, ceil_div, float32, round_up
 from xtrain_kernels.gemm import ampere, hopper
-from xtrain_kernels.gemm.jobs import BY_DEPTH, BY_ROWS, DEPTH, HEIGHT, LONG, UNGROUPED, Plan
+from xtrain_kernels.gemm.jobs import BY_DEPTH, BY_ROWS, DEPTH, HEIGHT, LONG, UNGROUPED, Variant
 
 # The widths of Hopper's tiles, and their speeds. A narrow one loads more for the same work.
 SPEEDS = {256: 1.0, 192: 0.97, 128: 0.91}
@@ -23,26 +24,31 @@ def gemm(a: Array, b: Array, out: Array, alpha: float, beta: float, bias: Array)
     if bias is not None and bias.dtype != a.dtype:
         gemm(a, b, out, alpha, beta, None)
         return apply_formula(np.add, [out, bias], [out], None)
+    # The kernel can add to a float32 result in place. A bfloat16 one is an input of the epilogue.
     add = out.dtype == float32 and beta != 0
     if add and beta != 1:
         apply_formula(lambda x: beta * x, [out], [out], None)
-    extra = out if beta and not add else None
+    extra = out if beta != 0 and not add else None
 
-    def epilogue(y: Any, *others: Any) -> Any:
-        y = y if alpha == 1 else alpha * y
-        y = y if bias is None else y + others[0]
-        return y if extra is None else y + beta * others[-1]
+    def epilogue(y: Array, *others: Array) -> Array:
+        if alpha != 1:
+            y = alpha * y
+        if bias is not None:
+            y = y + others[0]
+        if extra is not None:
+            y = y + beta * others[-1]
+        return y
 
     _multiply(a, b, [out], epilogue, bias, extra, add)
 
 
-# GELU with tanh, which the card has an instruction for. The tensor cores wait while this is done.
+# GELU with tanh, which the GPU has an instruction for. The tensor cores wait while this is done.
 _LINEAR = math.sqrt(2 / math.pi)
 _CUBIC = _LINEAR * 0.044715
 
 
 def gemm_gelu(a: Array, b: Array, bias: Array, before: Array, out: Array) -> None:
-    def epilogue(x: Any, *biases: Any) -> Any:
+    def epilogue(x: Array, *biases: Array) -> tuple[Array, Array]:
         x = sum(biases, x)
         half = 0.5 * x
         return x, half * np.tanh(x * (x * x * _CUBIC + _LINEAR)) + half
@@ -51,7 +57,7 @@ def gemm_gelu(a: Array, b: Array, bias: Array, before: Array, out: Array) -> Non
 
 
 def gemm_gelu_backward(a: Array, b: Array, before: Array, out: Array) -> None:
-    def epilogue(grad: Any, x: Any) -> Any:
+    def epilogue(grad: Array, x: Array) -> Array:
         square = x * x
         t = np.tanh(x * (square * _CUBIC + _LINEAR))
         inner = x * (square * (1.5 * _CUBIC) + 0.5 * _LINEAR)
@@ -74,73 +80,106 @@ def _multiply(
     a: Array,
     b: Array,
     outs: list[Array],
-    epilogue: Any,
+    epilogue: Callable[..., Any],
     bias: Array = None,
     extra: Array = None,
     add: bool = False,
     grouping: int = UNGROUPED,
     sizes: Array = None,
 ) -> None:
-    (m, k), n, wide = a.shape[-2:], b.shape[-1], outs[0].dtype == float32
+    """outs = epilogue(a @ b, bias, extra), where a bias or an extra that is None is left out."""
+    m, k = a.shape[-2:]
+    n = b.shape[-1]
     if max(m, n, k) >= LONG:
         raise ValueError(f'"tensor_core" takes sides below 2**30, not {a.shape} @ {b.shape}')
-    matrices = max(x.shape[0] if x.ndim == 3 else 1 for x in (b, outs[0]))
-    trace = Trace(epilogue, [outs[0], *[x for x in (bias, extra) if x is not None]])
-    width, parts = _choose(m, n, k, matrices, grouping, len(trace.steps), _is_hopper())
+    matrices = max(_matrix_count(b), _matrix_count(outs[0]))
+    trace = Trace(epilogue, [x for x in (outs[0], bias, extra) if x is not None])
+    width, parts = choose_tiling(m, n, k, matrices, grouping, len(trace.steps), is_hopper())
 
-    by_rows, by_depth = grouping == BY_ROWS, grouping == BY_DEPTH  # what is cut up must be rows
-    a, a_transposed = _operand(a, by_depth if grouping else None)
-    b, b_transposed = _operand(b.swapaxes(-1, -2), by_depth or None)
-    targets = [_padded(x, add) for x in outs] if parts == 1 else [_room((parts, m, n), float32)]
-    other = targets[-1] if extra is None else _padded(extra)
-    stacks = map(_stack, (a, b, targets[0], other), (bool(grouping), by_depth, by_rows, False))
-    plan = Plan(
-        width, grouping, a_transposed, b_transposed, wide or parts > 1, add and parts == 1,
-        trace.program(rough=not wide), extra is not None,
-    )  # fmt: skip
-    problem = m, n, k, matrices, parts, a if sizes is None else sizes
-    _launch(plan, problem, None if bias is None else _padded(bias[None]), trace, list(stacks))
+    # The axis that is cut into groups must be stored as rows. Any other operand stays as it lies.
+    by_rows, by_depth = grouping == BY_ROWS, grouping == BY_DEPTH
+    b = b.swapaxes(-1, -2)  # (..., n, k)
+    a_transposed = _is_transposed(a) if grouping == UNGROUPED else by_depth
+    b_transposed = by_depth or _is_transposed(b)
+    a = _padded(a.swapaxes(-1, -2) if a_transposed else a)
+    b = _padded(b.swapaxes(-1, -2) if b_transposed else b)
+    if parts == 1:
+        targets = [_padded(out, keep_values=add) for out in outs]
+    else:  # each part of the sum gets a result of its own
+        targets = [_empty_padded((parts, m, n), float32)]
+    stacks = [
+        _stack(a, grouped=by_rows or by_depth),
+        _stack(b, grouped=by_depth),
+        _stack(targets[0], grouped=by_rows),
+        _stack(targets[-1] if extra is None else _padded(extra), grouped=False),
+    ]
+
+    variant = Variant(
+        width=width,
+        grouping=grouping,
+        a_transposed=a_transposed,
+        b_transposed=b_transposed,
+        wide=targets[0].dtype == float32,
+        add=add and parts == 1,
+        epilogue=trace.program(rough=outs[0].dtype != float32),
+        extra=extra is not None,
+    )
+    problem = Problem(m, n, k, matrices, parts, a if sizes is None else sizes)
+    _launch(variant, problem, None if bias is None else _padded(bias[None]), trace, stacks)
 
     if parts > 1:
-        terms = [targets[0][i] for i in range(parts)] + outs * add
+        terms = [targets[0][i] for i in range(parts)]
+        if add:
+            terms += outs
         return apply_formula(lambda first, *rest: sum(rest, first), terms, outs, None)
-    for target, out in zip(targets, outs, strict=True):
+    for out, target in zip(outs, targets, strict=True):
         if target is not out:
-            apply_formula(lambda x: x, [target], [out], None)
+            copy_into(out, target)
 
 
-def _launch(plan: Plan, problem: Any, bias: Array, trace: Trace, stacks: list["Stack"]) -> None:
-    m, n, _, matrices, parts, _ = problem
-    down = ceil_div(m, HEIGHT)
-    down = down + matrices if plan.grouping == BY_ROWS else down * matrices * parts
-    blocks = min(down * ceil_div(n, plan.width), _resident(_is_hopper()))
-    arguments = problem, bias, tuple(trace.constants)
-    if _is_hopper():
-        maps = b"".join(map(Stack.tensor_map, stacks, (64, 64, 16, 16)))
-        run(hopper.gemm_hopper(plan), blocks, *arguments, tensor_maps=maps)
+class Problem(NamedTuple):
+    m: int
+    n: int
+    k: int
+    matrices: int  # in the stack, or the number of groups
+    parts: int  # into which the sum is cut (split-k)
+    sizes: Array  # of the groups. Without groups it is never read, and any array will do
+
+
+def _launch(
+    variant: Variant, problem: Problem, bias: Array, trace: Trace, stacks: list["Stack"]
+) -> None:
+    tiles_down = ceil_div(problem.m, HEIGHT)
+    if variant.grouping == BY_ROWS:
+        tiles_down += problem.matrices  # at most: each group may end in a part of a tile
     else:
-        run(ampere.gemm_ampere(plan), blocks, *arguments, *[x[:5] for x in stacks])
+        tiles_down *= problem.matrices * problem.parts
+    blocks = min(tiles_down * ceil_div(problem.n, variant.width), _resident_blocks(is_hopper()))
+    arguments = problem, bias, tuple(trace.constants)
+    if is_hopper():
+        box_rows = 64, 64, 16, 16  # operands come in panels, and each warp stores its own 16 rows
+        maps = b"".join(x.tensor_map(rows) for x, rows in zip(stacks, box_rows, strict=True))
+        run(hopper.gemm_hopper(variant), blocks, *arguments, tensor_maps=maps)
+    else:
+        run(ampere.gemm_ampere(variant), blocks, *arguments, *[x[:5] for x in stacks])
 
 
-def _resident(is_hopper: bool) -> int:
-    return driver.multiprocessors() * (1 if is_hopper else 2)
-
-
-def _is_hopper() -> bool:
-    return current().capability == (9, 0)
+def _resident_blocks(on_hopper: bool) -> int:
+    """How many run at once."""
+    return driver.sm_count() * (1 if on_hopper else 2)
 
 
 @functools.cache
-def _choose(
-    m: int, n: int, k: int, matrices: int, grouping: int, epilogue_steps: int, is_hopper: bool
+def choose_tiling(
+    m: int, n: int, k: int, matrices: int, grouping: int, epilogue_steps: int, on_hopper: bool
 ) -> tuple[int, int]:
     """The tile's width, and the parts into which to cut the sum, that a model of the time prefers.
 
-    A weight's gradient has few tiles and a long sum: whole, it would leave most of the card idle.
+    A weight's gradient has few tiles and a long sum: whole, it would leave most of the GPU idle.
     Nothing is timed, so the choice, and with it the bits, are the same in every run.
     """
-    speeds = SPEEDS if is_hopper else {ampere.WIDTH: 0.25}
-    if is_hopper and epilogue_steps > 4:  # a long epilogue wants the registers
+    speeds = SPEEDS if on_hopper else {ampere.WIDTH: 0.25}
+    if on_hopper and epilogue_steps > 4:  # a long epilogue wants the registers
         speeds = SPEEDS | {256: 0.9}
     # The host does not know the groups' sizes, and plans for even ones.
     m = ceil_div(m, matrices) if grouping == BY_ROWS else m
@@ -148,14 +187,15 @@ def _choose(
 
     def cycles(choice: tuple[int, int]) -> float:
         width, parts = choice
-        waves = ceil_div(m, HEIGHT) * ceil_div(n, width) * matrices * parts / _resident(is_hopper)
-        # A card at its power limit runs faster while part of it is idle, if that part is small.
+        jobs = ceil_div(m, HEIGHT) * ceil_div(n, width) * matrices * parts
+        waves = jobs / _resident_blocks(on_hopper)
+        # A GPU at its power limit runs faster while part of it is idle, if that part is small.
         waves = max(math.ceil(waves) * 0.8, (waves + math.ceil(waves)) / 2)
         steps = ceil_div(ceil_div(k, DEPTH), parts) + 1  # the epilogue takes about as long as one
         adding_up = 5000 + parts * m * n / 150 if parts > 1 else 0
         return waves * steps * HEIGHT * width * DEPTH / 2048 / speeds[width] + adding_up
 
-    may_split = matrices == 1 and not grouping and not epilogue_steps
+    may_split = matrices == 1 and grouping == UNGROUPED and epilogue_steps == 0
     splits = range(1, min(16, ceil_div(k, 4 * DEPTH)) + 1) if may_split else [1]
     return min(((width, parts) for width in speeds for parts in splits), key=cycles)
 
@@ -185,13 +225,17 @@ class Stack(NamedTuple):
         )
 
 
+def _matrix_count(x: Array) -> int:
+    return x.shape[0] if x.ndim == 3 else 1
+
+
 def _stack(x: Array, grouped: bool) -> Stack:
     """`jobs.py` explains the stack of an array whose rows are in groups."""
     rows, columns = x.shape[-2:]
     stride = x.strides[-2] if rows > 1 else round_up(columns, 8)
     if grouped:
         return Stack(x, columns, LONG, stride, stride, rows + 1)
-    matrices = x.shape[0] if x.ndim == 3 else 1
+    matrices = _matrix_count(x)
     return Stack(x, columns, rows, stride, x.strides[0] if matrices > 1 else stride, matrices)
 
 
@@ -201,23 +245,21 @@ def _is_usable(x: Array) -> bool:
     return aligned and x.strides[-1] == 1 and x.shape[-1] % 8 == 0
 
 
-def _room(shape: tuple[int, ...], dtype: Any) -> Array:
+def _is_transposed(x: Array) -> bool:
+    return x.strides[-1] != 1 and x.strides[-2] == 1
+
+
+def _empty_padded(shape: Shape, dtype: DTypeLike) -> Array:
     return empty((*shape[:-1], round_up(shape[-1], 8)), dtype)[..., : shape[-1]]
 
 
-def _padded(x: Array, keep: bool = True) -> Array:
+def _padded(x: Array, keep_values: bool = True) -> Array:
     """`x`, or an array like it whose rows are filled up with zeros to whole chunks."""
     if _is_usable(x):
         return x
     whole = empty((*x.shape[:-1], round_up(x.shape[-1], 8)), x.dtype)
-    if keep:
-        apply_formula(lambda: 0, [], [whole[..., -8:]], None)
-        apply_formula(lambda x: x, [x], [whole[..., : x.shape[-1]]], None)
-    return whole[..., : x.shape[-1]]
-
-
-def _operand(x: Array, transposed: bool | None) -> tuple[Array, bool]:
-    """(..., m or n, k) as it is stored, and whether that is the other way round."""
-    if transposed is None:
-        transposed = x.strides[-1] != 1 and x.strides[-2] == 1
-    return _padded(x.swapaxes(-1, -2) if transposed else x), transposed
+    used = whole[..., : x.shape[-1]]
+    if keep_values:
+        fill(whole[..., -8:], 0)
+        copy_into(used, x)
+    return used

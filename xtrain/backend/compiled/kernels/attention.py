@@ -8,7 +8,7 @@ import math
 
 from numba import float32
 
-from xtrain.backend.compiled.kernels.gemm import Matrix, pack, part, product, transposed
+from xtrain.backend.compiled.kernels.gemm import Matrix, matmul, pack, part, transposed
 from xtrain.backend.compiled.kernels.vectors import (
     Array, Pointer, address_of, data, exp, first, floats_at, function, inline, kept, load,
     multiply_add, size, spread, store, stride, where,
@@ -102,12 +102,15 @@ def attention(
     ds, shifts = part(p, keys, zero), p[0] + 2 * keys * block  # their gradient; a part of the bias
     ids = address_of(data(documents) + b * stride(documents, 0)) if documents else zero
     biased = bias | ids | (behind < keys) | (ahead > 1)  # or else it is plainly causal
-    for j in range(keys if dq else 0):
+
+    for j in range(keys if dq else 0):  # every block of queries adds to dk and dv
         for c in range(0, width, LANES):
             store(head(dk, b, kv, j)[0] + c, 0.0, width - c)
             store(head(dv, b, kv, j)[0] + c, 0.0, width - c)
+
     for h in range(kv * sharing, kv * sharing + sharing):
         for number in range((length + block - 1) // block):
+            # The block is m queries from `at`. It may see the n keys from `start` to `stop`.
             at, m = number * block, min(block, length - number * block)
             start, stop = max(zero, at - behind + 1), min(keys, at + m - 1 + ahead)
             if bias:
@@ -116,11 +119,15 @@ def attention(
                 start, stop = within(floats_at(ids), at, m, start, stop)
             n, qs, ys = stop - start, head(q, b, h, at), head(y, b, h, at)
             ks, vs = head(k, b, kv, start), head(v, b, kv, start)
-            product(ks, transposed(qs), p, n, m, width, scale, ZERO, zero, scratch)
+
+            # The scores (n, m), and in backward the gradient of the weights.
+            matmul(ks, transposed(qs), p, n, m, width, scale, ZERO, zero, scratch)
             if dq:
-                product(vs, transposed(ys), ds, n, m, width, ONE, ZERO, zero, scratch)
+                matmul(vs, transposed(ys), ds, n, m, width, ONE, ZERO, zero, scratch)
+
             for i in range(0, m, LANES):
-                for j in range(n if m - i < LANES else 0):  # idle lanes, lest they be slow numbers
+                # Zero the unused lanes, since stale subnormal numbers in them would be slow.
+                for j in range(n if m - i < LANES else 0):
                     store(p[0] + (j * block + i), load(p[0] + (j * block + i), m - i), LANES)
                 if bias:
                     rows = part(head(bias, b, h, at + i), zero, start)
@@ -128,6 +135,8 @@ def attention(
                 elif biased:
                     hide(ids, at + i, min(LANES, m - i), start, stop, behind, ahead, shifts)
                 softmax(part(p, zero, i), n, shifts, biased, at + i)
+
+                # Dropout, and softmax's backward: weights * (slopes - their weighted mean).
                 row, mean = (b * heads + h) * length + at + i, spread(0.0)
                 seeds = load(data(row_keys) + row, m - i) if row_keys else mean
                 for j in range(n if dq else 0):
@@ -143,10 +152,11 @@ def attention(
                     if row_keys:
                         weights *= kept(seeds, start + j, 0, threshold) * keep_scale
                         store(p[0] + (j * block + i), weights, LANES)
+
             if dq:
                 dqs, dks, dvs = head(dq, b, h, at), head(dk, b, kv, start), head(dv, b, kv, start)
-                product(transposed(ds), ks, dqs, m, width, n, scale, ZERO, zero, scratch)
-                product(ds, qs, dks, n, width, m, scale, ONE, zero, scratch)
-                product(p, ys, dvs, n, width, m, ONE, ONE, zero, scratch)
+                matmul(transposed(ds), ks, dqs, m, width, n, scale, ZERO, zero, scratch)
+                matmul(ds, qs, dks, n, width, m, scale, ONE, zero, scratch)
+                matmul(p, ys, dvs, n, width, m, ONE, ONE, zero, scratch)
             else:
-                product(transposed(p), vs, ys, m, width, n, ONE, ZERO, zero, scratch)
+                matmul(transposed(p), vs, ys, m, width, n, ONE, ZERO, zero, scratch)

@@ -1,9 +1,8 @@
 """The top rung of the CPU's GEMM ladder. `experiments/cpu_ladder.py` climbs to it.
 
-A matrix is (pointer, stride of its rows, stride of its columns). Those of a result are adjacent.
+A matrix is (pointer, stride of its rows, stride of its columns). A result's columns are
+adjacent.
 """
-
-from typing import Any
 
 from numba import float32
 
@@ -14,7 +13,7 @@ from xtrain.backend.compiled.kernels.vectors import (
 from xtrain.backend.compiled.native import LANES
 from xtrain.backend.compiled.matmuls import DEPTH, PANELS, ROWS, WIDTH
 
-Matrix = Any
+Matrix = tuple[Pointer, int, int]
 STRIP = LANES // ROWS * ROWS  # rows of a transposed a that share a panel
 AHEAD = 12  # rows that are asked for before they are packed
 
@@ -122,13 +121,13 @@ def dots(
 
 
 @function
-def product(
+def matmul(
     a: Matrix, b: Matrix, c: Matrix, m: int, n: int, k: int, alpha: float, beta: float, bias: int,
     scratch: Pointer,
 ) -> None:  # fmt: skip
     """c = alpha a @ b + beta c + bias, on one thread. `bias` is an address, or 0.
 
-    A block of b is packed to stay in the second cache, while a strip of a stays in the first.
+    A block of b is packed to stay in the L2 cache, while a strip of a stays in L1.
     """
     if m <= 4 and a[2] == b[1] == 1:
         dots(a, b, c, m, n, k, alpha, beta, bias)
@@ -170,21 +169,9 @@ def gemm(
     m, n, k = size(c, rank(c) - 2), size(c, rank(c) - 1), size(a, rank(a) - 1)
     down, across = (m + height - 1) // height, (n + width - 1) // width
     index, i, j = task // (down * across), task // across % down * height, task % across * width
-    blocks = (
-        part(matrix(a, index), i, 0),
-        part(matrix(b, index), 0, j),
-        part(matrix(c, index), i, j),
-    )
+    a_rows = part(matrix(a, index), i, 0)
+    b_columns = part(matrix(b, index), 0, j)
+    c_block = part(matrix(c, index), i, j)
     shift = address_of(data(bias) + j) if bias else 0
-    product(
-        blocks[0],
-        blocks[1],
-        blocks[2],
-        min(height, m - i),
-        min(width, n - j),
-        k,
-        alpha,
-        beta,
-        shift,
-        scratch,
-    )
+    rows, columns = min(height, m - i), min(width, n - j)
+    matmul(a_rows, b_columns, c_block, rows, columns, k, alpha, beta, shift, scratch)

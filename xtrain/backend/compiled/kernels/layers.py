@@ -48,7 +48,7 @@ def cross_entropy(
     task: int, scratch: Pointer, logits: Array, targets: Array, grad: Array, results: Array,
     weight: float, vocab: int, rows: int,
 ) -> None:  # fmt: skip
-    """`results` (2, N): each row's sum of exponentials, and its top less its target's logit."""
+    """`results` (2, N): each row's sum of exponentials, and its top minus its target's logit."""
     count = size(logits, 0)
     for i in range(task * rows, min(task * rows + rows, count)):
         x, target = data(logits) + i * stride(logits, 0), bits_of(data(targets)[i])

@@ -1,7 +1,7 @@
 """How threads share a queue of jobs. The board is an array of int64 that all of them see.
 
 Nobody is given tasks: each takes the next that is left. So a thread that has lost its core to
-another process holds up at most one task, and with no helper at all the jobs still get done.
+another process holds up at most one task, and with no worker at all the jobs still get done.
 Whoever finishes a job's last task opens the next job.
 """
 
@@ -47,8 +47,8 @@ def post(address: int, job: int, tasks: int) -> None:
 
 @function
 def work(address: int, thread: int, unused: int) -> None:
-    """Thread 0 returns when the queue is empty. A helper stays for a few milliseconds more, since
-    waking takes longer than many a job."""
+    """Thread 0 returns when the queue is empty. A worker stays for a few milliseconds more, since
+    waking takes longer than many jobs do."""
     board, spins = words_at(address), 0
     while spins < SPINS * ROUNDS if thread else atomic_read(board, WAITING) > 0:
         if take_task(board, thread):

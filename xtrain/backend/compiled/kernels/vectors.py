@@ -7,14 +7,15 @@ AVX-512, AVX2 and Arm. A number may stand wherever a vector does. A comparison g
 import itertools
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numba
 from llvmlite import ir
 from numba import types
+from numba.core.base import BaseContext
 from numba.core.cgutils import get_or_insert_function
-from numba.core.typing.templates import ConcreteTemplate, infer_global
+from numba.core.typing.templates import ConcreteTemplate, Signature, infer_global
 from numba.extending import lower_builtin, models, register_model
 
 from xtrain.backend.compiled.native import LANES, TRIPLE
@@ -22,6 +23,7 @@ from xtrain.backend.compiled.native import LANES, TRIPLE
 Array = Any  # a NumPy array's id, or 0 for None
 Pointer = Any
 Vector = Any
+Emitter = Callable[..., Any]  # takes an IR builder and LLVM values, and emits instructions
 F32, I32, I64 = ir.FloatType(), ir.IntType(32), ir.IntType(64)
 FLOATS, INTS = ir.VectorType(F32, LANES), ir.VectorType(I32, LANES)
 _LANE_NUMBERS = INTS([I32(lane) for lane in range(LANES)])
@@ -38,7 +40,7 @@ class VectorType(types.Type):
 
 @register_model(VectorType)
 class VectorModel(models.PrimitiveModel):
-    def __init__(self, manager: Any, kind: Any) -> None:
+    def __init__(self, manager: object, kind: VectorType) -> None:
         super().__init__(manager, kind, FLOATS)
 
 
@@ -46,13 +48,21 @@ vector, number, integer, void = VectorType("vector"), types.float32, types.int64
 pointer, words = types.CPointer(number), types.CPointer(integer)
 
 
-def instruction(result: Any, *kinds: Any, spelled: Any = ()) -> Callable[..., Any]:
+def instruction(
+    result: types.Type, *kinds: types.Type, spelled: Sequence[Callable] = ()
+) -> Callable[..., Any]:
     """Make `emit(builder, *values)` callable in kernels without its builder, or as operators."""
     cases = list(itertools.product(*[[x, number] if x is vector else [x] for x in kinds]))
-    cases = cases[:-1] if spelled and vector in kinds else cases  # numbers alone keep their own
+    if spelled and vector in kinds:
+        cases.pop()  # an operator on numbers alone keeps its usual meaning
 
-    def define(emit: Any) -> Any:
-        def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+    def define(emit: Emitter) -> Emitter:
+        def lower(
+            context: BaseContext,
+            builder: ir.IRBuilder,
+            signature: Signature,
+            values: Sequence[ir.Value],
+        ) -> ir.Value:
             pairs = zip(values, kinds, strict=True)
             value = emit(builder, *[_spread(builder, x) if k is vector else x for x, k in pairs])
             return context.get_dummy_value() if result is void else value
@@ -67,7 +77,7 @@ def instruction(result: Any, *kinds: Any, spelled: Any = ()) -> Callable[..., An
     return define
 
 
-def _spread(b: Any, x: Any) -> Any:
+def _spread(b: ir.IRBuilder, x: ir.Value) -> ir.Value:
     """A scalar in every lane."""
     if isinstance(x.type, ir.VectorType):
         return x
@@ -75,12 +85,12 @@ def _spread(b: Any, x: Any) -> Any:
     return b.shuffle_vector(one, one, INTS(None))
 
 
-def _call(b: Any, name: str, result: Any, *values: Any) -> Any:
+def _call(b: ir.IRBuilder, name: str, result: ir.Type, *values: ir.Value) -> ir.Value:
     kind = ir.FunctionType(result, [x.type for x in values])
     return b.call(get_or_insert_function(b.module, kind, f"llvm.{name}"), values)
 
 
-def _first(b: Any, count: Any) -> Any:
+def _first(b: ir.IRBuilder, count: ir.Value) -> ir.Value:
     """True in the first `count` lanes."""
     return b.icmp_signed("<", _LANE_NUMBERS, _spread(b, b.trunc(count, I32)))
 
@@ -88,17 +98,17 @@ def _first(b: Any, count: Any) -> Any:
 # ---- Arithmetic ----
 
 
-def _operator(name: str, emit: Any) -> None:
+def _operator(name: str, emit: Emitter) -> None:
     spelled = [getattr(operator, x) for x in (name, f"i{name}") if hasattr(operator, x)]
     instruction(vector, vector, vector, spelled=spelled)(emit)
 
 
-def _comparison(sign: str) -> Any:
+def _comparison(sign: str) -> Emitter:
     compare = ir.IRBuilder.fcmp_unordered if sign == "!=" else ir.IRBuilder.fcmp_ordered
     return lambda b, x, y: b.select(compare(b, sign, x, y), _spread(b, F32(1)), FLOATS(None))
 
 
-def _on_floats(name: str, operands: int) -> Any:
+def _on_floats(name: str, operands: int) -> Emitter:
     define = instruction(vector, *[vector] * operands)
     return define(lambda b, *values: _call(b, f"{name}.v{LANES}f32", FLOATS, *values))
 
@@ -107,11 +117,9 @@ for _name, _code in dict(add="fadd", sub="fsub", mul="fmul", truediv="fdiv").ite
     _operator(_name, getattr(ir.IRBuilder, _code))
 for _name, _sign in dict(lt="<", le="<=", gt=">", ge=">=", eq="==", ne="!=").items():
     _operator(_name, _comparison(_sign))
-sqrt, absolute, multiply_add = (
-    _on_floats("sqrt", 1),
-    _on_floats("fabs", 1),
-    _on_floats("fmuladd", 3),
-)
+sqrt = _on_floats("sqrt", 1)
+absolute = _on_floats("fabs", 1)
+multiply_add = _on_floats("fmuladd", 3)
 spread = instruction(vector, vector)(lambda b, x: x)
 where = instruction(vector, vector, vector, vector)(
     lambda b, test, x, y: b.select(b.fcmp_unordered("!=", test, FLOATS(None)), x, y)
@@ -124,8 +132,8 @@ exponent_from = instruction(vector, vector)(  # the lowest bits, moved to where 
 )
 
 
-def _across_lanes(combine: Any) -> Any:
-    def emit(b: Any, x: Any) -> Any:
+def _across_lanes(combine: Emitter) -> Emitter:
+    def emit(b: ir.IRBuilder, x: ir.Value) -> ir.Value:
         for distance in [LANES >> n for n in range(1, LANES.bit_length())]:
             partners = INTS([I32(lane ^ distance) for lane in range(LANES)])
             x = combine(b, x, b.shuffle_vector(x, x, partners))
@@ -138,11 +146,11 @@ total = _across_lanes(ir.IRBuilder.fadd)
 largest = _across_lanes(lambda b, x, y: b.select(b.fcmp_ordered(">", x, y), x, y))
 
 
-def _without_last(places: int) -> Any:
+def _without_last(places: int) -> Emitter:
     """Rounds so many bits away, with ties to even."""
 
     @instruction(vector, vector)
-    def rounded(b: Any, x: Any) -> Any:
+    def rounded(b: ir.IRBuilder, x: ir.Value) -> ir.Value:
         one, shift, half = (_spread(b, I32(n)) for n in (1, places, 2 ** (places - 1) - 1))
         bits = b.bitcast(x, INTS)
         bits = b.add(b.add(bits, half), b.and_(b.lshr(bits, shift), one))
@@ -187,7 +195,7 @@ def tanh(x: Vector) -> Vector:
 
 
 @instruction(vector, vector, integer, integer, integer)
-def kept(b: Any, keys: Any, *numbers: Any) -> Any:
+def kept(b: ir.IRBuilder, keys: ir.Value, *numbers: ir.Value) -> ir.Value:
     """1 where dropout keeps an element. Lane i has a row's key, and the column `start + i * step`.
     `cpu/dropout.py` explains the hash."""
     start, step, threshold = (_spread(b, b.trunc(x, I32)) for x in numbers)
@@ -211,7 +219,7 @@ float_of = instruction(number, integer)(
 
 
 @instruction(vector, pointer, integer)
-def load(b: Any, at: Any, count: Any) -> Any:
+def load(b: ir.IRBuilder, at: ir.Value, count: ir.Value) -> ir.Value:
     """Up to `count` floats, and then zeros. Nothing beyond them is touched."""
     at, ends = b.bitcast(at, FLOATS.as_pointer()), []
     with b.if_else(b.icmp_signed(">=", count, I64(LANES)), likely=True) as (whole, part):
@@ -227,7 +235,7 @@ def load(b: Any, at: Any, count: Any) -> Any:
 
 
 @instruction(void, pointer, vector, integer)
-def store(b: Any, at: Any, x: Any, count: Any) -> None:
+def store(b: ir.IRBuilder, at: ir.Value, x: ir.Value, count: ir.Value) -> None:
     at = b.bitcast(at, FLOATS.as_pointer())
     with b.if_else(b.icmp_signed(">=", count, I64(LANES)), likely=True) as (whole, part):
         with whole:
@@ -237,17 +245,23 @@ def store(b: Any, at: Any, x: Any, count: Any) -> None:
 
 
 @instruction(void, pointer)
-def prefetch(b: Any, at: Any) -> None:
+def prefetch(b: ir.IRBuilder, at: ir.Value) -> None:
     """Ask for a vector that will be needed soon. Any address will do."""
     for line in range(0, LANES, 16):
         _call(b, "prefetch.p0", ir.VoidType(), b.gep(at, [I64(line)]), I32(0), I32(3), I32(1))
 
 
 @instruction(void, pointer, integer, pointer, integer)
-def transpose_8x8(b: Any, source: Any, source_stride: Any, target: Any, target_stride: Any) -> None:
+def transpose_8x8(
+    b: ir.IRBuilder,
+    source: ir.Value,
+    source_stride: ir.Value,
+    target: ir.Value,
+    target_stride: ir.Value,
+) -> None:
     """Swap the two blocks off the diagonal, and then likewise within each block."""
 
-    def row(at: Any, stride: Any, i: int) -> Any:
+    def row(at: ir.Value, stride: ir.Value, i: int) -> ir.Value:
         return b.bitcast(b.gep(at, [b.mul(stride, I64(i))]), ir.VectorType(F32, 8).as_pointer())
 
     rows = [b.load(row(source, source_stride, i), align=4) for i in range(8)]
@@ -261,7 +275,7 @@ def transpose_8x8(b: Any, source: Any, source_stride: Any, target: Any, target_s
         b.store(rows[i], row(target, target_stride, i), align=4)
 
 
-def _word(b: Any, address: Any, index: Any) -> Any:
+def _word(b: ir.IRBuilder, address: ir.Value, index: ir.Value) -> ir.Value:
     return b.load(b.gep(b.inttoptr(address, I64.as_pointer()), [index]))
 
 
@@ -294,12 +308,12 @@ atomic_add = instruction(integer, words, integer, integer)(  # gives the value b
 
 
 @instruction(void, integer, integer, integer, integer)
-def call(b: Any, address: Any, *arguments: Any) -> None:
+def call(b: ir.IRBuilder, address: ir.Value, *arguments: ir.Value) -> None:
     b.call(b.inttoptr(address, ir.FunctionType(ir.VoidType(), [I64] * 3).as_pointer()), arguments)
 
 
 @instruction(void)
-def pause(b: Any) -> None:
+def pause(b: ir.IRBuilder) -> None:
     """Tell the core that this is a wait, so that a thread which shares it may go faster."""
     if TRIPLE.startswith("x86"):
         _call(b, "x86.sse2.pause", ir.VoidType())

@@ -1,9 +1,9 @@
-"""This rung fixes the copying, on which every thread spent instructions that held up its product.
+"""This rung fixes the copying, on which every thread spent instructions that held up its matmul.
 
-Hopper has an engine for it, the tensor memory accelerator. The host describes each matrix in a
-tensor map. One thread then names a panel's corner, and the engine finds the addresses, swizzles,
-and fills in zeros past the edges. It counts the bytes off at a barrier in shared memory, which each
-stage of the ring has for itself, and that is what the warps wait for.
+Hopper has a unit for it, the Tensor Memory Accelerator (TMA). The host describes each matrix in a
+tensor map. One thread then names a panel's corner, and TMA finds the addresses, swizzles, and fills
+in zeros past the edges. It counts the bytes off at a barrier in shared memory, which each stage of
+the ring has for itself, and that is what the warps wait for.
 """
 
 from numba import cuda
@@ -45,7 +45,7 @@ def fetch(step: Index, top: Index, left: Index) -> None:
 
 
 @kernel(THREADS, shared_bytes=STAGES * (STAGE_BYTES + BARRIER_BYTES), tensor_maps=2)
-def gemm_copy_engine(a: Pointer, b: Pointer, c: Pointer, m: int, n: int, k: int) -> None:
+def gemm_tma(a: Pointer, b: Pointer, c: Pointer, m: int, n: int, k: int) -> None:
     top, left, group = cuda.blockIdx.y * HEIGHT, cuda.blockIdx.x * WIDTH, ptx_hopper.warp() >> 2
     steps, loads = (k + DEPTH - 1) // DEPTH, cuda.threadIdx.x == 0
     if loads:

@@ -1,12 +1,12 @@
-"""From a row of logits to a token, as `xtrain/generate/drawing.py` does it, and with no sort.
+"""From a row of logits to a token, as the CPU's sampler chooses it, and with no sort.
 
-Top-k, top-p and the draw itself all ask one question: going from the likeliest token down, at which
+Top-k, top-p and sampling all ask one question: going from the likeliest token down, at which
 logit does a sum get to some limit? That logit is found two bits at a time, with a pass over the row
 for each pair. Tokens that share it count in the order of their ids.
 """
 
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from numba import cuda
 
@@ -90,7 +90,7 @@ def _float_at(rank: Vector, bits: Index) -> Vector:
 
 
 @helper
-def _level(row: Row, bits: int, top: Vector, scale: Vector, limit: Vector) -> Any:
+def _level(row: Row, bits: int, top: Vector, scale: Vector, limit: Vector) -> Vector:
     """The logit at which the sum reaches `limit`: the lowest that has less than that above it."""
     rank = count_from(0, 1)
     for shift in range(30, 30 - bits, -2):
@@ -148,12 +148,12 @@ def _token_at(row: Row, top: Vector, scale: Vector, level: Vector, point: Vector
 
 
 @inline
-def _is_among(token: Index, ends: Any) -> Vector:
+def _is_among(token: Index, ends: tuple[int, ...]) -> Vector:
     return within_thread("max", join(convert(token == end, F32) for end in ends))
 
 
 @functools.cache
-def draw(bits: int) -> Kernel:
+def sample(bits: int) -> Kernel:
     """Logits differ only in their top `bits`. A `top_k` or a `top_p` of 0 is no cut.
 
     `ids` and `positions` are the next step's. `results` gets the tokens, their
@@ -161,8 +161,15 @@ def draw(bits: int) -> Kernel:
     """
 
     @kernel(THREADS, block_reduction_bytes(THREADS, 4))
-    def run(source: Any, how: Any, points: Pointer, ends: Any, state: Any) -> None:
-        (logits, stride, vocab), (inverse_temperature, top_k, top_p) = source, how
+    def run(
+        source: tuple[Pointer, int, int],
+        options: tuple[float, int, float],
+        points: Pointer,
+        ends: tuple[int, ...],
+        state: tuple[Pointer, ...],
+    ) -> None:
+        logits, stride, vocab = source
+        inverse_temperature, top_k, top_p = options
         ids, positions, ended, results = state
         sequence, rows = cuda.blockIdx.x, cuda.gridDim.x
         if ended[sequence]:

@@ -1,8 +1,9 @@
 """This rung fixes the barrier in every step, at which the tensor cores stood still.
 
-The warps take roles. A ninth only loads, and the other eight only multiply. Each stage gets a
-second barrier, at which they say that they are done with it, and only the loader waits there. So
-the two groups drift apart, and while one starts its next product the other's is running.
+The warps take roles, which is called warp specialisation. A ninth warp, the producer, only loads,
+and the other eight, the consumers, only multiply. Each stage gets a second barrier, at which the
+consumers say that they are done with it, and only the producer waits there. So the two warp groups
+drift apart, and while one starts its next matmul the other's is running.
 
 What is left is the time between tiles: `xtrain_kernels.gemm.hopper`, the top rung, fixes that.
 """
@@ -11,7 +12,7 @@ from numba import cuda
 
 from xtrain_kernels import ptx_hopper
 from xtrain_kernels.compiler import kernel
-from xtrain_kernels.ladder.copy_engine import fetch, is_full
+from xtrain_kernels.ladder.tma import fetch, is_full
 from xtrain_kernels.ladder.warp_group import (
     DEPTH,
     HEIGHT,
@@ -25,7 +26,7 @@ from xtrain_kernels.ptx_hopper import BARRIER_BYTES
 from xtrain_kernels.registers import Index, Pointer, SharedAddress, inline
 from xtrain_kernels.vectors import full
 
-WARPS = 8  # that multiply
+WARPS = 8  # the consumers
 
 
 @inline
@@ -34,7 +35,7 @@ def is_empty(step: Index) -> SharedAddress:
 
 
 @kernel(32 * (WARPS + 1), shared_bytes=STAGES * (STAGE_BYTES + 2 * BARRIER_BYTES), tensor_maps=2)
-def gemm_loader_warp(a: Pointer, b: Pointer, c: Pointer, m: int, n: int, k: int) -> None:
+def gemm_warp_specialised(a: Pointer, b: Pointer, c: Pointer, m: int, n: int, k: int) -> None:
     top, left, warp = cuda.blockIdx.y * HEIGHT, cuda.blockIdx.x * WIDTH, ptx_hopper.warp()
     steps, first_lane = (k + DEPTH - 1) // DEPTH, cuda.threadIdx.x % 32 == 0
     if cuda.threadIdx.x == 0:
