@@ -26,7 +26,7 @@ SIZES = ("smoke", "quick", "full")
 RESULTS = _FOLDER / "results"
 
 
-def _name(text: str) -> str:
+def short_name(text: str) -> str:
     """The short name, given it or the script's."""
     for name, module in _MODULES.items():
         if text.lower() in (name, module):
@@ -34,18 +34,20 @@ def _name(text: str) -> str:
     raise XtrainError(f"there is no experiment {text!r}: expected one of {', '.join(NAMES)}")
 
 
-def _module(name: str) -> ModuleType:
-    return importlib.import_module(f"experiments.{_MODULES[_name(name)]}")
+def module_of(name: str) -> ModuleType:
+    return importlib.import_module(f"experiments.{_MODULES[short_name(name)]}")
 
 
-def _size(size: str | None) -> str:
+# `lab` is imported where it is used, since the benchmark `regression` imports this package under
+# older releases of xtrain, which lack what `lab` needs.
+def checked_size(size: str | None) -> str:
     from experiments import lab
 
     size = size or os.environ.get("XTRAIN_SIZE") or "quick"
     if size not in SIZES:
         raise XtrainError(f"there is no size {size!r}: expected one of {', '.join(SIZES)}")
-    if size == "full" and not lab.card():
-        raise XtrainError(f'the full size needs a GPU, and {lab.why_no_card()}. Use "quick"')
+    if size == "full" and not lab.gpu():
+        raise XtrainError(f'the full size needs a GPU, and {lab.why_no_gpu()}. Use "quick"')
     return size
 
 
@@ -53,9 +55,11 @@ def run(name: str, size: str | None = None) -> dict[str, Any]:
     """Check, then measure. `size` defaults to $XTRAIN_SIZE, or else to "quick"."""
     from experiments import lab
 
-    name, size = _name(name), _size(size)
-    module, began = _module(name), time.perf_counter()
-    settings = (lab.card() and module.SIZES.get(f"{size} on a GPU")) or module.SIZES[size]
+    name, size = short_name(name), checked_size(size)
+    module, began = module_of(name), time.perf_counter()
+    settings = module.SIZES[size]
+    if lab.gpu():
+        settings = module.SIZES.get(f"{size} on a GPU", settings)
     compute = lab.nearest(module.COMPUTE)
     with backend.use(**compute):
         found = module.measure(compute, **settings)
@@ -76,7 +80,7 @@ def run(name: str, size: str | None = None) -> dict[str, Any]:
 
 def recorded(name: str) -> dict[str, Any]:
     """The results that ship with the course."""
-    return _read(RESULTS / f"{_name(name)}.json") | {"recorded": True}
+    return _read(RESULTS / f"{short_name(name)}.json") | {"recorded": True}
 
 
 def _read(path: Path) -> dict[str, Any]:
@@ -97,7 +101,7 @@ def _origin(results: dict[str, Any]) -> str:
 
 def summary(results: dict[str, Any]) -> str:
     """A few lines: where the results come from, the figures, and what was left out."""
-    lines = [results["title"], _origin(results), *_module(results["name"]).report(results)]
+    lines = [results["title"], _origin(results), *module_of(results["name"]).report(results)]
     return "\n".join(lines + [f"Left out: {note}" for note in results["left_out"]])
 
 
@@ -107,11 +111,11 @@ def plot(results: dict[str, Any]) -> Any:
 
     notes = [f"Left out: {note}" for note in results["left_out"]]
     with drawing.page(results["title"], _origin(results), notes) as figure:
-        _module(results["name"]).draw(results, figure)
+        module_of(results["name"]).draw(results, figure)
     return figure
 
 
-def _write(name: str, size: str | None, folder: Path, replot: bool) -> None:
+def write_results(name: str, size: str | None, folder: Path, replot: bool) -> None:
     """What the command does for one experiment."""
     file = folder / f"{name}.json"
     if replot:

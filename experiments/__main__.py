@@ -15,7 +15,7 @@ from xtrain import XtrainError
 def run_all(names: list[str], size: str | None, folder: Path, replot: bool) -> list[str]:
     """Returns the names of those that failed.
 
-    After a kernel's fault, the card refuses all further work from that process. So the experiments
+    After a kernel's fault, the GPU refuses all further work from that process. So the experiments
     run in a second process, and a failure or a crash gets the rest a new one.
     """
     waiting, failed = list(names), []
@@ -24,7 +24,7 @@ def run_all(names: list[str], size: str | None, folder: Path, replot: bool) -> l
             try:
                 while waiting:
                     name = waiting.pop(0)
-                    worker.submit(experiments._write, name, size, folder, replot).result()
+                    worker.submit(experiments.write_results, name, size, folder, replot).result()
             except Exception as error:
                 failed.append(name)
                 if not isinstance(error, XtrainError | OSError):
@@ -46,8 +46,8 @@ def main(*chosen: str) -> None:
     if args.model:
         os.environ["XTRAIN_MODEL"] = args.model
     try:
-        names = [experiments._name(name) for name in chosen or args.names]
-        size = None if args.replot else experiments._size(args.size)
+        names = [experiments.short_name(name) for name in chosen or args.names]
+        size = None if args.replot else experiments.checked_size(args.size)
     except XtrainError as error:
         parser.error(str(error))
     names = names or [

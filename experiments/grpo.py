@@ -56,7 +56,7 @@ def split(held_out: int, rng: np.random.Generator) -> tuple[list[Problem], list[
     return both_orders(pairs[held_out:]), both_orders(pairs[:held_out])
 
 
-def draw(problems: list[Problem], count: int, rng: np.random.Generator) -> list[Problem]:
+def sample_problems(problems: list[Problem], count: int, rng: np.random.Generator) -> list[Problem]:
     return [problems[i] for i in rng.integers(len(problems), size=count)]
 
 
@@ -100,7 +100,7 @@ def imitate(
     optimizer = optim.Muon(model, OptimConfig(lr=3e-3, muon_lr=0.01, momentum=0.9))
     for _ in range(how.imitation_steps):
         prompts, answers = [], []
-        for a, b in draw(problems, how.imitation_batch, rng):
+        for a, b in sample_problems(problems, how.imitation_batch, rng):
             answer = a + b - 10 * (carries(a, b) and rng.random() < how.forgets)
             prompts.append(TOKENIZER.encode(prompt(a, b)).tolist())
             answers.append([*TOKENIZER.encode(str(answer)).tolist(), TOKENIZER.end_of_text])
@@ -130,7 +130,7 @@ def grpo_loss(new: Tensor, old: Tensor, advantage: Tensor, mask: Tensor, clip: f
 
 
 def replay(responses: list[Completion]) -> tuple[Tensor, Tensor, Tensor]:
-    """Inputs, targets, and the log-probability with which each target was drawn: all (N, T)."""
+    """Inputs, targets, and the log-probability with which each target was sampled: all (N, T)."""
     inputs, targets = as_batch([one.prompt for one in responses], [one.ids for one in responses])
     old = np.zeros(targets.shape, np.float32)
     old[targets.numpy() >= 0] = np.concatenate([one.logprobs for one in responses])
@@ -145,7 +145,8 @@ def reinforce(
     optimizer = optim.AdamW(model, OptimConfig(lr=how.lr, weight_decay=0))
     rng, shuffler = np.random.default_rng(seed).spawn(2)
     for _ in range(how.rounds):
-        asked = [problem for problem in draw(problems, how.problems, rng) for _ in range(how.group)]
+        chosen = sample_problems(problems, how.problems, rng)
+        asked = [problem for problem in chosen for _ in range(how.group)]
         responses = generate_batch(
             model,
             TOKENIZER,
@@ -168,7 +169,7 @@ def reinforce(
 
 
 def run(seed: int, how: Settings, control: bool = False) -> dict:
-    """The held-out accuracies of one seed, which draws the split, the weights and every sample."""
+    """The held-out accuracies of one seed, which fixes the split, the weights and every sample."""
     cpu, wall = time.process_time(), time.perf_counter()
     rng = np.random.default_rng(seed)
     xtrain.manual_seed(seed)

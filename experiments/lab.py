@@ -28,22 +28,22 @@ ROUNDS = 5  # of timing
 # ---- The machine ----
 
 
-def card() -> hardware.Card | None:
+def gpu() -> hardware.Card | None:
     return hardware.find_card()[0]
 
 
-def why_no_card() -> str:
+def why_no_gpu() -> str:
     return hardware.find_card()[1]
 
 
 def has_bf16() -> bool:
     """Whether there are tensor cores for bf16 and tf32, which flash attention needs too."""
-    found = card()
+    found = gpu()
     return found is not None and found.capability >= (8, 0)
 
 
 def machine() -> str:
-    found = card()
+    found = gpu()
     return found.name if found else f"a CPU ({platform.machine()}, {os.cpu_count()} cores)"
 
 
@@ -61,7 +61,7 @@ def nearest(compute: Json) -> Json:
     if not has_bf16():
         compute["precision"] = "fp32"
         compute["attention"] = "loop" if compute["attention"] == "loop" else "batched"
-    if not card():
+    if not gpu():
         gemm = "tiled" if compute["gemm"] == "tiled" else "auto"  # on the CPU, "auto" is NumPy
         compute |= {"device": "cpu", "gemm": gemm, "graph": False}
     return compute
@@ -124,13 +124,13 @@ def config(compute: Json, model: Json, steps: int, seed: int = 0, **optim: Any) 
 
 
 def calm_config(compute: Json, model: Json, steps: int) -> Config:
-    """For curves that should coincide. At the usual rate a short run is chaotic, and within twenty
-    steps it magnifies the last bit of a sum into a visible gap."""
+    """For curves that should coincide. At the usual learning rate a short run is chaotic, and
+    within twenty steps it magnifies the last bit of a sum into a visible gap."""
     return config(compute, model, steps, seed=1, lr=0.06 / model["width"], min_lr=0)
 
 
 def trainer(config: Config, **parts: Any) -> Trainer:
-    if card():
+    if gpu():
         gc.collect()  # the last trainer's arrays go back to the pool
     return Trainer(config, **parts)
 
@@ -144,7 +144,8 @@ def learn(trainer: Trainer, looks: int) -> list[Json]:
         while trainer.steps < stop:
             trainer.step()
         line = trainer.metrics()  # waits for the device
-        spent += (time.perf_counter() - began) * bool(lines)
+        if lines:
+            spent += time.perf_counter() - began
         lines.append(line | trainer.evaluate() | {"seconds": spent})
     return lines
 
@@ -180,7 +181,8 @@ def compare(variants: dict[str, Json], model: Json, steps: int) -> list[Json]:
         keys = compute | {"gemm": "auto"} if own else compute
         ours = trainer(calm_config(keys, model, steps), gemm=own)
         run = {"label": label, "compute": compute | {"gemm": own.__name__} if own else compute}
-        runs.append(run := run | curve(ours, steps))
+        run |= curve(ours, steps)
+        runs.append(run)
         run["gap"] = check_curve(run, runs[0])
         run |= speed(model, seconds(ours.step))
     return runs

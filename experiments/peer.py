@@ -198,7 +198,7 @@ class Trainer:
             (hidden if ours else groups[p.ndim < 2]["params"]).append(p)
         decay = optim.weight_decay
         adamw = torch.optim.AdamW(groups, optim.lr, optim.betas, optim.eps, decay, fused=True)
-        self.optimizers = {adamw: 1.0}  # each with its rate over the schedule's
+        self.optimizers = {adamw: 1.0}  # each with its learning rate over the schedule's
         if hidden:
             muon = torch.optim.Muon(hidden, optim.muon_lr, decay, optim.momentum)
             self.optimizers[muon] = optim.muon_lr / optim.lr

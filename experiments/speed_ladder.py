@@ -33,11 +33,11 @@ PEERS = {"eager": "PyTorch, eager", "reduce-overhead": "torch.compile"}
 
 def climb(compute):
     """The settings of each rung that this machine has, and the names of the others."""
-    if lab.card():
+    if lab.gpu():
         variants = {"tiled GEMM": compute}
     else:
         variants = {"our own loops": compute | {"gemm": loops.compiled_loops}}
-    missing = [] if lab.card() else ["the tiled kernel", "cuBLAS"]
+    missing = [] if lab.gpu() else ["the tiled kernel", "cuBLAS"]
     for name, switch in RUNGS.items():
         below, compute = compute, lab.nearest(compute | switch)
         if compute == below:
@@ -114,9 +114,8 @@ def draw(results, figure):
     texts = [
         f"{rate:,.0f}{gain}" for rate, gain in zip(rates, gains + [""] * len(peers), strict=True)
     ]
-    labels = [run["label"] for run in runs] + [
-        p["label"] + f"\n{p['mode']}" * (p["mode"] != "eager") for p in peers
-    ]
+    labels = [run["label"] for run in runs]
+    labels += [p["label"] if p["mode"] == "eager" else f"{p['label']}\n{p['mode']}" for p in peers]
     drawing.bars(left, labels, rates, texts, color=colors)
     left.get_yticklabels()[len(runs) - 1].set_fontweight("bold")
     left.xaxis.set_major_formatter(matplotlib.ticker.EngFormatter(sep=""))

@@ -57,7 +57,7 @@ def measure(compute, powers):
         way(backend.array(a), backend.array(b), out)
         lab.check(label, backend.to_numpy(out), a + b, tolerance=0)
 
-    ways = (kernels if lab.card() else {}) | {"engine's add": engine_add, "copy": copy}
+    ways = (kernels if lab.gpu() else {}) | {"engine's add": engine_add, "copy": copy}
     rates = {label: [] for label in ways}
     for power in powers:
         arrays = [backend.full((2**power,), value) for value in (1, 2, 0)]
@@ -69,7 +69,7 @@ def measure(compute, powers):
     return {
         "elements": [2**power for power in powers],
         "gb_per_s": rates,
-        "left_out": [] if lab.card() else [note],
+        "left_out": [] if lab.gpu() else [note],
     }
 
 

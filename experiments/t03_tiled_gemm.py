@@ -1,4 +1,4 @@
-"""T3: how much of cuBLAS's speed does each idea buy a matrix product?
+"""T3: how much of cuBLAS's speed does each idea buy a matmul?
 
 Every rung is checked against float64, and timed beside cuBLAS in its own precision. Without a GPU
 the tiled kernel is checked in the simulator, and the first two rungs are climbed as CPU loops.
@@ -42,7 +42,7 @@ def launch_rung(rung, a, b, c, m, n, k):
 
 
 def gpu_rungs():
-    """Each rung's name, type and function, as far as this card can climb."""
+    """Each rung's name, type and function, as far as this GPU can climb."""
     from xtrain.backend.cuda import tensor_core
     from xtrain_kernels.ladder import RUNGS
 
@@ -52,15 +52,15 @@ def gpu_rungs():
     rungs = [
         (name, rung.dtype, partial(multiply, rung))
         for name, rung in RUNGS.items()
-        if rung.runs_on(lab.card().capability)
+        if rung.runs_on(lab.gpu().capability)
     ]
-    if lab.card().capability == (9, 0):
+    if lab.gpu().capability == (9, 0):
         rungs.append(("persistent", "bfloat16", lambda *abc: tensor_core.gemm(*abc, 1, 0, None)))
     return [*rungs[:2], ("tiled", "float32", tiled), *rungs[2:]]
 
 
 class Problem:
-    """Random operands, and some rows of their product in float64."""
+    """Random operands, and some rows of a @ b in float64."""
 
     def __init__(self, m, n, k, dtype):
         rng = np.random.default_rng(0)
@@ -80,9 +80,9 @@ class Problem:
 
 def measure(compute, side):
     Problem(TILE + 1, 5, TILE + 3, "float32").check("tiled", tiled)  # with tiles over the edges
-    if lab.card():
+    if lab.gpu():
         rungs, library = gpu_rungs(), "cuBLAS"
-        left_out = [] if lab.has_bf16() else ["tensor cores, which this card lacks for bf16."]
+        left_out = [] if lab.has_bf16() else ["tensor cores, which this GPU lacks for bf16."]
     else:
         rungs = [("naive", "float32", loops.naive), ("along rows", "float32", loops.along_rows)]
         library = "NumPy's BLAS"

@@ -100,7 +100,7 @@ def draw(results, figure):
 
 
 def draw_head(axes, weights, marks, title):
-    # Not held square: the layout leaves room for titles and labels only around axes that it sizes.
+    # Not held square: the layout leaves space for titles and labels only around axes that it sizes.
     axes.imshow(weights, cmap="Blues", vmin=0, vmax=0.6, aspect="auto")
     axes.set_xticks(range(len(marks)), marks)
     axes.set_yticks(range(len(marks)), marks)

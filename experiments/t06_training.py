@@ -1,7 +1,7 @@
 """T6: what do AdamW and a schedule add to plain gradient descent?
 
 One model learns the standard library's source three times from the same seed. It is scored on
-held-out text in bits per byte, which does not depend on the tokenizer, and then asked to write.
+validation text in bits per byte, which does not depend on the tokenizer, and then asked to write.
 """
 
 import math

@@ -1,4 +1,4 @@
-"""T7: what does handing the matrix products to cuBLAS buy?
+"""T7: what does handing the matmuls to cuBLAS buy?
 
 cuBLAS reads matrices by columns, and ours lie by rows. Read by columns, a row-major matrix is its
 own transpose, and (a @ b).T = b.T @ a.T: so swapping the operands is all that it takes.
@@ -20,7 +20,7 @@ SIZES = {
 
 
 def column_major_gemm(m, n, k, a, b):
-    """What BLAS means by a product. It is given flat memory, and returns flat memory."""
+    """What BLAS means by a matmul. It is given flat memory, and returns flat memory."""
     return (a.reshape((m, k), order="F") @ b.reshape((k, n), order="F")).ravel(order="F")
 
 
@@ -30,13 +30,13 @@ def check_swap(m=5, n=3, k=7):
     expected = a.astype(np.float64) @ b
     swapped = column_major_gemm(n, m, k, b.ravel(), a.ravel()).reshape(m, n)
     ours = backend.to_numpy(backend.matmul(backend.array(a), backend.array(b)))
-    lab.check("the engine's product", ours, expected, tolerance=1e-6)
-    return lab.check("the swapped product", swapped, expected, tolerance=1e-6)
+    lab.check("the engine's matmul", ours, expected, tolerance=1e-6)
+    return lab.check("the swapped matmul", swapped, expected, tolerance=1e-6)
 
 
 def measure(compute, model, steps):
     error = check_swap()
-    if lab.card():
+    if lab.gpu():
         variants, left_out = {"tiled": compute | {"gemm": "tiled"}, "cuBLAS": compute}, []
     else:
         variants = {

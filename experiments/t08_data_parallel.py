@@ -25,7 +25,7 @@ SIZES = {
     "quick": {"model": lab.SMALL, "steps": 60, "mpi": True},
     "full": {"model": lab.LARGE | {"batch": 16}, "steps": 40, "mpi": True},
 }
-PATIENCE = 120  # seconds. Ranks that cannot reach each other would wait for ever
+TIMEOUT = 120  # seconds. Ranks that cannot reach each other would wait for ever
 
 
 def find_mpiexec():
@@ -42,7 +42,7 @@ def two_processes(config):
         command = [find_mpiexec(), "-n", "2", sys.executable, "-m", "xtrain.train", file]
         options = [f"run.dir={run}", "train.log_every=1", "train.sample_tokens=0"]
         done = subprocess.run(
-            command + options, capture_output=True, errors="replace", timeout=PATIENCE
+            command + options, capture_output=True, errors="replace", timeout=TIMEOUT
         )
         if done.returncode:
             raise XtrainError(f"mpiexec failed:\n{done.stderr or done.stdout}")

@@ -1,7 +1,7 @@
-"""T9: can GPT-2 be loaded, sampled quickly, tuned, and handed back?
+"""T9: can GPT-2 be loaded, sampled quickly, fine-tuned, and handed back?
 
-Without a KV cache, each new token costs a pass over the whole text; with one, a pass over one
-position. $XTRAIN_MODEL, or --model, names another Hugging Face folder or hub model to use.
+Without a KV cache, each new token costs a forward pass over the whole text; with one, a decode step
+of one position. $XTRAIN_MODEL, or --model, names another Hugging Face folder or hub model to use.
 """
 
 import argparse
@@ -57,7 +57,7 @@ SIZES = {
     },
 }
 PROMPT = "def add(a, b):"
-TEXT = argparse.__file__  # it is tuned on one file of the standard library
+TEXT = argparse.__file__  # it is fine-tuned on one file of the standard library
 
 
 def write_stand_in(folder, shape):
@@ -107,7 +107,7 @@ def decode(model, tokenizer, length, cache):
     return ids, 1e3 * (times[-1] - times[3]) / (count - 4)
 
 
-def tune(found, compute, tuning, steps):
+def fine_tune(found, compute, tuning, steps):
     config = lab.config(compute, tuning, steps, lr=1e-4, min_lr=1e-5)
     model = found.config_for_tuning(config.model)
     config = replace(config, model=model, data=replace(config.data, path=TEXT))
@@ -118,7 +118,7 @@ def tune(found, compute, tuning, steps):
 
 
 def check_export(trainer, folder):
-    """Written out and read back, the tuned model must give the same logits."""
+    """Written out and read back, the fine-tuned model must give the same logits."""
     tokenizer = trainer.corpus.tokenizer
     hub.write_folder(folder, trainer.config.model, trainer.model.state_dict(), tokenizer)
     ids, models = (
@@ -148,7 +148,7 @@ def measure(compute, source, lengths, tokens, tuning, steps):
             ms["with a KV cache"].append(fast)
         samples = {"before": sample(model)}
         del model
-        trainer, tuned = tune(found, compute, tuning, steps)
+        trainer, tuned = fine_tune(found, compute, tuning, steps)
         samples["after"] = sample(trainer.model)
         error = check_export(trainer, Path(folder, "tuned"))
     return {
@@ -170,7 +170,7 @@ def report(results):
     return [
         f"Model: {results['weights']}. Milliseconds for one more token:",
         *lab.table(rows, tokens=",", **dict.fromkeys(ms, ".2f")),
-        "Tuning takes the held-out loss from {:.3f} to {:.3f}.".format(
+        "Fine-tuning takes the validation loss from {:.3f} to {:.3f}.".format(
             *results["tuning"]["val_loss"]
         ),
         *(f"A sample {when}: {text!r}" for when, text in results["samples"].items()),
@@ -187,8 +187,8 @@ def draw(results, figure):
     left.legend()
     steps = len(tuned["loss"])
     right.plot(range(1, steps + 1), tuned["loss"], label="training batches")
-    right.plot([0, steps], tuned["val_loss"], "D", label="held-out text")
-    right.set(xlabel="step", ylabel="loss", title="Tuning on one Python file")
+    right.plot([0, steps], tuned["val_loss"], "D", label="validation text")
+    right.set(xlabel="step", ylabel="loss", title="Fine-tuning on one Python file")
     right.legend()
 
 

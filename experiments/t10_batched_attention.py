@@ -1,6 +1,6 @@
 """T10: what does it cost to do attention one head at a time?
 
-The arithmetic is the same either way. But the loop asks for two small products for every head of
+The arithmetic is the same either way. But the loop asks for two small matmuls for every head of
 every sequence, and each request costs Python more than it costs the device.
 """
 
@@ -18,8 +18,8 @@ SIZES = {
 }
 
 
-def count_products(config):
-    """How many times one step asks for a matrix product."""
+def count_matmuls(config):
+    """How many times one step asks for a matmul."""
     count, matmul = 0, backend.matmul
 
     def counted(*args, **options):
@@ -37,20 +37,20 @@ def measure(compute, model, steps):
         {kind: compute | {"attention": kind} for kind in ("loop", "batched")}, model, steps
     )
     for run in runs:
-        run["products"] = count_products(lab.config(run["compute"], model, steps))
+        run["matmuls"] = count_matmuls(lab.config(run["compute"], model, steps))
     return {"runs": runs}
 
 
 def report(results):
-    counts = " and ".join(f"{run['products']:,} ({run['label']})" for run in results["runs"])
-    return [*lab.comparison(results["runs"]), f"Calls for a product in one step: {counts}."]
+    counts = " and ".join(f"{run['matmuls']:,} ({run['label']})" for run in results["runs"])
+    return [*lab.comparison(results["runs"]), f"Calls for a matmul in one step: {counts}."]
 
 
 def draw(results, figure):
     runs, (left, middle, right) = results["runs"], figure.subplots(1, 3)
-    labels, counts = [run["label"] for run in runs], [run["products"] for run in runs]
+    labels, counts = [run["label"] for run in runs], [run["matmuls"] for run in runs]
     drawing.bars(left, labels, counts, "{:,}", color=drawing.COLORS)
-    left.set(xlabel="calls", title="Matrix products in one step")
+    left.set(xlabel="calls", title="Matmuls in one step")
     drawing.speeds(middle, runs)
     drawing.curves(right, runs)
 

@@ -29,7 +29,7 @@ NBYTES = 1 << 24
 
 def allocation_seconds():
     """The time to get a block of memory that is ready for use, and to give it back."""
-    if lab.card():
+    if lab.gpu():
         from xtrain.backend.cuda import driver
 
         ways = {
@@ -50,7 +50,7 @@ def allocation_seconds():
 
 def measure(compute, model, batches, steps):
     variants = {"graph = false": compute}
-    if lab.card():
+    if lab.gpu():
         variants["graph = true"] = compute | {"graph": True}
     ms = {label: [] for label in variants}
     for batch in batches:
@@ -59,7 +59,7 @@ def measure(compute, model, batches, steps):
         for run in runs:
             ms[run["label"]].append(run["ms"])
     note = "graph = true, which needs a GPU. The floor that it removes shows on a CPU too."
-    return {"ms": ms, "allocation": allocation_seconds(), "left_out": [] if lab.card() else [note]}
+    return {"ms": ms, "allocation": allocation_seconds(), "left_out": [] if lab.gpu() else [note]}
 
 
 def report(results):

@@ -1,6 +1,6 @@
 """T12: does bf16 follow the fp32 curve, and why do the weights stay in fp32?
 
-bf16 has 8 bits of precision: enough for a product's operands, whose errors average out. It is not
+bf16 has 8 bits of precision: enough for a matmul's operands, whose errors average out. It is not
 enough for a weight, which takes steps of a thousandth of itself. Those round to nothing.
 """
 
@@ -17,7 +17,7 @@ SIZES = {
     "quick": {"model": lab.SMALL | {"batch": 8}, "steps": 100},
     "full": {"model": lab.LARGE, "steps": 60},
 }
-SMALL_RATE = 1e-5  # as in fine-tuning, or at the end of a schedule
+SMALL_LR = 1e-5  # as in fine-tuning, or at the end of a schedule
 
 
 class WithoutMasterWeights(optim.AdamW):
@@ -29,8 +29,8 @@ class WithoutMasterWeights(optim.AdamW):
 
 
 def small_steps(compute, model, steps, optimizer):
-    """The losses at a small rate, and the share of the weights that the last update changed."""
-    config = lab.config(compute, model, steps, lr=SMALL_RATE, warmup=0)
+    """The losses at a small learning rate, and the share of weights that the last step moved."""
+    config = lab.config(compute, model, steps, lr=SMALL_LR, warmup=0)
     with backend.use(**compute):
         trainer = lab.trainer(config, optimizer=optimizer)
         losses = lab.curve(trainer, steps - 1)["loss"]
@@ -61,7 +61,7 @@ def report(results):
         for label, run in results["masters"].items()
     ]
     lines = lab.table(rows, weights="", last_loss=".3f", weights_that_move=".0%")
-    return [*lab.comparison(results["runs"]), f"At a learning rate of {SMALL_RATE:g}:", *lines]
+    return [*lab.comparison(results["runs"]), f"At a learning rate of {SMALL_LR:g}:", *lines]
 
 
 def draw(results, figure):
@@ -75,9 +75,9 @@ def draw(results, figure):
     ):
         steps = np.arange(len(run["loss"])) + 1
         right.plot(steps, run["loss"], color=color, label=f"{label}: {run['changed']:.0%} move")
-    right.set(xlabel="step", title=f"At a learning rate of {SMALL_RATE:g}")
+    right.set(xlabel="step", title=f"At a learning rate of {SMALL_LR:g}")
     low, high = right.get_ylim()
-    right.set_ylim(low, high + (high - low) / 5)  # room for the legend
+    right.set_ylim(low, high + (high - low) / 5)  # space for the legend
     right.legend(loc="upper right")
 
 

@@ -1,7 +1,7 @@
 """T13: what does fusion buy, and how far is the step from the roof?
 
 Work is limited either by arithmetic or by memory, according to how many FLOPs it does for each byte
-that it moves. Fusing does the same arithmetic on fewer bytes. Only products' FLOPs are counted.
+that it moves. Fusing does the same arithmetic on fewer bytes. Only matmuls' FLOPs are counted.
 """
 
 import dataclasses
@@ -30,7 +30,7 @@ def epilogue_seconds(rows, width):
     x, w, bias = (backend.array(rng.standard_normal(s, np.float32).astype(dtype)) for s in shapes)
     ways = {
         "afterwards": lambda: backend.elementwise(np.add, backend.matmul(x, w), bias),
-        "in the product": lambda: backend.matmul(x, w, bias=bias),
+        "in the matmul": lambda: backend.matmul(x, w, bias=bias),
     }
     two, one = (backend.to_numpy(way()[:256]) for way in ways.values())
     lab.check("the epilogue", one, two, tolerance=2**-6)  # up to three roundings to bf16
@@ -51,7 +51,7 @@ def measure(compute, model, steps, repeats):
         run |= {key: sum(e[key] for e in run["profile"]) for key in ("calls", "bytes", "flops")}
     bandwidth, rate = profiler.ceilings()
     found = {"runs": runs, "bytes_per_s": bandwidth, "flops_per_s": rate}
-    if not lab.card():
+    if not lab.gpu():
         return found | {"left_out": ["cuBLASLt's bias epilogue, which needs a GPU."]}
     return found | {"epilogue": epilogue_seconds(model["batch"] * model["context"], model["width"])}
 
@@ -71,16 +71,16 @@ def report(results):
         f"and {results['flops_per_s'] / 1e9:,.0f} GFLOP/s."
     )
     for label, seconds in results.get("epilogue", {}).items():
-        lines.append(f"A product with its bias added {label}: {1e3 * seconds:.3f} ms.")
+        lines.append(f"A matmul with its bias added {label}: {1e3 * seconds:.3f} ms.")
     return lines
 
 
 def draw_roofline(axes, results):
     runs, bandwidth, rate = results["runs"], results["bytes_per_s"], results["flops_per_s"]
-    products = [entry for entry in runs[-1]["profile"] if entry["flops"] and entry["seconds"]]
-    x = [entry["flops"] / entry["bytes"] for entry in products]
-    y = [entry["flops"] / entry["seconds"] / 1e9 for entry in products]
-    axes.loglog(x, y, "o", ms=4, color=drawing.GREY, alpha=0.6, label="single products")
+    matmuls = [entry for entry in runs[-1]["profile"] if entry["flops"] and entry["seconds"]]
+    x = [entry["flops"] / entry["bytes"] for entry in matmuls]
+    y = [entry["flops"] / entry["seconds"] / 1e9 for entry in matmuls]
+    axes.loglog(x, y, "o", ms=4, color=drawing.GREY, alpha=0.6, label="single matmuls")
     for run, color in zip(runs, drawing.COLORS, strict=False):
         x.append(run["flops"] / run["bytes"])
         achieved = run["flops"] / run["ms"] / 1e6
@@ -94,7 +94,7 @@ def draw_roofline(axes, results):
     axes.xaxis.set_major_locator(LogLocator(subs=(1, 3)))
     axes.xaxis.set_major_formatter("{x:,g}")
     axes.tick_params(axis="x", which="minor", labelbottom=False)
-    axes.set_ylim(bottom=axes.get_ylim()[0] / 3)  # room for the legend
+    axes.set_ylim(bottom=axes.get_ylim()[0] / 3)  # space for the legend
     axes.legend(loc="lower right")
 
 
@@ -102,12 +102,12 @@ def draw(results, figure):
     left, middle, right = figure.subplots(1, 3, width_ratios=[1.4, 1, 1])
     draw_roofline(left, results)
     labels, bottom = [run["label"] for run in results["runs"]], np.zeros(2)
-    for name, products, color in [
-        ("products", True, drawing.GREY),
+    for name, matmuls, color in [
+        ("matmuls", True, drawing.GREY),
         ("the rest", False, drawing.RED),
     ]:
         ms = [
-            1e3 * sum(e["seconds"] for e in run["profile"] if bool(e["flops"]) == products)
+            1e3 * sum(e["seconds"] for e in run["profile"] if bool(e["flops"]) == matmuls)
             for run in results["runs"]
         ]
         drawn = middle.bar(labels, ms, 0.6, bottom, label=name, color=color)

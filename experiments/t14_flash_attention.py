@@ -55,7 +55,7 @@ def online(causal, qkv):
 
 def with_memory(work):
     """What `work` returns, on the host, and the most bytes that it held at once."""
-    if lab.card():
+    if lab.gpu():
         from xtrain.backend.cuda import memory
 
         gc.collect()

@@ -1,6 +1,6 @@
 """T15: when does one grouped GEMM beat a loop over experts, and do the experts share the work?
 
-Small products cannot fill a GPU, so doing them all in one call pays; large ones can. A kernel
+Small matmuls cannot fill a GPU, so doing them all in one call pays; large ones can. A kernel
 that reads the shares' sizes on the device also spares the host from describing them. And a router
 left to itself favours the experts that it has already taught, unless the loss asks for balance.
 """
@@ -14,7 +14,7 @@ from experiments.__main__ import main
 from xtrain import backend
 from xtrain.backend.matmuls import groups_on_device
 
-# No step is timed, so there is no need of a graph, which a card without bf16 could not give.
+# No step is timed, so there is no need of a graph, which a GPU without bf16 could not give.
 COMPUTE = lab.named(precision="bf16", gemm="cublas", attention="flash", fused=True, graph=False)
 SIZES = {
     "smoke": {"model": lab.TINY | {"experts": 4}, "steps": 3, "tokens": [4, 16]},
@@ -31,7 +31,7 @@ SIZES = {
 }
 
 
-def product_seconds(experts, tokens, width):
+def matmul_seconds(experts, tokens, width):
     """Each expert multiplies its own uneven share of the tokens, `tokens` on average."""
     rng, dtype = np.random.default_rng(0), backend.current().dtype
     counts = 1 + rng.multinomial(experts * (tokens - 1), np.full(experts, 1 / experts))
@@ -43,7 +43,7 @@ def product_seconds(experts, tokens, width):
     operands = [x[r] for r in rows], [w[i].T for i in range(experts)], [y[r] for r in rows]
 
     ways = {"a loop": lambda: list(map(backend.matmul, *operands))}
-    if lab.card():
+    if lab.gpu():
         from xtrain import blas
 
         ways["a loop"] = lambda: list(map(blas.gemm, *operands))
@@ -58,13 +58,13 @@ def product_seconds(experts, tokens, width):
         way()
         found = [backend.to_numpy(y[r.stop - 1]) for r in rows]
         lab.check(label, found, expected, tolerance=2**-7 if lab.has_bf16() else 1e-5)
-    ways["one dense product, as large"] = dense = lambda: backend.matmul(x, w[0].T, y)
+    ways["one dense matmul, as large"] = dense = lambda: backend.matmul(x, w[0].T, y)
     dense()
     return {label: lab.seconds(way) for label, way in ways.items()}
 
 
 def measure(compute, model, steps, tokens):
-    times = [product_seconds(model["experts"], count, model["width"]) for count in tokens]
+    times = [matmul_seconds(model["experts"], count, model["width"]) for count in tokens]
     runs = []
     for balance in (0.0, 0.01):
         trainer = lab.trainer(lab.config(compute, model | {"balance": balance}, steps))
@@ -74,7 +74,7 @@ def measure(compute, model, steps, tokens):
     return {
         "ms": {label: [1e3 * each[label] for each in times] for label in times[0]},
         "runs": runs,
-        "left_out": [] if lab.card() else ["the grouped GEMM, which needs a GPU."],
+        "left_out": [] if lab.gpu() else ["the grouped GEMM, which needs a GPU."],
     }
 
 
@@ -85,7 +85,7 @@ def report(results):
         run | {"busiest": max(run["load"]), "idlest": min(run["load"])} for run in results["runs"]
     ]
     return [
-        "Milliseconds for all the experts' products, with the time that Python takes to ask:",
+        "Milliseconds for all the experts' matmuls, with the time that Python takes to ask:",
         *lab.table(times, tokens_each=",", **dict.fromkeys(ms, ".3f")),
         *lab.table(loads, label="", val_loss=".3f", busiest=".1%", idlest=".1%"),
     ]
@@ -100,10 +100,10 @@ def draw(results, figure):
     left.set(
         xlabel="tokens for each expert",
         ylabel="milliseconds",
-        title=f"The products of {experts} experts, and asking for them",
+        title=f"The matmuls of {experts} experts, and asking for them",
     )
     low, high = left.get_ylim()
-    left.set_ylim(top=high * (high / low) ** 0.2)  # room for the legend
+    left.set_ylim(top=high * (high / low) ** 0.2)  # space for the legend
     left.legend(ncols=2, loc="upper left")
     for run, shift, color in zip(
         results["runs"], (0.8, 1.2), (drawing.RED, drawing.GREEN), strict=True

@@ -58,7 +58,9 @@ def draw(results, figure):
             drawing.scores(axes, run, against)
         baseline = results["runs"][0]["lines"][-1]["val_bits_per_byte"]
         axes.axhline(baseline, color=drawing.GREY, ls="--", lw=1, label="where the baseline ends")
-        axes.set_title(f"On held-out text, by {'steps' if against == 'step' else 'training time'}")
+        axes.set_title(
+            f"On validation text, by {'steps' if against == 'step' else 'training time'}"
+        )
         axes.legend()
 
 

@@ -1,7 +1,8 @@
-"""xtrain's benchmarks: `python -m experiments.benchmarks NAME`. README.md lists them.
+"""xtrain's benchmarks: `python -m experiments.benchmarks NAME`; ../README.md lists them.
 
-`__main__.py` is the command, `harness.py` times contestants against each other, and `workloads.py`
-has the models and the data. Every other module is one benchmark, and provides:
+`__main__.py` is the command, `harness.py` times contestants against each other, `workloads.py` has
+the models and the data, and `device.py` times single kernels. Every other module is one benchmark,
+and provides:
 
     measure(args)           its results: a dict whose "rows" are the lines of the table
     COLUMNS                 the keys of a row that the table shows, each with its format

@@ -3,16 +3,21 @@
 import argparse
 import importlib
 import json
+import os
+import pkgutil
+import platform
+import re
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 from types import ModuleType
 
-from experiments import lab
+from experiments import benchmarks, lab
 from experiments.benchmarks.harness import Json
 from xtrain import XtrainError
 
-NAMES = ["regression"]
+SHARED = {"__main__", "harness", "workloads", "device"}
+NAMES = [m.name for m in pkgutil.iter_modules(benchmarks.__path__) if m.name not in SHARED]
 
 
 def parser_for(name: str, benchmark: ModuleType) -> argparse.ArgumentParser:
@@ -48,10 +53,23 @@ def parse(name: str, benchmark: ModuleType, argv: Sequence[str]) -> argparse.Nam
     return args
 
 
+def describe_machine() -> Json:
+    """`machine` is the GPU, if there is one. The host matters too, since Python runs on it."""
+    cpuinfo = Path("/proc/cpuinfo")
+    found = re.search(r"model name\s*: (.*)", cpuinfo.read_text() if cpuinfo.exists() else "")
+    processor = found[1] if found else platform.processor()
+    return {"machine": lab.machine(), "processor": processor, "cores": os.cpu_count()}
+
+
 def report(results: Json, columns: dict[str, str]) -> str:
     """The machine and the other single figures, the table, and why any contestant failed."""
     rows = results["rows"]
-    lines = [f"{key}: {x}" for key, x in results.items() if x and not isinstance(x, list | dict)]
+    lines = []
+    for key, value in results.items():
+        if isinstance(value, float):
+            lines.append(f"{key}: {value:.4g}")
+        elif isinstance(value, str | int):
+            lines.append(f"{key}: {value}")
     used = {key: style for key, style in columns.items() if any(key in row for row in rows)}
     lines += ["", *lab.table(rows, **used)]
     for row in rows:
@@ -72,7 +90,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         found = benchmark.measure(args)
     except (XtrainError, OSError, ModuleNotFoundError) as error:
         sys.exit(f"{command.name}: {error}")
-    results = {"machine": lab.machine()} | found
+    results = describe_machine() | found
     if args.json:
         args.json.write_text(json.dumps(results, indent=1) + "\n")
     print(report(results, benchmark.COLUMNS))

@@ -138,12 +138,16 @@ class Result:
 
 
 def race(
-    cases: dict[str, dict[str, Contestant | Process]], rounds: int, pause: float = 0
+    cases: dict[str, dict[str, Contestant | Process]],
+    rounds: int,
+    pause: float = 0,
+    warm_up: bool = True,
 ) -> dict[str, dict[str, Result]]:
     """Time the contestants of each case against each other.
 
     All processes start and compile side by side, and nothing is timed until all are ready. A
     `pause` after each turn lets a CPU contestant's threads stop spinning before the next turn.
+    With `warm_up`, an extra round comes first, and does not count.
     """
     results = {case: {name: Result() for name in cases[case]} for case in cases}
 
@@ -167,11 +171,11 @@ def race(
 
         for case, contestants in cases.items():
             order = [(contestants[name], results[case][name]) for name in contestants]
-            for number in range(1 + rounds):
+            for number in range(-1 if warm_up else 0, rounds):
                 for contestant, result in order:
                     with noting_failure(result):
                         seconds = contestant.turn()
-                        if number > 0:  # the first round only warms the machine up
+                        if number >= 0:
                             result.seconds.append(seconds)
                         time.sleep(pause)
                 order.reverse()  # so that nobody always goes first

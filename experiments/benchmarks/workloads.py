@@ -32,7 +32,7 @@ LLAMA1B = f"""{LLAMA} model.layers=16 model.width=2048 model.heads=32 model.kv_h
     model.hidden=8192 model.vocab_size=128256"""
 # What `--smoke` does to any model.
 SMOKE = """model.layers=1 model.width=32 model.heads=2 model.kv_heads=2 model.hidden=64
-    model.context=48 model.vocab_size=128 train.batch=2
+    model.context=64 model.vocab_size=128 train.batch=2
     compute.device=cpu compute.gemm=auto compute.attention=auto"""
 
 
@@ -85,6 +85,23 @@ def warm_trainer(config: xtrain.Config, steps: int = 3, repeat: int = 1, **parts
     return trainer
 
 
+def llama_fields(model: ModelConfig) -> Json:
+    """A Llama's shape as transformers names it."""
+    return {
+        "model_type": "llama",
+        "vocab_size": model.vocab_size,
+        "hidden_size": model.width,
+        "intermediate_size": model.hidden,
+        "num_hidden_layers": model.layers,
+        "num_attention_heads": model.heads,
+        "num_key_value_heads": model.kv_heads,
+        "max_position_embeddings": model.context,
+        "rope_theta": model.rope_base,
+        "tie_word_embeddings": True,
+        "eos_token_id": None,  # so that every sample has its full length
+    }
+
+
 def write_random_llama(model: ModelConfig, folder: Path) -> None:
     """A Hugging Face folder with random weights, which xtrain and transformers both load."""
     width, kv_width = model.width, model.width // model.heads * model.kv_heads
@@ -106,21 +123,9 @@ def write_random_llama(model: ModelConfig, folder: Path) -> None:
     for name, shape in shapes.items():
         mean = 1 if name.endswith("norm") else 0
         weights[f"model.{name}.weight"] = mean + 0.02 * rng.standard_normal(shape, np.float32)
-    fields = {
-        "model_type": "llama",
-        "vocab_size": model.vocab_size,
-        "hidden_size": width,
-        "intermediate_size": model.hidden,
-        "num_hidden_layers": model.layers,
-        "num_attention_heads": model.heads,
-        "num_key_value_heads": model.kv_heads,
-        "max_position_embeddings": model.context,
-        "tie_word_embeddings": True,
-        "eos_token_id": None,  # so that every sample has its full length
-    }
     tokenizer = Tokenizer.from_characters(alphabet(model.vocab_size))
     save_file(weights, folder / "model.safetensors", {"format": "pt"})
-    (folder / "config.json").write_text(json.dumps(fields))
+    (folder / "config.json").write_text(json.dumps(llama_fields(model)))
     (folder / "tokenizer.json").write_text(tokenizer.to_json(), "utf-8")
 
 

@@ -235,7 +235,7 @@ cuBLAS, and otherwise the stand-in. The model is minute, because the kernel runs
 
 # %%
 mine, kernel, blas, library = my_trainer(), yours("t03.tiled"), gemm, "the BLAS stand-in"
-if lab.card():
+if lab.gpu():
     from lessons import cublas
 
     blas, library = cublas.gemm, "cuBLAS"

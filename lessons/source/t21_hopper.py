@@ -310,7 +310,7 @@ for rung in ladder["rungs"]:
         print(f"{rung['rung']:12} {rung['gflops'] / 1e3:4.0f}  {rung['share']:4.0%} of cuBLAS")
 
 sustained = json.loads((experiments.RESULTS / "benchmarks/gemm.json").read_text())
-print(f"\nRecorded on an {sustained['card']}, in TFLOP/s")
+print(f"\nRecorded on an {sustained['machine']}, in TFLOP/s")
 print(f"{'':26} {'m':>6} {'n':>6} {'k':>6}  cuBLAS  ours")
 for row in sustained["rows"]:
     line = "{case:26} {m:6} {n:6} {k:6}  {cublas:6.0f}  {tensor_core:4.0f}  {share:4.0%}"

@@ -6,7 +6,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from experiments import bench_precisions
+from experiments.benchmarks import __main__ as benchmarks
+from experiments.benchmarks.precisions import SingleEpoch
 from tests.core.test_training import MODELS, check_gradients, make, state_after
 from tests.support import runs
 from tests.support.helpers import assert_same_bits, slow, toy_config, toy_corpus
@@ -172,15 +173,15 @@ def test_they_learn_as_fp32_does_also_with_recomputation(precision, cpu):
     assert loss(precision=precision, recompute=True) == pytest.approx(plain, rel=0.01)
 
 
-def test_one_pass_repeats_no_token():
-    split = bench_precisions.OnePass(np.arange(97))
+def test_a_single_epoch_repeats_no_token():
+    split = SingleEpoch(np.arange(97))
     seen = np.concatenate([split.batch(5, step, 4, 8)[1] for step in range(3)])
     assert sorted(seen.flat) == list(range(1, 97))
 
 
 def test_the_comparison_of_precisions_runs(on_cpu):
     options = "train.eval_tokens=64 --seeds 2 --packages json --json out.json"
-    bench_precisions.main(["tiny.toml", "train.steps=8", *options.split()])
-    found = json.loads(Path("out.json").read_text())["summary"]
+    benchmarks.main(["precisions", "tiny.toml", "--set", "train.steps=8", *options.split()])
+    found = {row["precision"]: row for row in json.loads(Path("out.json").read_text())["rows"]}
     assert found["bf16"]["gap_percent"] == [0, 0] and found["fp16"]["seed_range_percent"] > 0
     assert Path("out.png").exists()

@@ -1,4 +1,4 @@
-"""The course's experiments at smoke size: on the CPU, on the emulated card, and on a real one.
+"""The course's experiments at smoke size: on the CPU, on the emulated GPU, and on a real one.
 
 Each lesson's notebook runs its experiment on the CPU, so here those runs are marked slow.
 """
@@ -24,9 +24,9 @@ from xtrain.diagnostics import profiler
 ROOT = Path(__file__).parents[2]
 
 
-def pretend(monkeypatch, card):
+def pretend(monkeypatch, gpu):
     for module in (choices, hardware):
-        monkeypatch.setattr(module, "find_card", lambda: (card, "" if card else "there is none"))
+        monkeypatch.setattr(module, "find_card", lambda: (gpu, "" if gpu else "there is none"))
 
 
 @pytest.fixture
@@ -69,7 +69,7 @@ def test_on_the_cpu(laptop, name):
 @pytest.mark.slow
 @pytest.mark.parametrize("cuda", ["emulated"], indirect=True)
 @pytest.mark.parametrize("name", experiments.NAMES)
-def test_on_the_emulated_card(cuda, monkeypatch, name):
+def test_on_the_emulated_gpu(cuda, monkeypatch, name):
     monkeypatch.setattr(profiler, "ceilings", lambda: (1e6, 1e8))  # too large to interpret
     monkeypatch.setattr(lab, "ROUNDS", 1)
     assert run_and_show(name)["compute"]["device"] == "cuda"
@@ -78,8 +78,8 @@ def test_on_the_emulated_card(cuda, monkeypatch, name):
 @pytest.mark.slow
 @pytest.mark.parametrize("cuda", ["emulated"], indirect=True)
 @pytest.mark.parametrize("name", ["t03", "t12", "t14", "speed_ladder"])
-def test_an_older_card_says_what_it_left_out(cuda, monkeypatch, name):
-    pretend(monkeypatch, hardware.Card("Older card", (7, 5), (13, 0), 1))
+def test_an_older_gpu_says_what_it_left_out(cuda, monkeypatch, name):
+    pretend(monkeypatch, hardware.Card("Older GPU", (7, 5), (13, 0), 1))
     monkeypatch.setattr(lab, "ROUNDS", 1)
     assert "bf16" in run_and_show(name)["left_out"][0]
 
@@ -87,7 +87,7 @@ def test_an_older_card_says_what_it_left_out(cuda, monkeypatch, name):
 @pytest.mark.gpu
 @pytest.mark.slow
 @pytest.mark.parametrize("name", experiments.NAMES)
-def test_on_a_card(name):
+def test_on_a_gpu(name):
     assert run_and_show(name)["machine"] == hardware.find_card()[0].name
 
 
@@ -115,14 +115,14 @@ def test_a_variant_that_trains_differently_is_caught(laptop):
     def one_percent_off(a, b, c):
         c[...] = 1.01 * np.matmul(a, b)
 
-    compute = lab.nearest(experiments._module("t07").COMPUTE)
+    compute = lab.nearest(experiments.module_of("t07").COMPUTE)
     with pytest.raises(XtrainError, match="off, beside right: the .* is wrong"):
         lab.compare({"right": compute, "off": compute | {"gemm": one_percent_off}}, lab.TINY, 2)
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="needs PyTorch")
 def test_pytorch_follows_the_ladders_curve(laptop, monkeypatch):
-    monkeypatch.setitem(experiments._module("speed_ladder").SIZES["smoke"], "peers", ["eager"])
+    monkeypatch.setitem(experiments.module_of("speed_ladder").SIZES["smoke"], "peers", ["eager"])
     (peer,) = run_and_show("speed_ladder")["peers"]
     assert peer["gap"] < 1e-4
 
@@ -152,7 +152,7 @@ def crash_in_t01(name, size, folder, replot):
 
 
 def test_a_crash_stops_nothing_either(monkeypatch, tmp_path):
-    monkeypatch.setattr(experiments, "_write", crash_in_t01)
+    monkeypatch.setattr(experiments, "write_results", crash_in_t01)
     assert command.run_all(["t02", "t01", "t03"], "smoke", tmp_path, False) == ["t01"]
     assert sorted(file.name for file in tmp_path.iterdir()) == ["t02", "t03"]
 
@@ -161,7 +161,7 @@ def test_without_the_hub_t09_says_that_its_weights_are_random(laptop, monkeypatc
     def unreachable(name):
         raise XtrainError("no network")
 
-    t09 = experiments._module("t09")
+    t09 = experiments.module_of("t09")
     monkeypatch.delenv("XTRAIN_MODEL", raising=False)
     monkeypatch.setattr(hub, "download", unreachable)
     monkeypatch.setitem(t09.SHAPES, "owner/model", t09.SHAPES[""] | {"vocab_size": 300})
@@ -172,11 +172,11 @@ def test_without_the_hub_t09_says_that_its_weights_are_random(laptop, monkeypatc
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(not experiments._module("t08").find_mpiexec(), reason="needs the mpi extra")
+@pytest.mark.skipif(not experiments.module_of("t08").find_mpiexec(), reason="needs the mpi extra")
 def test_t08_with_two_real_processes(monkeypatch):
     for name in ("OMPI_ALLOW_RUN_AS_ROOT", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM"):
         monkeypatch.setenv(name, "1")
-    monkeypatch.setitem(experiments._module("t08").SIZES["smoke"], "mpi", True)
+    monkeypatch.setitem(experiments.module_of("t08").SIZES["smoke"], "mpi", True)
     _, two, alone = run_and_show("t08")["runs"]
     assert two["label"] == "two ranks" and two["gap"] < 1e-5 < alone["gap"]
 

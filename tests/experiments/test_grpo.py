@@ -64,8 +64,8 @@ def test_the_loss_and_its_gradient_agree_with_pytorch(fused, drift):
     mask = (np.arange(6) >= 2) & (np.arange(6) < rng.integers(3, 7, (8, 1)))  # lengths differ
     targets = np.where(mask, rng.integers(13, size=(8, 6)), -1)
 
-    twin, theirs = torch.tensor(values, requires_grad=True), torch.tensor(advantage)
-    policy = torch.distributions.Categorical(logits=twin / temperature)
+    reference, theirs = torch.tensor(values, requires_grad=True), torch.tensor(advantage)
+    policy = torch.distributions.Categorical(logits=reference / temperature)
     new = policy.log_prob(torch.tensor(targets.clip(0)))
     old = (new.detach().numpy() + drift * rng.standard_normal((8, 6))) * mask
     ratio = (new - torch.tensor(old)).exp()
@@ -83,7 +83,7 @@ def test_the_loss_and_its_gradient_agree_with_pytorch(fused, drift):
         loss = grpo.grpo_loss(new, old, advantage, targets >= 0, clip)
         loss.backward()
         assert_close(loss.numpy(), expected.detach(), 1e-12)
-        assert_close(logits.grad.numpy(), twin.grad, 1e-12)
+        assert_close(logits.grad.numpy(), reference.grad, 1e-12)
 
 
 @pytest.mark.parametrize("temperature", [0.6, 1.5])

@@ -10,7 +10,7 @@ import scipy.special
 import scipy.stats
 
 import xtrain
-from experiments import bench_tasks
+from experiments.benchmarks import tasks as bench_tasks
 from tests.data.test_foreign_tokenizers import make
 from tests.hub.test_folders import our_run, their_model
 from tests.support import runs

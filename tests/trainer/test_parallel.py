@@ -14,7 +14,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from experiments import bench_parallel
+from experiments.benchmarks import parallel as bench_parallel
 from tests.support import runs
 from tests.support.runs import (
     FOREVER,

@@ -1,4 +1,4 @@
-"""The top rung of the CPU's GEMM ladder. `experiments/cpu_ladder.py` climbs to it.
+"""The top rung of the CPU's GEMM ladder. The benchmark `cpu_ladder` climbs to it.
 
 A matrix is (pointer, stride of its rows, stride of its columns). A result's columns are
 adjacent.

@@ -1,17 +1,18 @@
 """Scores a task file with xtrain and with transformers, in fp32, and times both.
 
-    python -m experiments.bench_tasks TASK.jsonl openai-community/gpt2 --json results.json
+    python -m experiments.benchmarks tasks TASK.jsonl openai-community/gpt2
 
 A time covers reading the file, tokenizing and scoring, but not loading the model or compiling
-kernels. The two take turns, and the best round counts. transformers gets batches of like length,
-and takes its softmax at the choices' positions alone. It splits prompt and choice as lm-eval does,
-so the two differ on a prompt that ends inside a token.
+kernels. transformers gets batches of similar lengths, and takes its softmax at the choices'
+positions alone. It splits prompt and choice as lm-eval does, so the two differ on a prompt that
+ends inside a token. The ratio is transformers' time over ours, and the difference is in nats.
 """
 
 import argparse
 import json
 import tempfile
-import time
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -19,12 +20,23 @@ import torch
 import transformers
 
 import xtrain
-from experiments.cpu_ladder import processor
+from experiments.benchmarks.harness import Contestant, Json, race, timed
 from xtrain import tasks
 from xtrain.backend.cpu.measuring import usable_cores
 from xtrain.likelihood import Likelihood
 from xtrain.pretrained import load_model
 from xtrain.user_model.own import longest_of
+
+ROUNDS = 1
+COLUMNS = {
+    "model": "",
+    "contestant": "",
+    "accuracy": ".3f",
+    "accuracy_norm": ".3f",
+    "seconds": ".1f",
+    "ratio": ".2f",
+    "largest_difference": ".1e",
+}
 
 
 def read(path: Path) -> list[dict]:
@@ -67,62 +79,56 @@ def accuracies(scores: list[float], rows: list[dict]) -> dict[str, float]:
     return dict(zip(["accuracy", "accuracy_norm"], np.mean(right, 0).tolist(), strict=True))
 
 
-def race(name: str, path: Path, sample: Path, args: argparse.Namespace) -> dict:
-    ours = load_model(name)
+def scorer(score: Callable[[Path], list[float]], task: Path, sample: Path) -> Contestant:
+    """It warms up on a few questions, and reports the scores of its last turn."""
+    figures = {"scores": score(sample)}
+    return Contestant(timed(lambda: figures.update(scores=score(task))), lambda: figures)
+
+
+def compare(name: str, task: Path, sample: Path, args: argparse.Namespace) -> list[Json]:
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-    theirs = model.to(args.device).eval(), transformers.AutoTokenizer.from_pretrained(name)
-    contestants = {
-        "xtrain": lambda file: our_scores(*ours, file),
-        "transformers": lambda file: their_scores(*theirs, file, args.tokens),
-    }
-    scores, seconds = {}, {who: [] for who in contestants}
-    for score in contestants.values():
-        score(sample)
-    for _ in range(args.rounds):
-        for who, score in contestants.items():
-            began = time.perf_counter()
-            scores[who] = score(path)
-            seconds[who].append(round(time.perf_counter() - began, 3))
-    row = {who: accuracies(scores[who], read(path)) | {"seconds": seconds[who]} for who in scores}
-    row["ratio"] = round(min(seconds["transformers"]) / min(seconds["xtrain"]), 2)
-    row["largest_difference"] = float(np.abs(np.subtract(*scores.values())).max())  # in nats
-    return {"model": name} | row
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    ours = partial(our_scores, *load_model(name))
+    theirs = partial(
+        their_scores, model.to(args.device).eval(), tokenizer, tokens_at_once=args.tokens
     )
+    contestants = {
+        "xtrain": scorer(ours, task, sample),
+        "transformers": scorer(theirs, task, sample),
+    }
+    results = race({name: contestants}, args.rounds, warm_up=False)[name]
+
+    scores = {who: result.figures["scores"] for who, result in results.items()}
+    rows = [
+        {"model": name, "contestant": who, "seconds": results[who].median}
+        | accuracies(scores[who], read(task))
+        for who in results
+    ]
+    rows[0]["ratio"] = results["xtrain"].speedup_over(results["transformers"])
+    rows[0]["largest_difference"] = float(np.abs(np.subtract(*scores.values())).max())
+    return rows
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("task", type=Path)
     parser.add_argument("models", nargs="+", help="hub names or Hugging Face folders")
     parser.add_argument("--rows", type=int, help="take only the first so many")
-    parser.add_argument("--rounds", type=int, default=1)
     parser.add_argument("--tokens", type=int, default=2048, help="in a batch of transformers")
     parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
-    parser.add_argument("--json", type=Path)
-    args = parser.parse_args()
-    xtrain.use(device=args.device, precision="fp32")
+
+
+def measure(args: argparse.Namespace) -> Json:
     torch.set_num_threads(usable_cores())
-    rows = read(args.task)[: args.rows]
-    results = {
-        "processor": torch.cuda.get_device_name() if args.device == "cuda" else processor(),
-        "cores": usable_cores(),
-        "compute.cpu": xtrain.backend.current().cpu,
-        "versions": {"torch": torch.__version__, "transformers": transformers.__version__},
-        "task": args.task.name,
-        "questions": len(rows),
-        "rows": [],
-    }
-    with tempfile.TemporaryDirectory() as folder:
-        path, sample = Path(folder, "task.jsonl"), Path(folder, "sample.jsonl")
-        for file, some in (path, rows), (sample, rows[:4]):
-            file.write_text("".join(json.dumps(row) + "\n" for row in some))
-        for name in args.models:
-            results["rows"].append(race(name, path, sample, args))
-            print(json.dumps(results["rows"][-1]), flush=True)
-    if args.json:
-        args.json.write_text(json.dumps(results, indent=1) + "\n")
-
-
-if __name__ == "__main__":
-    main()
+    questions = read(args.task)[: args.rows]
+    with xtrain.use(device=args.device, precision="fp32"), tempfile.TemporaryDirectory() as folder:
+        task, sample = Path(folder, "task.jsonl"), Path(folder, "sample.jsonl")
+        for file, some in (task, questions), (sample, questions[:4]):
+            file.write_text("".join(json.dumps(question) + "\n" for question in some))
+        return {
+            "device": args.device,
+            "compute.cpu": xtrain.backend.current().cpu,
+            "versions": {"torch": torch.__version__, "transformers": transformers.__version__},
+            "task": args.task.name,
+            "questions": len(questions),
+            "rows": [row for name in args.models for row in compare(name, task, sample, args)],
+        }

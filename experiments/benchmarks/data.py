@@ -1,13 +1,12 @@
-"""Time and peak memory of preparing a corpus, and the time to draw a batch from it.
+"""Time and peak memory of preparing a corpus, and the time to sample a batch from it.
 
-    python -m experiments.bench_data --gigabytes 1
+    python -m experiments.benchmarks data --gigabytes 1
 
 The text is made up from a fixed seed. It and the cache go in a temporary folder, which needs
 about three times the text's size. Linux and macOS.
 """
 
 import argparse
-import json
 import multiprocessing
 import os
 import resource
@@ -16,16 +15,25 @@ import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 
+from experiments.benchmarks.harness import Json
 from xtrain.config import DataConfig
 from xtrain.data import prepare
 
 BATCH, CONTEXT = 16, 1024
+COLUMNS = {
+    "train_tokens": ",",
+    "first_prepare_s": ".2f",
+    "cached_prepare_s": ".3f",
+    "peak_memory_mb": ",",
+    "batch_ms": ".3f",
+}
 
 
-def generate(path: Path, size: int) -> None:
+def write_text(path: Path, size: int) -> None:
     """One document of 50,000 invented words, with the long tail of frequencies that prose has."""
     rng = np.random.default_rng(0)
     letters = np.array(list("etaoinshrdlcumwfgypbvk"))
@@ -37,7 +45,7 @@ def generate(path: Path, size: int) -> None:
             file.write("".join(map(words.__getitem__, ranks.tolist())).encode()[:left])
 
 
-def measure(data: DataConfig) -> dict[str, float]:
+def time_corpus(data: DataConfig) -> Json:
     start = time.perf_counter()
     prepare(data, CONTEXT)
     cold = time.perf_counter()
@@ -55,21 +63,17 @@ def measure(data: DataConfig) -> dict[str, float]:
     }
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--gigabytes", type=float, default=1.0)
     parser.add_argument("--tokenizer", default="bpe", help="byte, char, bpe or a tokenizer.json")
-    args = parser.parse_args()
-    with tempfile.TemporaryDirectory() as folder:
-        os.environ["XTRAIN_CACHE"] = folder
+
+
+def measure(args: argparse.Namespace) -> Json:
+    with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ, XTRAIN_CACHE=folder):
         path = Path(folder, "corpus.txt")
-        generate(path, int(args.gigabytes * 1e9))
+        write_text(path, int(args.gigabytes * 1e9))
         # In a process of its own, whose peak memory is that of preparing alone.
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
             data = DataConfig(path=str(path), tokenizer=args.tokenizer)
-            result = pool.submit(measure, data).result()
-    print(json.dumps(vars(args) | {"cores": os.cpu_count()} | result, indent=2))
-
-
-if __name__ == "__main__":
-    main()
+            row = pool.submit(time_corpus, data).result()
+    return {"gigabytes": args.gigabytes, "tokenizer": args.tokenizer, "rows": [row]}

@@ -1,28 +1,31 @@
 """The GEMM ladder on a CPU, from three loops to the kernel that trains. c = a @ b, in float32.
 
-    python -m experiments.cpu_ladder [--size 1024] [--json results.json]
+    python -m experiments.benchmarks cpu_ladder [--size 1024]
 
-Each rung adds one idea, and takes matrices of any size. The first two are in `loops.py`, and the
-last two are the engine's own, in `xtrain/backend/compiled/kernels/gemm.py`.
+Each rung adds one idea, and takes matrices of any size. The first two are in `../loops.py`, and
+the last two are the engine's own, in `xtrain/backend/compiled/kernels/gemm.py`. A rung's best call
+counts.
 """
 
 import argparse
-import json
-import platform
-import re
 import time
-from pathlib import Path
+from collections.abc import Callable
+from functools import partial
 from unittest import mock
 
 import numba
 import numpy as np
 
 from experiments import loops
+from experiments.benchmarks.harness import Contestant, Json, race, timed
 from xtrain.backend.compiled import matmuls, native, pool
 from xtrain.backend.compiled.kernels.vectors import floats_at, load, multiply_add, spread, store
 from xtrain.backend.compiled.native import LANES
 
 DEPTH, WIDTH = 64, 512  # a block of b is 128 KB
+TURN_SECONDS = 0.3
+ROUNDS = 3
+COLUMNS = {"rung": "", "gflops": ".1f"}
 
 
 @numba.njit(fastmath={"contract"})
@@ -80,34 +83,32 @@ def blas(a, b, c):
     np.matmul(a, b, out=c)
 
 
-def processor() -> str:
-    cpuinfo = Path("/proc/cpuinfo")
-    found = re.search(r"model name\s*: (.*)", cpuinfo.read_text() if cpuinfo.exists() else "")
-    return f"{found[1] if found else platform.processor()} ({native.llvm.get_host_cpu_name()})"
+def checked(rung: Callable, a: np.ndarray, b: np.ndarray) -> Contestant:
+    c = np.full_like(a, np.nan)
+    rung(a, b, c)  # compiles
+    np.testing.assert_allclose(c, a.astype(np.float64) @ b, atol=1e-6 * len(a))
+    call = timed(partial(rung, a, b, c))
+
+    def turn() -> float:
+        best, end = call(), time.perf_counter() + TURN_SECONDS
+        while time.perf_counter() + best < end:
+            best = min(best, call())
+        return best
+
+    return Contestant(turn)
 
 
-def climb(size: int) -> dict[str, float]:
-    """Each rung's best GFLOP/s, after checking its result."""
-    a, b = np.random.default_rng(0).standard_normal((2, size, size), np.float32)
-    exact, speeds = a.astype(np.float64) @ b, {}
-    for rung in [*RUNGS, blas]:
-        c, seconds = np.full_like(a, np.nan), []
-        while len(seconds) < 2 or sum(seconds[1:]) < 1:  # the first call may compile
-            began = time.perf_counter()
-            rung(a, b, c)
-            seconds.append(time.perf_counter() - began)
-        np.testing.assert_allclose(c, exact, atol=1e-6 * size)
-        speeds[rung.__name__] = round(2 * size**3 / min(seconds) / 1e9, 1)
-        print(f"{rung.__name__:<14}{speeds[rung.__name__]:>8} GFLOP/s", flush=True)
-    return speeds
-
-
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--size", type=int, default=1024)
-    parser.add_argument("--json", type=Path)
-    args = parser.parse_args()
-    about = {"processor": processor(), "compiled_for": native.PROCESSOR, "size": args.size}
-    results = about | {"threads": pool.pool().threads, "gflops": climb(args.size)}
-    if args.json:
-        args.json.write_text(json.dumps(results, indent=1) + "\n")
+
+
+def measure(args: argparse.Namespace) -> Json:
+    a, b = np.random.default_rng(0).standard_normal((2, args.size, args.size), np.float32)
+    contestants = {rung.__name__: checked(rung, a, b) for rung in [*RUNGS, blas]}
+    results = race({"gemm": contestants}, args.rounds, pause=0.15, warm_up=False)["gemm"]
+    rows = [
+        {"rung": name, "gflops": 2 * args.size**3 / min(result.seconds) / 1e9}
+        for name, result in results.items()
+    ]
+    setup = {"compiled_for": native.PROCESSOR, "size": args.size, "threads": pool.pool().threads}
+    return setup | {"rows": rows}

@@ -1,0 +1,90 @@
+"""What NCCL adds to a gpt2-124m step with one rank, and an estimate for 8 and 64 GPUs.
+
+    python -m experiments.benchmarks parallel
+
+It needs a GPU, and the extra nccl-cu12 or nccl-cu13. The two step times are measured. The table is
+arithmetic on them, with link speeds that are assumed: see docs/parallel.md.
+"""
+
+import argparse
+
+import numpy as np
+
+from experiments.benchmarks import workloads
+from experiments.benchmarks.harness import Contestant, Json, race, timed
+from xtrain import XtrainError
+
+# The bytes a second that each GPU can send in an all-reduce, assumed and not measured.
+CLUSTERS = [
+    (8, "NVLink", 350e9),
+    (8, "PCIe", 20e9),
+    (64, "400 Gb/s a GPU", 40e9),
+    (64, "100 Gb/s a machine", 10e9),
+]
+HOP_SECONDS = 5e-6  # assumed too: the delay of one message
+STEPS = 10  # in a turn
+ROUNDS = 7
+COLUMNS = {
+    "gpus": "d",
+    "link": "",
+    "GB_per_s": ".0f",
+    "all_reduce_ms": ".1f",
+    "tokens_per_s": ",.0f",
+    "efficiency": ".0%",
+}
+
+
+def ring_seconds(gpus: int, size: float, bandwidth: float) -> float:
+    """Round a ring, each GPU sends 2 (n - 1) messages, each an nth of the buffer."""
+    return 2 * (gpus - 1) * (HOP_SECONDS + size / gpus / bandwidth)
+
+
+def estimate(step_seconds: float, gradient_bytes: float, tokens: int) -> list[Json]:
+    """Each GPU keeps the measured share of the batch, and nothing overlaps the all-reduce."""
+    rows = []
+    for gpus, link, bandwidth in CLUSTERS:
+        sending = ring_seconds(gpus, gradient_bytes, bandwidth)
+        total = step_seconds + sending
+        rows.append(
+            {
+                "gpus": gpus,
+                "link": link,
+                "GB_per_s": bandwidth / 1e9,
+                "all_reduce_ms": 1e3 * sending,
+                "tokens_per_s": gpus * tokens / total,
+                "efficiency": step_seconds / total,
+            }
+        )
+    return rows
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--set", nargs="+", default=[], metavar="KEY=VALUE", help="config keys")
+
+
+def measure(args: argparse.Namespace) -> Json:
+    trainers = {}
+    for name, all_reduce in ("plain", "auto"), ("nccl", "nccl"):
+        keys = ["compute.device=cuda", "compute.graph=true", f"compute.all_reduce={all_reduce}"]
+        config = workloads.load_config("gpt2-124m", " ".join(keys + args.set))
+        trainers[name] = workloads.warm_trainer(config)
+    contestants = {
+        name: Contestant(timed(trainer.step, STEPS, wait=trainer.metrics))
+        for name, trainer in trainers.items()
+    }
+    results = race({"step": contestants}, args.rounds)["step"]
+
+    weights, with_nccl = (trainer.model.state_dict() for trainer in trainers.values())
+    if not all(np.array_equal(weights[name], with_nccl[name]) for name in weights):
+        raise XtrainError("the weights with NCCL differ from those without")
+    tokens = config.train.batch * config.model.context
+    gradient_bytes = sum(4 * values.size for values in weights.values())  # in float32
+    return {
+        "precision": trainers["nccl"].settings.precision,
+        "tokens": tokens,
+        "plain_ms": 1e3 * results["plain"].median,
+        "nccl_ms": 1e3 * results["nccl"].median,
+        "gradient_bytes": gradient_bytes,
+        "table": "estimated, not run",
+        "rows": estimate(results["nccl"].median, gradient_bytes, tokens),
+    }

@@ -1,0 +1,172 @@
+"""The benchmarks' harness, and each benchmark at a size that only shows that it runs."""
+
+import importlib
+import json
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+
+import experiments
+from experiments.benchmarks import __main__ as command
+from experiments.benchmarks import attention, device, gemm, kernels
+from experiments.benchmarks.harness import ROOT, Contestant, Process, Result, race
+
+slow = pytest.mark.slow
+SMOKE = "--smoke --rounds 1"
+RECORDED = experiments.RESULTS / "benchmarks"
+
+
+@pytest.fixture
+def run(tmp_path):
+    def run(line, *paths):
+        command.main([*line.split(), *map(str, paths), "--json", str(tmp_path / "out.json")])
+        return json.loads((tmp_path / "out.json").read_text())
+
+    return run
+
+
+# ---- The harness ----
+
+
+def test_contestants_alternate_and_the_first_round_does_not_count():
+    order = []
+
+    def contestant(name):
+        def turn():
+            order.append(name)
+            return len(order)
+
+        return Contestant(turn, lambda: {"turns": order.count(name)})
+
+    results = race({"case": {"a": contestant("a"), "b": contestant("b")}}, rounds=3)["case"]
+    assert "".join(order) == "abbaabba"
+    assert results == {"a": Result([4, 5, 8], {"turns": 4}), "b": Result([3, 6, 7], {"turns": 4})}
+
+
+def test_a_speedup_compares_round_with_round():
+    fast, other = Result([1, 10, 4]), Result([2, 20, 4])
+    assert fast.median == other.median and fast.speedup_over(other) == 2
+
+
+def in_a_process(seconds):
+    print("some noise, with no end of line", end="")
+    if seconds is None:
+        raise ValueError("it cannot start")
+    return Contestant(lambda: seconds, lambda: {"colour": os.environ["COLOUR"]})
+
+
+@slow
+def test_a_process_has_its_own_environment_and_fails_alone():
+    good = Process(in_a_process, 0.5, environment={"COLOUR": "red"})
+    results = race({"case": {"bad": Process(in_a_process, None), "good": good}}, rounds=2)["case"]
+    assert results["good"].row() == {"ms": 500, "spread_ms": 0, "colour": "red"}
+    assert results["bad"].row()["error"].endswith("ValueError: it cannot start")
+    assert good.process.returncode == 0
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("nothing", "invalid choice"),
+        ("training gpt3", "there is no case 'gpt3'"),
+        ("training --rounds 0", "at least 1"),
+        ("training --only nobody", "no contestant matches"),
+        ("training --json missing/out.json", "there is no folder"),
+        ("regression --against missing", "is not a checkout"),
+    ],
+)
+def test_bad_input_gets_a_message(line, message, capsys):
+    with pytest.raises(SystemExit) as stop:
+        command.main(line.split())
+    assert message in f"{stop.value} {capsys.readouterr().err}"
+
+
+def test_the_readme_lists_every_benchmark():
+    text = (ROOT / "experiments" / "README.md").read_text("utf-8")
+    assert [name for name in command.NAMES if f"(benchmarks/{name}.py)" not in text] == []
+
+
+@pytest.mark.parametrize("file", sorted(RECORDED.glob("*.json")), ids=lambda file: file.stem)
+def test_recorded_results_have_a_machine_and_rows(file):
+    results = json.loads(file.read_text())
+    assert results["machine"] and all(isinstance(row, dict) for row in results["rows"])
+
+
+@pytest.mark.parametrize("name", sorted(set(command.NAMES) - {"blas", "cpu_ladder", "tasks"}))
+def test_a_benchmark_explains_itself(name):
+    """Those left out take seconds to import PyTorch or numba."""
+    benchmark = importlib.import_module(f"experiments.benchmarks.{name}")
+    assert f"experiments.benchmarks {name}" in benchmark.__doc__
+    assert "--json" in command.parser_for(name, benchmark).format_help()
+
+
+# ---- The benchmarks ----
+
+
+@slow
+def test_regression_runs_the_other_checkout(run, tmp_path):
+    """There the preset has another learning rate, so only the loss of training differs."""
+    for folder in "xtrain", "kernels/xtrain_kernels":
+        shutil.copytree(ROOT / folder, tmp_path / "other" / folder)
+    (preset,) = (tmp_path / "other").rglob("gpt2-124m.toml")
+    preset.write_text(preset.read_text().replace("lr = 6e-4", "lr = 6e-3"))
+    rows = run(f"regression gpt2 token {SMOKE} --against", tmp_path / "other")["rows"]
+    assert [row["checkout"] for row in rows] == ["this", "other"] * 2
+    trained, trained_faster, sampled, sampled_there = rows
+    assert trained_faster["loss"] < trained["loss"] and sampled["loss"] == sampled_there["loss"]
+    assert trained["time_ratio"] == pytest.approx(trained["ms"] / trained_faster["ms"])
+
+
+@slow
+def test_training_is_compared_with_pytorch(run):
+    ours, theirs = run(f"training gpt2 {SMOKE} --together --only bf16_head|eager")["rows"]
+    assert theirs["ratio"] == 1 and ours["ratio"] == pytest.approx(theirs["ms"] / ours["ms"])
+    assert ours["tokens_per_s"] == pytest.approx(2 * 64 / (ours["ms"] / 1e3))
+
+
+@slow
+def test_sampling_is_timed(run):
+    rows = run(f"generate top-p batch {SMOKE} --only xtrain --tokens 3")["rows"]
+    assert [row["sequences"] for row in rows] == [1, 64] and all(row["ms"] > 0 for row in rows)
+
+
+@slow
+def test_checkpointing_saves_memory_and_keeps_the_loss(run):
+    keys = "model.layers=4 model.width=64 model.context=64 model.vocab_size=64 compute.cpu=numpy"
+    plain, checkpointed = run(f"recompute --rounds 1 --set {keys} compute.device=cpu")["rows"]
+    assert checkpointed["activations_mib"] < plain["activations_mib"]
+    assert checkpointed["loss"] == pytest.approx(plain["loss"], rel=1e-4)
+
+
+@slow
+def test_packing_counts_only_real_tokens(run, tmp_path):
+    turns = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
+    Path(tmp_path, "chats.jsonl").write_text((json.dumps({"messages": turns}) + "\n") * 60)
+    keys = "model.layers=1 model.width=16 model.context=128 data.tokenizer=byte compute.cpu=numpy"
+    line = f"packing --set {keys} compute.device=cpu --rounds 1 --steps 1"
+    packed, padded = run(line, tmp_path / "chats.jsonl")["rows"]
+    assert 0 < 2 * padded["full"] < packed["full"] <= 1
+
+
+@slow
+def test_the_kernels_are_found_on_the_cpu(run, monkeypatch):
+    monkeypatch.setitem(device.COMPUTE, "device", "cpu")
+    monkeypatch.setitem(device.COMPUTE, "graph", False)
+    monkeypatch.setitem(device.COMPUTE, "cpu", "numpy")
+    monkeypatch.setattr(kernels, "ceilings", lambda: (1e9, 1e9))
+    for name, size in dict(N=64, C=32, V=128).items():
+        monkeypatch.setattr(kernels, name, size)
+    rows = run("kernels --rounds 1")["rows"]
+    assert len(rows) == 8 and all(row["ms"] > 0 for row in rows)
+
+
+@slow
+@pytest.mark.gpu
+def test_single_kernels_are_timed_on_a_gpu(run, monkeypatch):
+    monkeypatch.setattr(gemm, "SHAPES", gemm.SHAPES[3:4])
+    monkeypatch.setattr(attention, "RULES", {"documents": attention.RULES["8 documents"]})
+    assert run("gemm --rounds 1")["rows"][0]["share"] > 0
+    assert run("attention --rounds 1")["rows"][0]["tflops"] > 0
+    assert all(row["share"] > 0 for row in run("kernels --rounds 1")["rows"])
