@@ -54,7 +54,7 @@ def test_forward_epilogues(arena, dtype, epilogue):
         beta = float("bias" in epilogue)
         x = 0.25 * (a.astype(F64) @ b.astype(F64)) + beta * bias.astype(F64)
         bound = gemm_bound(a, b, dtype, alpha=0.25, beta=beta, c=bias)
-        if beta:  # an epilogue may be a second kernel, which reads a rounded product
+        if beta:  # an epilogue may be a second kernel, which reads a rounded a @ b
             bound += roundoff(dtype) * abs(x - bias.astype(F64))
         if "aux" in epilogue:
             assert_within(aux, x, bound)

@@ -24,7 +24,7 @@ def gemm_bound(a, b, dtype, out_dtype=None, *, alpha=1.0, beta=0.0, c=None, tf32
         relative += 2 * 2.0**-10  # each factor is cut to ten fraction bits
     error = relative * magnitude
     if beta and np.dtype(out_dtype).itemsize == 2:
-        # Some kernels round the product to the output's type first, and then add beta c.
+        # Some kernels round alpha a @ b to the output's type first, and then add beta c.
         error = error + roundoff(out_dtype) * (np.abs(alpha * (a @ b)) + error)
     result = np.abs(alpha * (a @ b) + start) + error
     return (

@@ -99,8 +99,8 @@ def test_barriers_and_shuffles_in_blocks_that_loop_unequally(cuda):
         row, warp = cuda.blockIdx.y * 3 + cuda.blockIdx.x, cuda.threadIdx.y
         if warp == 3:
             return
-        for piece in range(row + 1):
-            value = x[piece * 96 + warp * 32 + cuda.threadIdx.x]
+        for chunk in range(row + 1):
+            value = x[chunk * 96 + warp * 32 + cuda.threadIdx.x]
             for step in (16, 8, 4, 2, 1):
                 value += cuda.shfl_down_sync(-1, value, step)
             if cuda.laneid == 0:
