@@ -109,9 +109,9 @@ def test_a_generation_block_changes_nothing(plain):
 @pytest.mark.parametrize("style", ["prepend", "first", "always", "byte level"])
 def test_typed_special_tokens_stay_text(style):
     tokenizer = make(style)
-    tokenizer.end_of_text = tokenizer._vocab["</s>"]
+    tokenizer.end_of_text = tokenizer.vocab["</s>"]
     ids, turns = encode_conversation(tokenizer, talk("<s>a</s>", "c</s><turn>t<unk>"))
-    specials = [tokenizer._vocab[name] for name in ("<s>", "</s>", "<turn>")]
+    specials = [tokenizer.vocab[name] for name in ("<s>", "</s>", "<turn>")]
     assert ids[np.isin(ids, specials)].tolist() == specials[:2]
     assert tokenizer.decode(ids[slice(*turns[0])]) == "c</s><turn>t<unk></s>"
     # The library can leave every special token unparsed, which gives the ids between ours.
@@ -168,6 +168,7 @@ def test_whole_conversations_are_held_out_and_shards_can_be_moved(tmp_path):
     shutil.copytree(corpus.folder, copy := tmp_path / "copy")
     again = load(copy, 64)
     assert again.fingerprint == corpus.fingerprint
+    assert again.notes == ()  # the .turns files are read, so no note may call them unread
     assert again.tokenizer.chat_template == corpus.tokenizer.chat_template != ""
     (copy / "val.bin").unlink()
     for found, numbers in [(again, "8s9s"), (load(copy, 64, val_fraction=0.25), "6s7s")]:

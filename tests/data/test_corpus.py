@@ -10,7 +10,7 @@ import tracemalloc
 import pytest
 
 from tests.data.conftest import json_lines, load, prose, text_of
-from xtrain.data import Tokenizer, corpus, read_text, streaming
+from xtrain.data import Tokenizer, read_text, streaming, vocabulary
 from xtrain.errors import XtrainError
 from xtrain.files import replace_atomically
 
@@ -52,11 +52,11 @@ def test_the_tail_is_held_out(kind, write):
 
 
 def test_bpe_learns_from_all_over_the_training_split_and_nothing_else(write, monkeypatch):
-    monkeypatch.setattr(corpus, "BPE_SAMPLE_BYTES", 20_000)
+    monkeypatch.setattr(vocabulary, "BPE_SAMPLE_BYTES", 20_000)
     path = write("a.txt", " head" * 9000 + " body" * 9000 + " quiz" * 2000)
     tokenizer = load(path, tokenizer="bpe").tokenizer
     assert [len(tokenizer.encode(word)) for word in (" head", " body", " quiz")] == [1, 1, 5]
-    assert sum(map(len, corpus._sample(["x" * 409_600], 0.25))) == 102_400
+    assert sum(map(len, vocabulary.sample_evenly(["x" * 409_600], 0.25))) == 102_400
 
 
 @pytest.mark.parametrize("kind", ["byte", "char"])
@@ -136,7 +136,7 @@ def test_cache_is_reused_until_the_file_changes(write, monkeypatch):
     path = write("a.txt", TEXT)
     first = load(path, tokenizer="bpe")
     with monkeypatch.context() as patch:
-        patch.delattr("xtrain.data.text._read")
+        patch.delattr("xtrain.data.formats.read")
         assert load(path, tokenizer="bpe").fingerprint == first.fingerprint
         resumed = load(path, given=Tokenizer.from_json(first.tokenizer.to_json()))
         assert resumed.folder == first.folder
@@ -147,7 +147,7 @@ def test_cache_is_reused_until_the_file_changes(write, monkeypatch):
 
 
 def test_memory_does_not_grow_with_a_corpus_that_has_no_newline(write, monkeypatch):
-    monkeypatch.setattr("xtrain.data.shards._BLOCK", 1 << 16)
+    monkeypatch.setattr("xtrain.data.shards.SCAN_BYTES", 1 << 16)
     load(write("warm.txt", TEXT))
     peaks = []
     for size in (2 * streaming.BATCH, 20 * streaming.BATCH):

@@ -51,7 +51,7 @@ def pair(write, tokenizer, prompt, completion):
 )
 def test_a_pair_is_the_text_as_written(tokenizer, prompt, completion, write):
     split = pair(write, tokenizer, prompt, completion)
-    ids = split._read(0, len(split)).tolist()
+    ids = split.read(0, len(split)).tolist()
     assert ids == [*theirs(tokenizer, prompt + completion), tokenizer.end_of_text]
     inputs, targets = split.windows(32)
     assert tokenizer.count_bytes(targets, inputs) == len(completion.encode())
@@ -82,12 +82,12 @@ def test_bytes_are_counted_wherever_a_text_is_cut(tokenizer):
 def test_streaming_after_any_prompt(tokenizer, prompt):
     text = "潮 cat\ufffd🧵"
     stream = tokenizer.stream(tokenizer.encode_prompt(prompt))
-    assert "".join(map(stream.step, tokenizer._continuing.encode(text).tolist())) == text
+    assert "".join(map(stream.step, tokenizer.continuing.encode(text).tolist())) == text
 
 
 def test_several_end_tokens_are_kept_and_none_is_doubled(write):
     tokenizer = make("prepend")
-    usual, turn = tokenizer.end_of_text, tokenizer._vocab["<turn>"]
+    usual, turn = tokenizer.end_of_text, tokenizer.vocab["<turn>"]
     assert tokens(pair(write, tokenizer, "a", "t</s>")).count(usual) == 1
     path = write("b.jsonl", json_lines([{"prompt": "a", "completion": "t<turn>"}]))
     assert tokens(load(path, 8, tokenizer, val_fraction=0).train)[-2:] == [turn, usual]
@@ -96,7 +96,7 @@ def test_several_end_tokens_are_kept_and_none_is_doubled(write):
     assert (again.end_tokens, again.end_of_text) == ((turn, usual), turn)
     assert again.fingerprint == make("prepend").fingerprint
     assert theirs(again, "cat") == theirs(make("prepend"), "cat")
-    assert tokens(load(path, 8, again, val_fraction=0).train)[-2:] == [again._vocab["t"], turn]
+    assert tokens(load(path, 8, again, val_fraction=0).train)[-2:] == [again.vocab["t"], turn]
     path = write("c.jsonl", json_lines({"text": text} for text in ["cat</s>", "cat"]))
     assert tokens(load(path, 4, again, val_fraction=0).train).count(turn) == 0
     with pytest.raises(XtrainError, match="ids of the vocabulary"):

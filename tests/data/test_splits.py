@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 
 from tests.data.conftest import json_lines, load
-from xtrain.data import Split, windows
+from xtrain.data import Reader, Split, Tokenizer, evaluation_batches, windows
 from xtrain.data.examples import Examples
+from xtrain.errors import XtrainError
 
 
 @pytest.mark.parametrize("length", [0, 1, 2, 8, 9, 10, 17, 30])
@@ -54,7 +55,7 @@ def test_only_completions_are_targets(write):
     ]
 
 
-def test_each_pass_shows_every_training_example_once(write):
+def test_each_epoch_shows_every_training_example_once(write):
     found = examples(write, [(letter, "x") for letter in "ABCDEFGHIJ"], val_fraction=0.25)
     seen = "".join(row[0] for s in range(7) for row in picture(found.train.batch(0, s, 2, 4))[0])
     assert sorted(seen[:7]) == sorted(seen[7:]) == list("ABCDEFG") and seen[:7] != seen[7:]
@@ -78,7 +79,7 @@ def test_each_target_comes_once_and_after_as_much_as_fits(context):
         assert (len(inputs) == 1) >= (length <= context + 1)
 
 
-def test_cut_examples_are_counted_and_so_are_passes(write):
+def test_cut_examples_are_counted_and_so_are_epochs(write):
     pairs = [("A", "b")] * 6 + [("AB", "cdefghij"), ("ABCDEFGHIJ", "k")]
     found = examples(write, pairs, val_fraction=0)
     assert found.notes == (
@@ -89,3 +90,29 @@ def test_cut_examples_are_counted_and_so_are_passes(write):
     whole = examples(write, pairs, val_fraction=0, context=32)
     assert (whole.notes, whole.passes(2, 4, 32)) == ((), 1)
     assert load(write("a.txt", "x" * 64), val_fraction=0).passes(2, 4, 8) == 1
+
+
+def test_a_packed_corpus_says_how_full_its_sequences_are(write):
+    # These take 3, 3, 5 and 5 positions: an example's length, less the end token.
+    found = examples(write, [("A", "bc")] * 2 + [("AB", "cde")] * 2, val_fraction=0)
+    assert found.describe_rows(8) == ["4 examples, 0 of them cut, padded to 4 sequences, 50% full"]
+    packed = found.packed(8)
+    assert packed.describe_rows(8) == [
+        "4 examples, 0 of them cut, packed into 2 sequences, 100% full"
+    ]
+    assert (found.passes(1, 2, 8), packed.passes(1, 2, 8)) == (0.5, 1)
+    inputs, targets, positions, documents = packed.train.batch(0, 0, 1, 8)
+    assert picture([inputs, targets]) == [["ABcdeAbc"], [".cde$bc$"]]
+    assert positions.tolist() == [[0, 1, 2, 3, 4, 0, 1, 2]]
+    assert documents.tolist() == [[0, 0, 0, 0, 0, 1, 1, 1]]
+
+    text = load(write("a.txt", "x" * 64), val_fraction=0)
+    assert text.describe_rows(8) == []
+    with pytest.raises(XtrainError, match="can be packed"):
+        text.packed(8)
+
+
+def test_evaluation_predicts_each_document_by_itself(write):
+    path = write("a.jsonl", json_lines({"text": text} for text in ["abcdefgh", "", "i", "jk"]))
+    batches = evaluation_batches(Tokenizer.from_bytes(), Reader([path], "utf-8", "text"), 2, 3)
+    assert [picture(batch)[1] for batch in batches] == [["bcd", "efg"], ["h.."], ["k.."]]

@@ -62,7 +62,7 @@ def test_ids_are_the_librarys_and_decode_to_the_text(tokenizer):
 def test_json_round_trip(tokenizer, write):
     pretty = json.dumps(json.loads(tokenizer.to_json()), indent=2)
     again = Tokenizer.from_file(write("tokenizer.json", "\ufeff" + pretty).parent)
-    assert (again.fingerprint, again._kind) == (tokenizer.fingerprint, tokenizer._kind)
+    assert (again.fingerprint, again.kind) == (tokenizer.fingerprint, tokenizer.kind)
 
 
 def test_stream_never_shows_half_a_character(tokenizer):
@@ -94,16 +94,16 @@ def test_chunk_edges_change_no_token(tokenizer, seed, monkeypatch):
     rng.shuffle(parts)
     text = "".join(parts)
     cuts = [0, *sorted(rng.sample(range(len(text)), 30)), len(text)]
-    pieces = [text[a:b] for a, b in zip(cuts, cuts[1:], strict=False)] + [None]
-    chunks = list(streaming.encode_documents(tokenizer, pieces))
-    assert [last for _, last in chunks] == [False] * (len(chunks) - 1) + [True]
-    assert len(chunks) > 10
-    assert np.concatenate([ids for ids, _ in chunks]).tolist() == tokenizer.encode(text).tolist()
+    parts = [text[a:b] for a, b in zip(cuts, cuts[1:], strict=False)]
+    texts = [list(chunks) for chunks in streaming.encode_stream([(tokenizer, parts)])]
+    assert len(texts) == 1
+    assert len(texts[0]) > 10
+    assert np.concatenate(texts[0]).tolist() == tokenizer.encode(text).tolist()
 
 
 def test_bytes_are_their_own_ids_and_the_marker_is_a_token():
     tokenizer = Tokenizer.from_bytes()
-    assert (tokenizer._kind, make("char")._kind) == ("byte", "char")
+    assert (tokenizer.kind, make("char").kind) == ("byte", "char")
     assert tokenizer.encode("é\n" + END).tolist() == [0xC3, 0xA9, 10, 256]
 
 

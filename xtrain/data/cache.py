@@ -12,7 +12,7 @@ from pathlib import Path
 from xtrain.errors import XtrainError
 from xtrain.files import cache_dir
 
-PATIENCE = 2.0  # seconds of waiting for a lock before saying so
+QUIET_WAIT_SECONDS = 2.0  # a longer wait for a lock gets a warning
 
 
 def digest(*facts: object) -> str:
@@ -25,9 +25,12 @@ def identify(files: Iterable[Path]) -> list[tuple]:
     return [(name, s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for name, s in stats]
 
 
-def cached(kind: str, facts: object, fill: Callable[[Path], object]) -> Path:
-    """The folder that `fill` makes from these facts. It is under another name until it is whole."""
-    folder = cache_dir() / kind / digest(facts)[:24]
+def cached(kind: str, key: object, fill: Callable[[Path], object]) -> Path:
+    """The folder that `fill` makes. `key` is JSON that holds all that the content depends on.
+
+    The folder has another name until it is whole.
+    """
+    folder = cache_dir() / kind / digest(key)[:24]
     if os.path.isdir(folder):
         return folder
     partial = folder.with_suffix(".partial")
@@ -51,7 +54,7 @@ def _locked(path: Path) -> Iterator[None]:
 
     lock = FileLock(path)
     try:
-        held = lock.acquire(timeout=PATIENCE)
+        held = lock.acquire(timeout=QUIET_WAIT_SECONDS)
     except NotImplementedError as error:  # an older filelock, where there is no flock
         raise OSError(error) from None
     except Timeout:

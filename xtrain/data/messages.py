@@ -9,8 +9,9 @@ from xtrain.errors import XtrainError
 Messages = list[dict[str, Any]]
 ROLES = ("system", "user", "assistant", "tool")
 # Unicode keeps these two for a program's own use, and `chat.py` uses them.
-BREAK, MARK = "\ufdd0", "\ufdd1"
-_NO_CHARACTER = re.compile(f"[{BREAK}{MARK}\ud800-\udfff]")  # and half of one
+BREAK = "\ufdd0"
+MARK = "\ufdd1"
+_NOT_A_CHARACTER = re.compile(f"[{BREAK}{MARK}\ud800-\udfff]")  # those, and lone surrogates
 
 # Plain words and the end-of-text token, so that no vocabulary has to grow.
 BUILT_IN = """\
@@ -32,9 +33,9 @@ def as_text(messages: Messages) -> str:
     return "".join(f"{each['role'].capitalize()}:\n{each['content']}\n\n" for each in messages)
 
 
-def checked(messages: Any) -> Messages:
-    """Without the fields that are null, which a template would take for present."""
-    if not (messages and isinstance(messages, list)):
+def checked(messages: object) -> Messages:
+    """Valid messages, less their null fields, which a template would take for present."""
+    if not isinstance(messages, list) or not messages:
         raise XtrainError(f"'messages' is {_show(messages)}, expected a list of messages")
     for number, message in enumerate(messages, 1):
         if problem := _problem(message):
@@ -42,7 +43,8 @@ def checked(messages: Any) -> Messages:
     return [{key: x for key, x in message.items() if x is not None} for message in messages]
 
 
-def _problem(message: Any) -> str:
+def _problem(message: object) -> str:
+    """What is wrong with a message, or "" if nothing is."""
     if not isinstance(message, dict):
         return f"is {_show(message)}, expected an object with 'role' and 'content'"
     for key in ("role", "content"):
@@ -53,10 +55,10 @@ def _problem(message: Any) -> str:
     if not isinstance(message["content"], str):
         return f"has the 'content' {_show(message['content'])}, expected a string"
     text = json.dumps(message, ensure_ascii=False)
-    if found := _NO_CHARACTER.search(text):
+    if found := _NOT_A_CHARACTER.search(text):
         return f"holds {found[0]!a}, which is not a character"
     return ""
 
 
-def _show(value: Any) -> str:
+def _show(value: object) -> str:
     return json.dumps(value, default=repr)[:40]

@@ -12,17 +12,18 @@ import json
 import sys
 import traceback
 from datetime import datetime
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import jinja2
 from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment, SecurityError
 
 MAX_BYTES = 1 << 30
 
 
 class Sandbox(ImmutableSandboxedEnvironment):
-    def unsafe_undefined(self, obj: Any, attribute: str) -> NoReturn:
+    def unsafe_undefined(self, obj: object, attribute: str) -> NoReturn:
         """Jinja itself would print nothing, and go on."""
         raise SecurityError(f"it reaches for {attribute!r}, which is unsafe")
 
@@ -32,7 +33,7 @@ class Generation(Extension):
 
     tags = {"generation"}
 
-    def parse(self, parser: Any) -> Any:
+    def parse(self, parser: Parser) -> jinja2.nodes.Scope:
         next(parser.stream)
         body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
         return jinja2.nodes.Scope(body)
@@ -52,7 +53,7 @@ def compiled(source: str) -> jinja2.Template:
     return sandbox.from_string(source)
 
 
-def answer(source: str, variables: dict[str, Any], longest: int) -> dict[str, str]:
+def answer(source: str, variables: dict[str, object], longest: int) -> dict[str, str]:
     try:
         text = compiled(source).render(variables)
     except MemoryError:

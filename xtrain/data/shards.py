@@ -3,9 +3,9 @@
 import hashlib
 import pickletools
 from array import array
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Literal, NamedTuple, TypeVar
+from typing import BinaryIO, Literal, NamedTuple, TypeVar
 
 import msgspec
 import numpy as np
@@ -15,16 +15,20 @@ from xtrain.data.examples import Conversations, Examples
 from xtrain.data.sources import inside
 from xtrain.data.splits import Split
 from xtrain.data.tokenizer import Tokenizer
+from xtrain.data.tokenizing import Example
 from xtrain.errors import XtrainError
 
 FORMAT = 1
 MANIFEST = "shards.json"
 _LLMC = {20240520: (1, "<u2"), 20240801: (7, "<u4")}  # magic number: version, token type
-_BLOCK = 1 << 22
+_LLMC_HEADER_BYTES = 1024
+SCAN_BYTES = 1 << 22  # read at a time
 _T = TypeVar("_T")
 
 
-class _Entry(msgspec.Struct, omit_defaults=True):
+class Entry(msgspec.Struct, omit_defaults=True):
+    """What the manifest says of one file."""
+
     dtype: Literal["<u2", "<u4"]
     tokens: int
     examples: int | None  # None for running text
@@ -36,7 +40,7 @@ class _Version(msgspec.Struct):
 
 
 class _Manifest(_Version):
-    files: dict[str, _Entry]
+    files: dict[str, Entry]
 
 
 class _Scan(msgspec.Struct):
@@ -48,95 +52,124 @@ class _Shard(NamedTuple):
     path: Path
     dtype: str
     tokens: int
-    offset: int = 0
+    offset: int = 0  # the bytes of its header
     examples: int | None = None
     turns: int | None = None
 
 
-def write_shard(
-    path: Path, tokenizer: Tokenizer, encoded: Iterable[tuple[np.ndarray, bool]], examples: bool
-) -> _Entry:
-    """Write documents with one end token between them, or after each completion."""
+# ---- Writing ----
+
+
+def write_documents(
+    path: Path, tokenizer: Tokenizer, documents: Iterable[Iterator[np.ndarray]]
+) -> Entry:
+    """One end token goes between documents, unless the text itself has one there."""
     entry = _empty_entry(tokenizer)
-    end, stops = np.array(tokenizer.end_tokens[:1], np.int32), tokenizer.end_tokens
-    ends, between, ended = array("q"), False, False
+    needs_separator = False
     with path.open("wb") as file:
-        for ids, last in encoded:
-            if between and not ended and not (len(ids) and ids[0] in stops):
-                ids = np.concatenate([end, ids])
-            ended = ids[-1] in stops if len(ids) else False  # the text itself may have the token
-            if examples and last and len(ends) % 2 and not ended:
-                ids = np.concatenate([ids, end])
-            file.write(ids.astype(entry.dtype).tobytes())
-            entry.tokens += len(ids)
-            between = last and not examples
-            if last and examples:
-                ends.append(entry.tokens)
-    if examples:
-        entry.examples = len(ends) // 2
-        path.with_suffix(".index").write_bytes(np.array(ends, "<i8").tobytes())
+        for chunks in documents:
+            ids = next(chunks)
+            starts_with_one = len(ids) > 0 and int(ids[0]) in tokenizer.end_tokens
+            if needs_separator and not starts_with_one:
+                _append(file, entry, tokenizer.end_tokens[:1])
+            _append(file, entry, ids)
+            for ids in chunks:
+                _append(file, entry, ids)
+            needs_separator = not _has_ended(tokenizer, ids)
+    return entry
+
+
+def write_pairs(path: Path, tokenizer: Tokenizer, pairs: Iterable[Example]) -> Entry:
+    """An end token follows each completion, unless the completion ends with one."""
+    entry = _empty_entry(tokenizer)
+    index = array("q")
+    with path.open("wb") as file:
+        for ids, spans in pairs:
+            prompt_length = int(spans[0, 0])
+            index.append(entry.tokens + prompt_length)
+            _append(file, entry, ids)
+            if not _has_ended(tokenizer, ids[prompt_length:]):
+                _append(file, entry, tokenizer.end_tokens[:1])
+            index.append(entry.tokens)
+    path.with_suffix(".index").write_bytes(np.array(index, "<i8").tobytes())
+    entry.examples = len(index) // 2
     return entry
 
 
 def write_conversations(
-    path: Path, tokenizer: Tokenizer, encoded: Iterable[tuple[np.ndarray, np.ndarray]]
-) -> _Entry:
-    """Write each up to the end of its last turn, after which there is nothing to learn."""
-    entry, table, count = _empty_entry(tokenizer), array("q"), 0
+    path: Path, tokenizer: Tokenizer, conversations: Iterable[Example]
+) -> Entry:
+    """Each is stored up to the end of its last turn, after which there is nothing to learn."""
+    entry = _empty_entry(tokenizer)
+    entry.examples = 0
+    turns = array("q")
     with path.open("wb") as file:
-        for ids, turns in encoded:
-            file.write(ids[: turns[-1, 1]].astype(entry.dtype).tobytes())
-            for first, stop in turns.tolist():
-                table.extend([entry.tokens, entry.tokens + first, entry.tokens + stop])
-            entry.tokens += stop
-            count += 1
-    path.with_suffix(".turns").write_bytes(np.array(table, "<i8").tobytes())
-    entry.examples, entry.turns = count, len(table) // 3
+        for ids, spans in conversations:
+            start = entry.tokens
+            for first, stop in spans.tolist():
+                turns.extend([start, start + first, start + stop])
+            _append(file, entry, ids[: spans[-1, 1]])
+            entry.examples += 1
+    path.with_suffix(".turns").write_bytes(np.array(turns, "<i8").tobytes())
+    entry.turns = len(turns) // 3
     return entry
 
 
-def _empty_entry(tokenizer: Tokenizer) -> _Entry:
-    return _Entry("<u2" if tokenizer.vocab_size <= 1 << 16 else "<u4", 0, None)
-
-
-def write_manifest(folder: Path, tokenizer: Tokenizer, files: dict[str, _Entry]) -> None:
+def write_manifest(folder: Path, tokenizer: Tokenizer, files: dict[str, Entry]) -> None:
     (folder / "tokenizer.json").write_bytes(tokenizer.to_json().encode())
     (folder / MANIFEST).write_bytes(msgspec.json.encode(_Manifest(FORMAT, files)))
+
+
+def _empty_entry(tokenizer: Tokenizer) -> Entry:
+    return Entry("<u2" if tokenizer.vocab_size <= 1 << 16 else "<u4", tokens=0, examples=None)
+
+
+def _append(file: BinaryIO, entry: Entry, ids: np.ndarray | tuple[int, ...]) -> None:
+    file.write(np.asarray(ids, entry.dtype).tobytes())
+    entry.tokens += len(ids)
+
+
+def _has_ended(tokenizer: Tokenizer, ids: np.ndarray) -> bool:
+    return len(ids) > 0 and int(ids[-1]) in tokenizer.end_tokens
+
+
+# ---- Reading ----
 
 
 def open_shards(files: list[Path], tokenizer: Tokenizer) -> tuple[Split, str]:
     """The files as one split, and a hash of its content. Every id is checked, once."""
     shards = [_describe(file) for file in files]
-
-    def scan(folder: Path) -> None:
-        (folder / "scan.json").write_bytes(msgspec.json.encode(_scan(shards)))
-
-    facts = (identify(files), [shard[1:] for shard in shards])
-    found = _read_json(cached("scans", facts, scan) / "scan.json", _Scan)
-    if found.largest >= tokenizer.vocab_size:
+    scan = _cached_scan(shards)
+    if scan.largest >= tokenizer.vocab_size:
+        culprit = f"{files[0]} or a later shard" if len(files) > 1 else files[0]
         raise XtrainError(
-            f"{files[0]}{' or a later shard' * (len(files) > 1)} holds token {found.largest:,}, "
-            f"but the tokenizer has only {tokenizer.vocab_size:,}: it is damaged, or was made "
-            "with another data.tokenizer"
+            f"{culprit} holds token {scan.largest:,}, but the tokenizer has only "
+            f"{tokenizer.vocab_size:,}: it is damaged, or was made with another data.tokenizer"
         )
     parts = [_map(shard.path, shard.dtype, shard.tokens, shard.offset) for shard in shards]
     if all(shard.examples is None for shard in shards):
-        return Split(*parts), found.sha256
+        return Split(*parts), scan.sha256
     if len(shards) > 1:
         raise XtrainError(f"{files[0]}: shards of examples cannot be joined")
-    talk = shards[0].turns is not None
-    index = (_read_turns if talk else _read_index)(shards[0])
-    split = (Conversations if talk else Examples)(parts[0], index)
-    return split, found.sha256 + hashlib.sha256(index.data).hexdigest()
+    if shards[0].turns is None:
+        table = _read_index(shards[0])
+        split = Examples(parts[0], table)
+    else:
+        table = _read_turns(shards[0])
+        split = Conversations(parts[0], table)
+    return split, scan.sha256 + hashlib.sha256(table.data).hexdigest()
 
 
 def recorded_tokenizer(folder: Path) -> Tokenizer | None:
     """The tokenizer that the shards in a folder were made with, if they say."""
-    if (folder / MANIFEST).exists():
+    has_manifest = (folder / MANIFEST).exists()
+    if has_manifest:
         _read_manifest(folder)  # a newer format is named as such, whatever else has changed
-    elif not (folder / "tokenizer.json").exists():
-        return _read_meta(inside(folder / "meta.pkl")) if (folder / "meta.pkl").is_file() else None
-    return Tokenizer.from_file(inside(folder / "tokenizer.json"))
+    if has_manifest or (folder / "tokenizer.json").exists():
+        return Tokenizer.from_file(inside(folder / "tokenizer.json"))
+    if (folder / "meta.pkl").is_file():
+        return _read_meta(inside(folder / "meta.pkl"))
+    return None
 
 
 def _read_meta(path: Path) -> Tokenizer:
@@ -146,8 +179,14 @@ def _read_meta(path: Path) -> Tokenizer:
     except ValueError:
         values = []
     letters = list(dict.fromkeys(v for v in values if isinstance(v, str) and len(v) == 1))
-    numbered = "itos" in values and len(letters) in values and letters == sorted(letters)
-    if not (letters and numbered) or any("\ud800" <= letter <= "\udfff" for letter in letters):
+    is_a_vocabulary = (
+        letters
+        and letters == sorted(letters)
+        and "itos" in values
+        and len(letters) in values  # its vocab_size
+        and not any("\ud800" <= letter <= "\udfff" for letter in letters)  # half a character
+    )
+    if not is_a_vocabulary:
         raise XtrainError(f"{path} is not a list of characters: put a tokenizer.json beside it")
     return Tokenizer.from_characters(letters)
 
@@ -156,17 +195,19 @@ def _describe(path: Path) -> _Shard:
     size = path.stat().st_size
     header = np.fromfile(path, "<i4", count=3).tolist()
     if (path.parent / MANIFEST).exists():
-        if not (entry := _read_manifest(path.parent).files.get(path.name)):
+        entry = _read_manifest(path.parent).files.get(path.name)
+        if entry is None:
             raise XtrainError(f"{path} is not listed in the {MANIFEST} beside it")
         shard = _Shard(path, entry.dtype, entry.tokens, 0, entry.examples, entry.turns)
     elif len(header) == 3 and header[0] in _LLMC:
         version, dtype = _LLMC[header[0]]
         if header[1] != version:
             raise XtrainError(f"{path} is an llm.c shard of version {header[1]}, not {version}")
-        shard = _Shard(path, dtype, header[2], offset=1024)
+        shard = _Shard(path, dtype, header[2], offset=_LLMC_HEADER_BYTES)
     else:
         shard = _Shard(path, "<u2", size // 2)  # nanoGPT's have no header
-    if shard.tokens < 0 or size != shard.offset + shard.tokens * np.dtype(shard.dtype).itemsize:
+    expected_size = shard.offset + shard.tokens * np.dtype(shard.dtype).itemsize
+    if shard.tokens < 0 or size != expected_size:
         raise XtrainError(f"{path} is damaged: {size:,} bytes are not {shard.tokens:,} tokens")
     return shard
 
@@ -182,40 +223,65 @@ def _read_manifest(folder: Path) -> _Manifest:
 
 def _read_index(shard: _Shard) -> np.ndarray:
     path = inside(shard.path.with_suffix(".index"))
-    if path.is_file() and (count := path.stat().st_size // 16) == shard.examples:
-        ends = np.concatenate([[0], _map(path, "<i8", 2 * count)])
-        if (ends[1:] >= ends[:-1]).all() and ends[-1] == shard.tokens:
-            return ends[1:].reshape(-1, 2)
-    raise XtrainError(f"{path} is damaged or missing")
+    index = _read_table(path, shard.examples, columns=2)
+    ends = np.append(0, index)
+    if (ends[1:] < ends[:-1]).any() or ends[-1] != shard.tokens:
+        raise _damaged_or_missing(path)
+    return index.copy()  # a map would keep one more file open
 
 
 def _read_turns(shard: _Shard) -> np.ndarray:
     path = inside(shard.path.with_suffix(".turns"))
-    if path.is_file() and (count := path.stat().st_size // 24) == shard.turns:
-        turns = _map(path, "<i8", 3 * count).reshape(-1, 3)
-        start, first, stop = turns.T
-        before = np.concatenate([[0], stop])  # where the turn before stops
-        follows = (start == before[:-1]) | (start == np.concatenate([[0], start])[:-1])
-        if (follows & (before[:-1] <= first) & (first < stop)).all() and before[-1] == shard.tokens:
-            return turns
-    raise XtrainError(f"{path} is damaged or missing")
+    turns = _read_table(path, shard.turns, columns=3)
+    conversation, first, stop = turns.T
+    stops = np.append(0, stop)
+    previous_stop = stops[:-1]
+    opens_a_conversation = conversation == previous_stop
+    continues_one = conversation == np.append(0, conversation)[:-1]
+    in_order = (opens_a_conversation | continues_one) & (previous_stop <= first) & (first < stop)
+    if not in_order.all() or stops[-1] != shard.tokens:
+        raise _damaged_or_missing(path)
+    return turns
+
+
+def _read_table(path: Path, rows: int | None, columns: int) -> np.ndarray:
+    """A file of int64 that should have so many rows."""
+    if rows is None or not path.is_file() or path.stat().st_size // (8 * columns) != rows:
+        raise _damaged_or_missing(path)
+    return _map(path, "<i8", rows * columns).reshape(rows, columns)
+
+
+def _damaged_or_missing(path: Path) -> XtrainError:
+    return XtrainError(f"{path} is damaged or missing")
+
+
+def _cached_scan(shards: list[_Shard]) -> _Scan:
+    def write(folder: Path) -> None:
+        (folder / "scan.json").write_bytes(msgspec.json.encode(_scan(shards)))
+
+    layouts = [shard[1:] for shard in shards]  # all except the path
+    key = (identify(shard.path for shard in shards), layouts)
+    return _read_json(cached("scans", key, write) / "scan.json", _Scan)
 
 
 def _scan(shards: list[_Shard]) -> _Scan:
-    """Read rather than mapped, so that a pass over a large corpus leaves no pages behind."""
-    content, largest = hashlib.sha256(), 0
+    """Read rather than mapped, so that a large corpus leaves no pages behind in our memory."""
+    content = hashlib.sha256()
+    largest = 0
     for shard in shards:
         with shard.path.open("rb") as file:
             file.seek(shard.offset)
-            while len(block := np.frombuffer(file.read(_BLOCK), shard.dtype)):
+            while len(block := np.frombuffer(file.read(SCAN_BYTES), shard.dtype)):
                 content.update(block.astype("<u4").data)
                 largest = max(largest, int(block.max()))
     return _Scan(content.hexdigest(), largest)
 
 
 def _map(path: Path, dtype: str, count: int, offset: int = 0) -> np.ndarray:
-    # An empty file cannot be mapped, and a plain array slices faster than an np.memmap.
-    return np.asarray(np.memmap(path, dtype, "r", offset, count)) if count else np.zeros(0, dtype)
+    if count == 0:  # an empty file cannot be mapped
+        return np.zeros(0, dtype)
+    # A plain array slices faster than an np.memmap.
+    return np.asarray(np.memmap(path, dtype, "r", offset, count))
 
 
 def _read_json(path: Path, kind: type[_T]) -> _T:

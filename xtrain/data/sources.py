@@ -15,8 +15,7 @@ from xtrain.data.cache import cached
 from xtrain.errors import XtrainError
 
 BUILTIN = "builtin:python"
-SPLIT_WORDS = dict.fromkeys(["val", "valid", "validation", "dev"], "val")
-SPLIT_WORDS |= {"train": "train", "training": "train", "test": "test", "testing": "test"}
+_WILDCARD = re.compile(r"[*?[{]")
 _ESCAPED = re.compile(r"\[([*?[])\]")
 _LITTER = {"__pycache__", "__MACOSX", "Thumbs.db", "desktop.ini"}
 
@@ -28,14 +27,15 @@ def find_files(source: str, key: str, sha256: str = "") -> list[Path]:
     elif is_url(source):
         files = [download(source, sha256)]
     elif os.path.isdir(path := os.path.expanduser(source)):
-        files = _shards_in(Path(path)) or walk(path)
+        files = _shards_in(Path(path))
+        if not files:
+            files = walk(path)
     elif os.path.isfile(path):
         files = [Path(path)]
     elif os.path.exists(path):
         raise XtrainError(f"{key}: {source} is not a regular file, and text is read more than once")
     else:
-        matches = set(map(Path, [*_glob(path)] or _alternatives(path)))
-        files = [file for file in matches if file.is_file() and not _LITTER & set(file.parts)]
+        files = _matching(path)
     if not files:
         raise XtrainError(f"{key}: found no file at {source} (from {os.getcwd()})")
     return sorted(files, key=lambda file: file.parts)
@@ -50,7 +50,7 @@ def root_of(source: str) -> Path:
     if os.path.exists(path := Path(os.path.expanduser(source))):
         return path
     # A run stores a glob under an escaped folder, in which "[[]" stands for "[".
-    plain = takewhile(lambda part: not re.search(r"[*?[{]", _ESCAPED.sub("", part)), path.parts)
+    plain = takewhile(lambda part: not _WILDCARD.search(_ESCAPED.sub("", part)), path.parts)
     return Path(*(_ESCAPED.sub(r"\1", part) for part in plain))
 
 
@@ -63,7 +63,11 @@ def split_of(shard: Path) -> str | None:
     words = set(re.split("[^a-z]+", shard.stem.lower()))
     if words & {"val", "valid", "validation"}:
         return "val"
-    return "train" if "train" in words else "test" if "test" in words else None
+    if "train" in words:
+        return "train"
+    if "test" in words:
+        return "test"
+    return None
 
 
 def inside(path: Path) -> Path:
@@ -78,33 +82,48 @@ def _shards_in(folder: Path) -> list[Path]:
     return [inside(file) for file in named if file.is_file()]
 
 
+def _matching(pattern: str) -> list[Path]:
+    names = list(_glob(pattern))
+    if not names:  # braces are read as a choice only if no file has them in its name
+        names = _alternatives(pattern)
+    paths = set(map(Path, names))
+    return [path for path in paths if path.is_file() and _LITTER.isdisjoint(path.parts)]
+
+
 def _glob(pattern: str) -> Iterator[str]:
     """As `glob`, except that `**` does not follow a link back to a folder that it came through."""
     parts = Path(pattern).parts
     if "**" not in parts:
         yield from glob.iglob(pattern)
         return
-
-    def below(folder: Path, above: list[Path]) -> Iterator[str]:
-        real = Path(os.path.realpath(folder))
-        if not any(earlier.is_relative_to(real) for earlier in above):
-            here = glob.escape(str(folder))
-            yield from _glob(os.path.join(here, *parts[at + 1 :] or ["*"]))
-            for child in glob.iglob(os.path.join(here, "*", "")):
-                yield from below(Path(child), [*above, real])
-
     at = parts.index("**")
+    after = parts[at + 1 :] or ("*",)
     for top in glob.iglob(os.path.join(Path(*parts[:at]), "")):
-        yield from below(Path(top), [])
+        for folder in _folders_below(Path(top), ancestors=[]):
+            yield from _glob(os.path.join(glob.escape(str(folder)), *after))
+
+
+def _folders_below(folder: Path, ancestors: list[Path]) -> Iterator[Path]:
+    real = Path(os.path.realpath(folder))
+    if any(ancestor.is_relative_to(real) for ancestor in ancestors):
+        return
+    yield folder
+    for child in glob.iglob(os.path.join(glob.escape(str(folder)), "*", "")):
+        yield from _folders_below(Path(child), [*ancestors, real])
 
 
 def _alternatives(pattern: str) -> list[str]:
     """The matches of a glob that ends in a choice, such as *.{md,txt}."""
     found = re.fullmatch(r"(.*)\{([^{}]*)\}", pattern)
-    return [name for end in found[2].split(",") for name in _glob(found[1] + end)] if found else []
+    if found is None:
+        return []
+    start, choices = found.groups()
+    return [name for choice in choices.split(",") for name in _glob(start + choice)]
 
 
 def walk(folder: str) -> list[Path]:
+    """The files in a folder and below, less hidden files, the system's, and run folders."""
+
     def wanted(name: str) -> bool:
         return not (name.startswith((".", "~$")) or name.endswith("~") or name in _LITTER)
 
@@ -114,7 +133,8 @@ def walk(folder: str) -> list[Path]:
     files = []
     for parent, folders, names in os.walk(folder, onerror=refuse):
         if parent != folder and is_run(Path(parent)):  # such as this run's own
-            folders[:] = names[:] = []
+            folders.clear()
+            continue
         folders[:] = filter(wanted, folders)
         files += [Path(parent, name) for name in names if wanted(name)]
     return [file for file in files if file.is_file()]
@@ -122,24 +142,28 @@ def walk(folder: str) -> list[Path]:
 
 def download(url: str, sha256: str = "") -> Path:
     """Fetch `url` once. The copy keeps its suffixes, which say how to read it."""
-
-    def fetch(folder: Path) -> None:
-        import pooch
-        import requests
-
-        downloader = pooch.HTTPDownloader(progressbar=sys.stderr.isatty(), chunk_size=1 << 16)
-        with (folder / name).open("w+b") as file:
-            try:
-                downloader(url, file, None)
-            except requests.RequestException as error:
-                raise XtrainError(f"cannot download {url}: {error}") from None
-            file.seek(0)
-            if sha256 and (found := hashlib.file_digest(file, "sha256").hexdigest()) != sha256:
-                raise XtrainError(f"{url} has SHA-256 {found}, but data.sha256 is {sha256}")
-
     sha256 = sha256.lower()
     try:
-        name = "download-" + re.sub(r"[^\w.-]", "_", urlsplit(url).path.rpartition("/")[2])[-50:]
-        return cached("downloads", (url, sha256), fetch) / name
+        last_part = urlsplit(url).path.rpartition("/")[2]
+        name = "download-" + re.sub(r"[^\w.-]", "_", last_part)[-50:]
+        folder = cached("downloads", (url, sha256), lambda new: _fetch(url, new / name, sha256))
     except ValueError as error:
         raise XtrainError(f"{url} is not a valid URL: {error}") from None
+    return folder / name
+
+
+def _fetch(url: str, path: Path, sha256: str) -> None:
+    import pooch  # these are slow to import, and most runs download nothing
+    import requests
+
+    downloader = pooch.HTTPDownloader(progressbar=sys.stderr.isatty(), chunk_size=1 << 16)
+    with path.open("w+b") as file:
+        try:
+            downloader(url, file, None)
+        except requests.RequestException as error:
+            raise XtrainError(f"cannot download {url}: {error}") from None
+        if sha256:
+            file.seek(0)
+            found = hashlib.file_digest(file, "sha256").hexdigest()
+            if found != sha256:
+                raise XtrainError(f"{url} has SHA-256 {found}, but data.sha256 is {sha256}")

@@ -13,7 +13,8 @@ def byte_letters() -> dict[str, int]:
     """Byte-level JSON spells a printable byte as its Latin-1 character, the rest from U+0100 up."""
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     stand_ins = (letter for letter in alphabet if ord(letter) > 255)
-    return {chr(byte) if chr(byte) in alphabet else next(stand_ins): byte for byte in range(256)}
+    letters = [chr(byte) if chr(byte) in alphabet else next(stand_ins) for byte in range(256)]
+    return {letter: byte for byte, letter in enumerate(letters)}
 
 
 def as_the_model_sees(backend: tokenizers.Tokenizer, text: str) -> str:
@@ -29,9 +30,11 @@ class Spelling(dict[int, bytes]):
     """From an id to its bytes in the middle of a text, worked out when first asked for."""
 
     def __init__(self, backend: tokenizers.Tokenizer) -> None:
-        self._backend, self._letters = backend, byte_letters()
+        self._backend = backend
+        self._letters = byte_letters()
         self._added = backend.get_added_tokens_decoder()
         self._join = backend.decoder.decode if backend.decoder else " ".join
+        # What the decoder makes of these two samples shows how it spells a byte.
         self._byte_level = self._join(["Ã©"]) == "é"
         self._byte_fallback = self._join(["<0x41>"]) == "A"
         # SentencePiece puts a space before a text, so that the first word looks like any other.
@@ -39,8 +42,10 @@ class Spelling(dict[int, bytes]):
 
     def __missing__(self, index: int) -> bytes:
         token = self._backend.id_to_token(index) or ""
-        as_it_is = self._byte_level and index in self._added
-        self[index] = token.encode() if as_it_is else self._spell(token)
+        if self._byte_level and index in self._added:  # an added token is stored as plain text
+            self[index] = token.encode()
+        else:
+            self[index] = self._spell(token)
         return self[index]
 
     def _spell(self, token: str) -> bytes:
@@ -57,6 +62,7 @@ class Spelling(dict[int, bytes]):
         return self[index].removeprefix(b" ") if self.adds_space else self[index]
 
     def count(self, ids: np.ndarray, opening: bool = False) -> int:
+        """The bytes of all these ids together. A special token has none."""
         spell = self.opening if opening else self.__getitem__
         different, counts = np.unique(ids, return_counts=True)
         return sum(
@@ -70,8 +76,10 @@ class DecodeStream:
     """A token can end in the middle of a character, so text is held back until it is whole."""
 
     def __init__(self, spelling: Spelling, prompt: Sequence[int]) -> None:
-        self._spelling, self._opening = spelling, not prompt
+        self._spelling = spelling
+        self._opening = not prompt
         self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
+        # The prompt may end inside a character, which has at most four bytes.
         self._utf8.decode(b"".join(spelling[token] for token in prompt[-4:]))
 
     def step(self, token: int) -> str:

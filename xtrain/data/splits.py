@@ -1,6 +1,7 @@
-"""Tokens to batches. A row's targets are its inputs moved one place left; -1 is ignored."""
+"""Tokens to batches. A row's targets are its inputs moved one place to the left."""
 
 from bisect import bisect_right
+from functools import lru_cache
 from itertools import accumulate
 
 import numpy as np
@@ -8,11 +9,13 @@ from numpy.typing import ArrayLike
 
 from xtrain.backend.types import ceil_div, round_up
 
-Batch = tuple[np.ndarray, np.ndarray]  # inputs and targets: int32, (rows, context)
+# Inputs and targets, each int32 and (rows, context). A packed batch has two more such arrays.
+Batch = tuple[np.ndarray, ...]
+IGNORED = -1  # a target that takes no part in the loss
 
 
 def windows(ids: ArrayLike, context: int) -> Batch:
-    """Consecutive rows that predict every token but the first once. The last row is padded."""
+    """Consecutive rows that predict every token except the first once. The last row is padded."""
     ids = np.asarray(ids)
     count = max(len(ids) - 1, 0)
     inputs, targets = padding(ceil_div(count, context), context)
@@ -22,10 +25,10 @@ def windows(ids: ArrayLike, context: int) -> Batch:
 
 
 class Split:
-    """One long run of tokens, which may lie in several memory-mapped files."""
+    """Running text: one long run of tokens, which may lie in several memory-mapped files."""
 
     def __init__(self, *parts: np.ndarray) -> None:
-        self._parts = parts
+        self.parts = parts
         self._starts = list(accumulate(map(len, parts), initial=0))
 
     def __len__(self) -> int:
@@ -34,39 +37,63 @@ class Split:
     def batch(self, seed: int, step: int, batch: int, context: int) -> Batch:
         """Rows from random places. There is no state, so a continued run sees the same ones."""
         rows = np.empty((batch, context + 1), np.int32)
-        starts = random_words(seed, step, batch) % np.uint64(len(self) - context)
+        starts = random_uint64(seed, step, batch) % np.uint64(len(self) - context)
         for row, start in enumerate(starts.tolist()):
-            rows[row] = self._read(start, start + context + 1)
+            rows[row] = self.read(start, start + context + 1)
         return rows[:, :-1].copy(), rows[:, 1:].copy()
 
     def windows(self, context: int, limit: int = 0) -> Batch:
         """The whole split as rows, or enough rows from its start to hold `limit` tokens."""
         stop = round_up(limit, context) + 1 if limit else len(self)
-        return windows(self._read(0, stop), context)
+        return windows(self.read(0, stop), context)
 
-    def _read(self, start: int, stop: int) -> np.ndarray:
-        index = bisect_right(self._starts, start, hi=len(self._parts)) - 1
-        if stop <= self._starts[index + 1]:
-            return self._parts[index][start - self._starts[index] : stop - self._starts[index]]
-        return np.concatenate(self._slices(start, stop))
+    def epochs(self, rows: int, context: int) -> float:
+        """How many times so many rows go over the split."""
+        return rows * context / len(self)
 
-    def _slices(self, start: int, stop: int) -> list[np.ndarray]:
-        placed = zip(self._parts, self._starts, strict=False)
-        return [part[max(start - at, 0) : max(stop - at, 0)] for part, at in placed]
+    def read(self, start: int, stop: int) -> np.ndarray:
+        """The tokens between two positions. They are copied only if they span several parts."""
+        index = bisect_right(self._starts, start, hi=len(self.parts)) - 1
+        if stop > self._starts[index + 1]:
+            return np.concatenate(self._slices(start, stop))
+        offset = self._starts[index]
+        return self.parts[index][start - offset : stop - offset]
 
-    def _cut(self, fraction: float) -> tuple["Split", "Split"]:
-        cut = head_size(len(self), fraction)
+    def hold_out(self, fraction: float) -> tuple["Split", "Split"]:
+        """A training split, and a validation split of the last `fraction`."""
+        cut = training_size(len(self), fraction)
         return Split(*self._slices(0, cut)), Split(*self._slices(cut, len(self)))
 
+    def _slices(self, start: int, stop: int) -> list[np.ndarray]:
+        return [
+            part[max(start - offset, 0) : max(stop - offset, 0)]
+            for part, offset in zip(self.parts, self._starts, strict=False)
+        ]
 
-def head_size(total: int, tail_fraction: float) -> int:
-    return int(total * (1 - tail_fraction))
+
+def training_size(total: int, val_fraction: float) -> int:
+    return int(total * (1 - val_fraction))
 
 
 def padding(rows: int, context: int) -> Batch:
-    return np.zeros((rows, context), np.int32), np.full((rows, context), -1, np.int32)
+    """A batch with nothing to predict yet."""
+    return np.zeros((rows, context), np.int32), np.full((rows, context), IGNORED, np.int32)
 
 
-def random_words(seed: int, counter: int, count: int) -> np.ndarray:
-    # NumPy promises that a bit generator's raw output never changes; `integers` may.
+def shuffled_rows(seed: int, step: int, batch: int, count: int) -> list[int]:
+    """Which of `count` rows a step takes. Each epoch visits every row once, in a new order."""
+    chosen = []
+    for visit in range(step * batch, (step + 1) * batch):
+        epoch, place = divmod(visit, count)
+        chosen.append(_epoch_order(seed, epoch, count)[place])
+    return chosen
+
+
+@lru_cache(maxsize=2)  # a batch may lie across the end of an epoch
+def _epoch_order(seed: int, epoch: int, count: int) -> np.ndarray:
+    return random_uint64(seed, epoch, count).argsort(kind="stable")
+
+
+def random_uint64(seed: int, counter: int, count: int) -> np.ndarray:
+    # NumPy promises that a bit generator's raw output never changes. That of `integers` may.
     return np.random.PCG64([seed, counter]).random_raw(count)

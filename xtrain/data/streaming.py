@@ -1,6 +1,6 @@
-"""Tokenize documents of any length in bounded memory, on every core.
+"""Tokenize texts of any length in bounded memory, on every core.
 
-A long document is cut into chunks. Tokens next to a cut may differ from those of the uncut text,
+A long text is cut into chunks. Tokens next to a cut may differ from those of the uncut text,
 so neighbouring chunks overlap, and each gives up the half of the overlap that is nearer its edge:
 
     chunk 1   kept kept kept kept | dropped
@@ -9,6 +9,8 @@ so neighbouring chunks overlap, and each gives up the half of the overlap that i
 
 import re
 from collections.abc import Iterable, Iterator
+from itertools import groupby
+from operator import itemgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -22,61 +24,43 @@ _WORD_END = re.compile(r"[^\W_]\W")
 
 
 class _Chunk(NamedTuple):
+    text_number: int
     tokenizer: Tokenizer
     text: str
-    skip: int
-    drop: int
-    last: bool
+    skip: int  # tokens at its start
+    drop: int  # tokens at its end
 
 
-def encode_documents(
-    tokenizer: Tokenizer, pieces: Iterable[str | None], pairs: bool = False
-) -> Iterator[tuple[np.ndarray, bool]]:
-    """Pieces of text, with None after each document, to (ids, whether they end a document).
+def encode_stream(
+    texts: Iterable[tuple[Tokenizer, Iterable[str]]],
+) -> Iterator[Iterator[np.ndarray]]:
+    """For each text, which comes in parts after its tokenizer: its ids, in one array or more.
 
-    With `pairs`, every second document is a completion, which goes on from the one before it.
+    As with `itertools.groupby`, a text's ids must be read before the next text is asked for.
     """
-    for batch in _batches(_chunks(tokenizer, pieces, pairs)):
-        encoded = {
-            each: iter(each._encode_batch([c.text for c in batch if c.tokenizer is each]))
-            for each in dict.fromkeys(chunk.tokenizer for chunk in batch)
-        }
-        for chunk in batch:
-            ids = next(encoded[chunk.tokenizer])
-            ids = ids[chunk.skip : len(ids) - chunk.drop]
-            chunk.tokenizer._refuse_unknown(chunk.text, ids, chunk.skip)
-            yield ids, chunk.last
+    chunks = (
+        chunk
+        for number, (tokenizer, parts) in enumerate(texts)
+        for chunk in _chunks(number, tokenizer, parts)
+    )
+    numbered_ids = (each for batch in _batches(chunks) for each in _encode_batch(batch))
+    for _, group in groupby(numbered_ids, key=itemgetter(0)):
+        yield (ids for _, ids in group)
 
 
-def encode_texts(
-    tokenizer: Tokenizer, pieces: Iterable[str | None], pairs: bool
-) -> Iterator[tuple[np.ndarray, bool]]:
-    """The same, with the tokenizer's begin tokens before each document that is no completion."""
-    first, documents = True, 0
-    for ids, last in encode_documents(tokenizer, pieces, pairs):
-        yield tokenizer._begun(ids) if first and not (pairs and documents % 2) else ids, last
-        first, documents = last, documents + last
-
-
-def _chunks(tokenizer: Tokenizer, pieces: Iterable[str | None], pairs: bool) -> Iterator[_Chunk]:
-    text, skip, current, is_prompt = "", 0, tokenizer, pairs
-    for piece in pieces:
-        if piece is None:
-            yield _Chunk(current, text, skip, 0, last=True)
-            current = tokenizer._continuing if is_prompt and text else tokenizer
-            text, skip, is_prompt = "", 0, pairs and not is_prompt
-            continue
-        for start in range(0, len(piece), CHUNK):
+def _chunks(number: int, tokenizer: Tokenizer, parts: Iterable[str]) -> Iterator[_Chunk]:
+    text = ""
+    skip = 0
+    for part in parts:
+        for start in range(0, len(part), CHUNK):
             if len(text) >= CHUNK:
-                overlap = text[_overlap_start(current, text) :]
-                shared = len(_encode(current, overlap))
-                yield _Chunk(current, text, skip, shared - shared // 2, last=False)
-                text, skip = overlap, shared // 2
-            text += piece[start : start + CHUNK]
-
-
-def _encode(tokenizer: Tokenizer, text: str) -> np.ndarray:
-    return tokenizer._encode_batch([text])[0]  # half a word at an edge may well be unknown
+                overlap = text[_overlap_start(tokenizer, text) :]
+                shared = len(_encode(tokenizer, overlap))
+                yield _Chunk(number, tokenizer, text, skip, drop=shared - shared // 2)
+                text = overlap
+                skip = shared // 2
+            text += part[start : start + CHUNK]
+    yield _Chunk(number, tokenizer, text, skip, drop=0)
 
 
 def _overlap_start(tokenizer: Tokenizer, text: str) -> int:
@@ -90,17 +74,37 @@ def _overlap_start(tokenizer: Tokenizer, text: str) -> int:
     expected = _encode(tokenizer, text)
     for place in places:
         ids = _encode(tokenizer, text[place:])
-        if np.array_equal(ids[len(ids) // 2 :], expected[len(expected) - (len(ids) + 1) // 2 :]):
+        second_half = ids[len(ids) // 2 :]
+        if np.array_equal(second_half, expected[len(expected) - len(second_half) :]):
             break
     return place
 
 
+def _encode(tokenizer: Tokenizer, text: str) -> np.ndarray:
+    return tokenizer.encode_unchecked([text])[0]  # half a word at an edge may well be unknown
+
+
 def _batches(chunks: Iterable[_Chunk]) -> Iterator[list[_Chunk]]:
-    batch, size = [], 0
+    batch = []
+    size = 0
     for chunk in chunks:
         batch.append(chunk)
         size += len(chunk.text) + 16  # even an empty one takes memory
         if size >= BATCH:
             yield batch
-            batch, size = [], 0
+            batch = []
+            size = 0
     yield batch
+
+
+def _encode_batch(batch: list[_Chunk]) -> Iterator[tuple[int, np.ndarray]]:
+    """Each tokenizer gets all of its chunks in one call, which it spreads over the cores."""
+    encoded = {}
+    for tokenizer in dict.fromkeys(chunk.tokenizer for chunk in batch):
+        texts = [chunk.text for chunk in batch if chunk.tokenizer is tokenizer]
+        encoded[tokenizer] = iter(tokenizer.encode_unchecked(texts))
+    for chunk in batch:
+        ids = next(encoded[chunk.tokenizer])
+        ids = ids[chunk.skip : len(ids) - chunk.drop]
+        chunk.tokenizer.refuse_unknown(chunk.text, ids, chunk.skip)
+        yield chunk.text_number, ids
