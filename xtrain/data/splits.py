@@ -28,7 +28,7 @@ class Split:
     """Running text: one long run of tokens, which may lie in several memory-mapped files."""
 
     def __init__(self, *parts: np.ndarray) -> None:
-        self.parts = self._parts = parts
+        self.parts = parts
         self._starts = list(accumulate(map(len, parts), initial=0))
 
     def __len__(self) -> int:
@@ -58,8 +58,6 @@ class Split:
             return np.concatenate(self._slices(start, stop))
         offset = self._starts[index]
         return self.parts[index][start - offset : stop - offset]
-
-    _read = read  # with _parts, for experiments/bench_precisions.py
 
     def hold_out(self, fraction: float) -> tuple["Split", "Split"]:
         """A training split, and a validation split of the last `fraction`."""
