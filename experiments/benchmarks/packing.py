@@ -13,7 +13,6 @@ import numpy as np
 
 from experiments.benchmarks.harness import Contestant, Json, race, timed
 from xtrain.config import Config, apply_overrides
-from xtrain.data.packed import Packed
 from xtrain.trainer import Trainer
 
 KEYS = ["model.family=llama", "model.context=1024", "train.batch=8", "data.val_fraction=0"]
@@ -25,14 +24,13 @@ def prepare(config: Config, steps: int) -> Contestant:
     """A turn gives the seconds for one real token."""
     trainer = Trainer(config)
     train, context = trainer.config.train, trainer.config.model.context
-    split = Packed(trainer.corpus.train, context) if config.data.pack else trainer.corpus.train
+    corpus = trainer.corpus.packed(context) if config.data.pack else trainer.corpus
     lengths = []  # of the text in each sequence so far
 
     def turn() -> float:
-        batches = range(trainer.steps, trainer.steps + steps)
-        targets = np.concatenate(
-            [split.batch(train.seed, i, train.batch, context)[1] for i in batches]
-        )
+        coming = range(trainer.steps, trainer.steps + steps)
+        batches = [corpus.train.batch(train.seed, i, train.batch, context) for i in coming]
+        targets = np.concatenate([targets for _, targets in batches])
         real = context - np.argmax(targets[:, ::-1] >= 0, axis=1)  # text ends with its last target
         lengths.extend(real)
         return timed(trainer.step, steps, wait=trainer.metrics)() * steps / int(real.sum())
