@@ -30,7 +30,7 @@ def prepare(config: Config, steps: int) -> Contestant:
     def turn() -> float:
         coming = range(trainer.steps, trainer.steps + steps)
         batches = [corpus.train.batch(train.seed, i, train.batch, context) for i in coming]
-        targets = np.concatenate([targets for _, targets in batches])
+        targets = np.concatenate([batch[1] for batch in batches])
         real = context - np.argmax(targets[:, ::-1] >= 0, axis=1)  # text ends with its last target
         lengths.extend(real)
         return timed(trainer.step, steps, wait=trainer.metrics)() * steps / int(real.sum())
