@@ -1,16 +1,30 @@
 """xtrain: a transformer trainer that you can read. docs/api.md describes the public names."""
 
-from xtrain import backend, fusion, nn, ops, optim  # noqa: F401
-from xtrain.activation_checkpointing import recompute
+import importlib
+import importlib.util
+from typing import Any
+
+from xtrain import backend, nn, ops, optim
 from xtrain.autograd import Op, no_grad
 from xtrain.backend import use
 from xtrain.backend.types import bfloat16, float16, float32, float64, int32
 from xtrain.config import Config, load_config
-from xtrain.diagnostics.gradcheck import gradcheck
 from xtrain.errors import XtrainError
-from xtrain.ops.randomness import manual_seed
-from xtrain.ops.shapes import arange, ones, zeros
+from xtrain.forward_pass import manual_seed
+from xtrain.ops import arange, ones, zeros
 from xtrain.tensor import Tensor, tensor
+
+# The imports above are the core, which needs nothing else. The rest plugs in, or loads on demand.
+if importlib.util.find_spec("xtrain.fusion"):
+    importlib.import_module("xtrain.fusion")
+_ON_DEMAND = {"gradcheck": "diagnostics.gradcheck", "recompute": "activation_checkpointing"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _ON_DEMAND:
+        raise AttributeError(f"module 'xtrain' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"xtrain.{_ON_DEMAND[name]}"), name)
+
 
 __version__ = "0.1.0"
 __all__ = [

@@ -1,4 +1,4 @@
-"""Less memory for more time: a module keeps only its inputs, and runs again in backward.
+"""Activation checkpointing: a module keeps only its inputs, and runs again in backward.
 
 The first pass makes its tape as ever, and the ops then let go of the arrays that they saved. When
 backward reaches one of them, a second pass makes the same ops again, which hand their arrays over.
@@ -7,27 +7,20 @@ Gradients flow along the first tape alone, so whatever else the module gave out,
 """
 
 import contextlib
-import copy
+import contextvars
 import functools
 import weakref
 from collections.abc import Iterator
 from typing import Any, TypeVar
 
-from xtrain import autograd, backend, nn
+from xtrain import autograd, backend, forward_pass, nn, trees
 from xtrain.autograd import Op
 from xtrain.backend import writes
+from xtrain.backend.types import Array, is_array
 from xtrain.errors import XtrainError
-from xtrain.models import extra_loss
-from xtrain.ops import randomness
 from xtrain.tensor import Tensor
-from xtrain.user_model import packing
 
 AnyModule = TypeVar("AnyModule", bound=nn.Module)
-# The variables that a pass depends on, besides its own arguments and attributes.
-_SURROUNDINGS = [
-    (autograd, "recording"), (randomness, "_noise"), (randomness, "seeds"), (extra_loss, "piece"),
-    (packing.packed, "__dict__"),
-]  # fmt: skip
 
 
 def recompute(module: AnyModule) -> AnyModule:
@@ -47,140 +40,122 @@ def blocks_of(module: nn.Module) -> list[nn.Module]:
         if id(holder) not in inside:
             in_turn = isinstance(holder, nn.Sequential)
             lists = [x for x in vars(holder).values() if in_turn or isinstance(x, list | tuple)]
-            for block in _found(lists, nn.Module):
-                blocks.append(block)
-                inside.update(map(id, block.modules()))
+            for block in trees.leaves(lists):
+                if isinstance(block, nn.Module):
+                    blocks.append(block)
+                    inside.update(map(id, block.modules()))
     return blocks
 
 
 class _Forward:
     """Stands in the place of a module's `forward`."""
 
-    running = False  # one inside another has nothing to add
-
     def __init__(self, module: nn.Module) -> None:
         self.module, self.__wrapped__ = module, module.forward
         self.verified = False  # whether its two passes have been seen to agree
 
     def __call__(self, *args: Any, **options: Any) -> Any:
-        if _Forward.running or not autograd.recording:
+        is_nested = autograd.new_ops.get() is not None  # and so has nothing to add
+        if is_nested or not autograd.grad_enabled.get():
             return self.__wrapped__(*args, **options)
-        _settle()
-        call = _Call(self, args, options)
-        result, ops = self.run(args, options)
-        call.take_arrays_from(ops, result)
+        with backend.lock:
+            writes.flush()  # so that both passes are fused alike
+            call = _Call(self, args, options)
+            result, ops = self.run(args, options)
+            call.take_arrays_from(ops, result)
         return result
 
-    def run(self, args: Any, options: Any) -> tuple[Any, list[Op]]:
+    def run(self, args: tuple[Any, ...], options: dict[str, Any]) -> tuple[Any, list[Op]]:
         """The result, and the ops that saved arrays on the way to it."""
-        first, _Forward.running = next(autograd.numbers), True
-        try:
+        made: list[weakref.ref[Op]] = []
+        with autograd.new_ops.using(made):
             result = self.__wrapped__(*args, **options)
-            _settle()
-        finally:
-            _Forward.running = False
-        made = [x for number, x in writes.readers.items() if number > first and isinstance(x, Op)]
-        return result, [op for op in made if _saved(op)]
+            writes.flush()
+        ops = [reference() for reference in made]
+        return result, [op for op in ops if op is not None and _saved(op)]
 
 
 class _Call:
     """One call of a module, and how everything stood at its start."""
 
-    def __init__(self, forward: _Forward, args: Any, options: Any) -> None:
+    def __init__(self, forward: _Forward, args: tuple[Any, ...], options: dict[str, Any]) -> None:
         self.forward, self.arguments = forward, _copied((args, options))
-        self.settings = backend.current()
-        self.surroundings = [copy.copy(getattr(home, name)) for home, name in _SURROUNDINGS]
-        modules = forward.module.modules()
-        tensors = _found([self.arguments, *map(vars, modules)], Tensor)
-        self.owners = list({id(x): x for x in [*modules, *tensors]}.values())
+        self.context, self.settings = contextvars.copy_context(), backend.current()
+        self.forward_pass = forward_pass.current().snapshot()
+        held = [*trees.leaves(self.arguments), *(x for _, x in nn.walk(forward.module))]
+        self.owners = list({id(x): x for x in held if isinstance(x, nn.Module | Tensor)}.values())
         self.attributes = [_copied(vars(owner)) for owner in self.owners]
-        writes.readers[next(autograd.numbers)] = self
+        writes.watch(self)
 
-    def _before_write(self, memory: Any) -> None:
+    def watched_memory(self) -> list[writes.Memory]:
+        return writes.memory_in(self.attributes)
+
+    def before_write(self, memory: writes.Memory) -> None:
         """So the second pass reads a buffer's old values, and updates a copy that nobody keeps."""
-        if memory is not None:
-            self.attributes = writes.spared(self.attributes, memory)
+        self.attributes = writes.with_copies(self.attributes, memory)
 
-    def take_arrays_from(self, ops: list[Op], result: Any) -> None:
+    def take_arrays_from(self, ops: list[Op], result: object) -> None:
         self.ops, self.outline = [weakref.ref(op) for op in ops], _outline(ops)
         self.checksums = None if self.forward.verified else _checksums(result)
         for op in ops:
             vars(op).update(dict.fromkeys(_saved(op)))
             vars(op)["backward"] = functools.partial(self.backward, weakref.ref(op))
 
-    def backward(self, reached: Any, *grads: Any) -> Any:
-        with self.as_it_stood():
-            result, twins = self.forward.run(*self.arguments)
+    def backward(self, reached: Any, *grads: Array) -> Any:
+        """Stands in for the `backward` of each op of the first pass, until one is reached."""
+        result, repeats = self.context.run(self._run_again)
         other_values = self.checksums is not None and self.checksums != _checksums(result)
-        if other_values or _outline(twins) != self.outline:
+        if other_values or _outline(repeats) != self.outline:
             raise XtrainError(
                 f"{type(self.forward.module).__name__} cannot be recomputed: its second pass "
                 "differs from its first. It may draw random numbers of its own, or read "
                 "something outside it that has changed"
             )
         self.forward.verified = True
-        for reference, twin in zip(self.ops, twins, strict=True):
+        for reference, repeat in zip(self.ops, repeats, strict=True):
             if (op := reference()) is not None:
-                vars(op).update(_saved(twin))
+                vars(op).update(_saved(repeat))
                 del op.backward
-        del result, twins, twin  # or they would keep what each op frees as backward passes it
+        del result, repeats, repeat  # or they would keep what each op frees as backward passes it
         return reached().backward(*grads)
 
+    def _run_again(self) -> tuple[Any, list[Op]]:
+        with backend.using(self.settings), self.forward_pass, self._old_attributes():
+            return self.forward.run(*self.arguments)
+
     @contextlib.contextmanager
-    def as_it_stood(self) -> Iterator[None]:
-        places = [*_SURROUNDINGS, (writes, "ops_running"), *[(x, "__dict__") for x in self.owners]]
-        then = [*self.surroundings, 0, *self.attributes]
-        now = [getattr(home, name) for home, name in places]
+    def _old_attributes(self) -> Iterator[None]:
+        present = [vars(owner) for owner in self.owners]
         try:
-            _put(places, then)
-            with backend.use(self.settings):  # as it ends, this also waits for queued kernels
-                yield
+            for owner, attributes in zip(self.owners, self.attributes, strict=True):
+                owner.__dict__ = attributes
+            yield
         finally:
-            _put(places, now)
-
-
-def _put(places: list[tuple[Any, str]], values: list[Any]) -> None:
-    for (home, name), value in zip(places, values, strict=True):
-        setattr(home, name, value)
-
-
-def _settle() -> None:
-    """Run every op that waits, so that both passes are fused alike."""
-    for reader in list(writes.readers.values())[::-1]:
-        if not isinstance(reader, Op):
-            reader._before_write(None)
+            for owner, attributes in zip(self.owners, present, strict=True):
+                owner.__dict__ = attributes
 
 
 def _saved(op: Op) -> dict[str, Any]:
+    """The op's attributes that hold arrays."""
     tape = ("_edges", "_grads")
     return {name: x for name, x in vars(op).items() if name not in tape and _arrays(x)}
 
 
-def _arrays(value: Any) -> list[Any]:
-    return [x for x in _found(value, object) if hasattr(x, "strides") and x.shape]
+def _arrays(tree: object) -> list[Array]:
+    return [x for x in trees.leaves(tree) if is_array(x) and x.shape]
 
 
-def _outline(ops: list[Op]) -> list[Any]:
+def _outline(ops: list[Op]) -> list[object]:
     return [(type(op), [x.shape for x in _arrays(_saved(op))]) for op in ops]
 
 
-def _checksums(result: Any) -> list[bytes]:
+def _checksums(result: object) -> list[bytes]:
     """To read them is to wait for the device, so only a module's first call is checked."""
-    arrays = [x.array for x in _found(result, Tensor) if x.requires_grad]
+    arrays = [x.array for x in trees.leaves(result) if isinstance(x, Tensor) and x.requires_grad]
     sums = [backend.reduce("squares", x, tuple(range(x.ndim))) for x in arrays]
     return [backend.to_numpy(x).tobytes() for x in sums]
 
 
-def _found(value: Any, kind: type) -> list[Any]:
-    """Everything of this kind in nested lists, tuples and dicts."""
-    if isinstance(value, dict | list | tuple):
-        items = value.values() if isinstance(value, dict) else value
-        return [x for item in items for x in _found(item, kind)]
-    return [value] if isinstance(value, kind) else []
-
-
-def _copied(value: Any) -> Any:
-    """New lists and dicts, which a pass may change in place, around the same things."""
-    if type(value) is dict:
-        return {key: _copied(item) for key, item in value.items()}
-    return type(value)(map(_copied, value)) if type(value) in (list, tuple) else value
+def _copied(tree: Any) -> Any:
+    """New lists and dicts, which a pass may change in place, around the same leaves."""
+    return trees.map_leaves(lambda leaf: leaf, tree)

@@ -1,7 +1,9 @@
-"""The tape. Each op that runs gets a number, and backward visits the ops from the highest down.
+"""Reverse-mode automatic differentiation.
 
-An op's inputs were all made before it. So by the time backward reaches an op, every use of its
-outputs has been visited, and their gradients are complete.
+Each op that runs gets a number, and keeps an edge to each of its inputs. That record is the tape.
+Backward visits the ops from the highest number down. An op's inputs were all made before it, so by
+the time backward reaches an op, every use of its outputs has been visited, and their gradients are
+complete.
 """
 
 import contextlib
@@ -9,6 +11,7 @@ import functools
 import heapq
 import itertools
 import math
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
@@ -17,49 +20,47 @@ import numpy as np
 from xtrain import backend
 from xtrain.backend import writes
 from xtrain.backend.types import Array, Destination
+from xtrain.context import Variable
 from xtrain.tensor import Edge, Tensor
 
 Function = TypeVar("Function", bound=Callable[..., Any])
-recording = True
-numbers = itertools.count()
-fuse: Any = None  # the one hook that the core offers. `xtrain.fusion` sets it
+
+grad_enabled = Variable("grad_enabled", True)
+# While this is a list, each op that joins the tape is added. Activation checkpointing uses it.
+new_ops: Variable[list[weakref.ref["Op"]] | None] = Variable("new_ops", None)
+_op_numbers = itertools.count()
 
 
 @contextlib.contextmanager
 def no_grad() -> Iterator[None]:
     """Record nothing, so that no activation is kept. Also works as `@no_grad()`."""
-    global recording
-    before, recording = recording, False
-    try:
+    with grad_enabled.using(False):
         yield
-    finally:
-        recording = before
 
 
-def fusable(definition: Function) -> Function:
-    """The function says what is computed. With `compute.fused`, the hook may find a faster way."""
-
-    @functools.wraps(definition)
-    def call(*args: Any, **options: Any) -> Any:
-        faster = fuse(call, *args, **options) if fuse and backend.current().fused else None
-        return definition(*args, **options) if faster is None else faster
-
-    return call  # type: ignore[return-value]
+def edge_of(x: object) -> Edge | None:
+    """Where the gradient of an op's input goes, or None if there will be none."""
+    return x.edge if isinstance(x, Tensor) and grad_enabled.get() else None
 
 
 class Op:
     """A differentiable function of arrays. Subclass it, write both methods, and call `apply`."""
 
-    _edges: list[Edge | None]
-    _grads: list[Array]  # what has reached each output so far
+    # True promises that both methods compute only through the backend's primitives, and never look
+    # at an array's values. They may then return while their kernels are still queued.
+    asynchronous = False
+
+    # The tape's own attributes. The underscores keep them apart from those of a subclass.
+    _edges: list[Edge | None]  # one for each input
+    _grads: list[Array]  # for each output, the gradient that has reached it so far
     _number: int
-    _source: Any  # the line that called it, for the profiler
+    _source: str  # the line that called it, for the profiler
 
     def forward(self, *inputs: Any, **options: Any) -> Any:
         """Return an array or a tuple of them. Keep on `self` what backward will need."""
         raise NotImplementedError
 
-    def backward(self, *grads: Any) -> Any:
+    def backward(self, *grads: Array) -> Any:
         """From each output's gradient (None if it was not used), each input's, or None.
 
         The tape sums a gradient over the axes along which its input was broadcast.
@@ -69,117 +70,185 @@ class Op:
     @classmethod
     def apply(cls, *inputs: Any, **options: Any) -> Any:
         """Run `forward` on the inputs' arrays. Other values, and `options`, pass as they are."""
-        op, profiler = cls(), backend.current().profiler
-        op._edges = [x.edge if recording and isinstance(x, Tensor) else None for x in inputs]
-        op._source = profiler and profiler.source()
+        op = cls()
+        op._edges = [edge_of(x) for x in inputs]
+        profiler = backend.current().profiler
+        op._source = profiler.source() if profiler else ""
         operands = [backend.on_device(x.array) if isinstance(x, Tensor) else x for x in inputs]
-        result = _unannounced(op, operands, lambda: op.forward(*operands, **options))
-        arrays = result if isinstance(result, tuple) else (result,)
-        op._number, op._grads = next(numbers), [None] * len(arrays)
-        if tracked := any(op._edges):
-            writes.readers[op._number] = op
-            for memory in map(writes.memory_of, operands):
-                if id(memory) in writes.gradients:  # backward adds to those unannounced
-                    op._before_write(memory)
-        outputs = tuple(
-            Tensor(y, edge=Edge(op, i, y.shape, y.dtype) if tracked else None)
-            for i, y in enumerate(arrays)
-        )
+        with _running(op, "forward"):
+            result = op.forward(*operands, **options)
+            arrays = result if isinstance(result, tuple) else (result,)
+            if any(op._edges):
+                outputs = _record(op, operands, arrays)
+            else:
+                outputs = tuple(map(Tensor, arrays))
         return outputs if isinstance(result, tuple) else outputs[0]
 
     def needs_grad(self, index: int) -> bool:
         return self._edges[index] is not None
 
     def destination(self, index: int) -> Destination:
-        """Where an input's gradient will end up. Write it there and return that array, and a
-        parameter's gradient needs no pass to copy it, to zero it or to add it."""
+        """Where an input's gradient will end up. If backward writes it there and returns that
+        array, a parameter's gradient needs no extra pass to copy it, to zero it or to add it."""
         edge = self._edges[index]
         assert edge is not None, "this input needs no gradient"
         if isinstance(edge.node, Tensor):
             return _leaf_destination(edge.node)
         return Destination(backend.empty(edge.shape, edge.dtype))
 
-    def _before_write(self, memory: Any) -> None:
-        vars(self).update({name: writes.spared(x, memory) for name, x in vars(self).items()})
+    # If an array that the op saved is about to be overwritten, it takes a copy. See `writes.py`.
+
+    def watched_memory(self) -> list[writes.Memory]:
+        return writes.memory_in(vars(self))
+
+    def before_write(self, memory: writes.Memory) -> None:
+        for name, saved in vars(self).items():
+            vars(self)[name] = writes.with_copies(saved, memory)
 
 
-def _unannounced(op: Op, arrays: list[Any], work: Callable[[], Any]) -> Any:
-    writes.ops_running += 1
-    try:
-        writes.wait(op, arrays)
-        return work()
-    finally:
-        writes.ops_running -= 1
+def _record(op: Op, operands: list[Any], arrays: tuple[Array, ...]) -> tuple[Tensor, ...]:
+    """Put an op on the tape, and give its results edges that lead back to it."""
+    op._number = next(_op_numbers)
+    op._grads = [None] * len(arrays)
+    writes.watch_op(op, operands)
+    if (listed := new_ops.get()) is not None:
+        listed.append(weakref.ref(op))
+    return tuple(Tensor(y, edge=Edge(op, i, y.shape, y.dtype)) for i, y in enumerate(arrays))
+
+
+@contextlib.contextmanager
+def _running(op: Op, direction: str) -> Iterator[None]:
+    """Tell the backend which op is at work."""
+    is_outermost = writes.running_op.get() is None
+    asynchronous = op.asynchronous and is_outermost and any(op._edges)
+    with backend.lock, writes.running_op.using(writes.RunningOp(op, direction, asynchronous)):
+        if not asynchronous:
+            backend.sync()
+        yield
+
+
+# ---- Backward ----
 
 
 def backward(root: Tensor, grad: Tensor | None) -> None:
+    """Send `grad`, by default 1, from `root` back to the leaves."""
     if root.edge is None:
         raise RuntimeError("this tensor has no gradient: nothing that it came from requires one")
-    if grad is None and math.prod(root.shape) != 1:
+    queue = _Queue()
+    with backend.lock:
+        _send(root.edge, _first_gradient(root, grad), queue)
+        while op := queue.pop():
+            with _running(op, "backward"):
+                _visit(op, queue)
+        backend.sync()
+
+
+class _Queue:
+    """The ops that have received a gradient. The one that ran last comes out first."""
+
+    def __init__(self) -> None:
+        self.heap: list[int] = []  # negated numbers, since a heap gives its smallest item
+        self.ops: dict[int, Op] = {}
+
+    def add(self, op: Op) -> None:
+        if op._number not in self.ops:
+            self.ops[op._number] = op
+            heapq.heappush(self.heap, -op._number)
+
+    def pop(self) -> Op | None:
+        return self.ops.pop(-heapq.heappop(self.heap)) if self.heap else None
+
+
+def _visit(op: Op, queue: _Queue) -> None:
+    """Turn the gradients of an op's outputs into those of its inputs, and send them on."""
+    grads = op.backward(*op._grads)
+    if not isinstance(grads, tuple | list):
+        grads = [grads]
+    if any(op._edges[len(grads) :]):
+        raise RuntimeError(f"{type(op).__name__}.backward must return a gradient for each input")
+    for edge, grad in zip(op._edges, grads, strict=False):
+        if edge is not None and grad is not None:
+            _send(edge, grad, queue)
+    vars(op).clear()  # its saved activations are freed here, not when backward ends
+
+
+def is_finished(op: Op) -> bool:
+    """Whether backward has been through this op."""
+    return not vars(op)
+
+
+def _send(edge: Edge, grad: Array, queue: _Queue) -> None:
+    """Add a gradient to a leaf's `grad`, or to what has reached an op's output so far."""
+    if isinstance(edge.node, Tensor):
+        leaf = edge.node
+        wrote_it_there = leaf.grad is not None and grad is leaf.grad.array  # see `Op.destination`
+        if not wrote_it_there:
+            backend.deposit(_unbroadcast(grad, edge), _leaf_destination(leaf))
+        return
+    op = edge.node
+    if is_finished(op):
+        raise RuntimeError(
+            "backward() has been here already, and has freed what it needs; "
+            "run the forward pass again"
+        )
+    queue.add(op)
+    grad, earlier = _unbroadcast(grad, edge), op._grads[edge.output]
+    if earlier is not None:  # never in place: two edges may have been sent the same array
+        grad = backend.elementwise(np.add, earlier, grad, dtype=edge.dtype)
+    op._grads[edge.output] = backend.cast(grad, edge.dtype)
+
+
+def _first_gradient(root: Tensor, grad: Tensor | None) -> Array:
+    if grad is not None:
+        # `x.backward(p.grad)` must not read an array that backward is adding to.
+        return grad.array.copy() if writes.is_gradient(grad.array) else grad.array
+    if math.prod(root.shape) != 1:
         raise RuntimeError(
             f"backward() needs a scalar or a gradient, and the shape is {root.shape}"
         )
-    waiting: list[tuple[int, Op]] = []  # a heap of ops that have a gradient, the latest on top
-    reached: set[int] = set()
-
-    def send(edge: Edge, grad: Array) -> None:
-        """Hand a gradient to a leaf, or add it to what waits at an op."""
-        if isinstance(edge.node, Tensor):
-            already_there = edge.node.grad is not None and grad is edge.node.grad.array
-            if not already_there:
-                backend.deposit(_unbroadcast(grad, edge), _leaf_destination(edge.node))
-            return
-        op = edge.node
-        if not vars(op):  # `visit` has emptied it
-            raise RuntimeError(
-                "backward() has been here already, and has freed what it needs; "
-                "run the forward pass again"
-            )
-        if op._number not in reached:
-            reached.add(op._number)
-            heapq.heappush(waiting, (-op._number, op))
-        grad, earlier = _unbroadcast(grad, edge), op._grads[edge.output]
-        if earlier is not None:  # never in place: two edges may have been sent the same array
-            grad = backend.elementwise(np.add, earlier, grad, dtype=edge.dtype)
-        op._grads[edge.output] = backend.cast(grad, edge.dtype)
-
-    def visit(op: Op) -> None:
-        """Turn the gradients of an op's outputs into those of its inputs, and send them on."""
-        results = op.backward(*op._grads)
-        results = results if isinstance(results, tuple | list) else [results]
-        if len(results) < len(op._edges) and any(op._edges[len(results) :]):
-            raise RuntimeError(
-                f"{type(op).__name__}.backward must return a gradient for each input"
-            )
-        for edge, result in zip(op._edges, results, strict=False):
-            if edge is not None and result is not None:
-                send(edge, result)
-        vars(op).clear()  # its saved activations are freed here, not when backward ends
-
-    one = backend.one().reshape(root.shape) if grad is None and root.ndim else backend.one()
-    first = one if grad is None else grad.array[...]  # a view, so never `already_there`
-    send(root.edge, first.copy() if id(writes.memory_of(first)) in writes.gradients else first)
-    while waiting:
-        op = heapq.heappop(waiting)[1]
-        _unannounced(op, op._grads, functools.partial(visit, op))
-    writes.wait()
+    return backend.one().reshape(root.shape) if root.ndim else backend.one()
 
 
 def _leaf_destination(leaf: Tensor) -> Destination:
+    """A leaf's first gradient overwrites its buffer, and later ones are added."""
     if leaf.grad is not None:
         return Destination(leaf.grad.array, add=True)
-    storage = leaf._grad_storage
-    leaf.grad = Tensor(backend.empty(leaf.shape, leaf.dtype) if storage is None else storage)
-    writes.lend(leaf.grad.array, writes.gradients)
-    return Destination(leaf.grad.array)
+    buffer = leaf.grad_buffer
+    if buffer is None:
+        buffer = backend.empty(leaf.shape, leaf.dtype)
+    writes.note(buffer, writes.gradients)
+    leaf.grad = Tensor(buffer)
+    return Destination(buffer)
 
 
 def _unbroadcast(grad: Array, edge: Edge) -> Array:
     """An input that was broadcast was used many times, and its gradient is the sum of them all."""
     if grad.shape == edge.shape:
         return grad
-    padded = (1,) * (grad.ndim - len(edge.shape)) + edge.shape
+    padded = (1,) * (grad.ndim - len(edge.shape)) + edge.shape  # as broadcasting pads it
     axes = tuple(axis for axis, size in enumerate(grad.shape) if size != padded[axis])
     if len(padded) != grad.ndim or any(padded[axis] != 1 for axis in axes):
         raise RuntimeError(f"a gradient has shape {grad.shape}, and its input {edge.shape}")
     return backend.reduce("sum", grad, axes).reshape(edge.shape)
+
+
+# ---- The one hook that the core offers to fusion ----
+
+# For a `@fusable` function, a faster one with the same arguments. `xtrain.fusion` fills this in.
+patterns: dict[Callable[..., Any], Callable[..., Any]] = {}
+
+
+def fusable(definition: Function) -> Function:
+    """The function says what is computed. With `compute.fused`, its pattern gets the call first,
+    and returns None if it knows no faster way."""
+
+    @functools.wraps(definition)
+    def call(*args: Any, **options: Any) -> Any:
+        if backend.current().fused and call in patterns:
+            with backend.lock:
+                result = patterns[call](*args, **options)
+            if result is not None:
+                return result
+        return definition(*args, **options)
+
+    return call  # type: ignore[return-value]

@@ -11,7 +11,7 @@ from xtrain import backend, memory, nn, ops
 from xtrain.autograd import no_grad
 from xtrain.backend.types import Destination, float32, int32, round_up
 from xtrain.errors import XtrainError
-from xtrain.models.mode import Evaluating
+from xtrain.nn import Evaluating
 from xtrain.tensor import Tensor
 from xtrain.user_model import own
 

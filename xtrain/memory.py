@@ -16,7 +16,6 @@ from xtrain.config import Config, ModelConfig
 from xtrain.errors import XtrainError
 from xtrain.models import build_model
 from xtrain.models.sizes import weight_count
-from xtrain.ops import initial
 from xtrain.tensor import tensor
 
 if TYPE_CHECKING:
@@ -91,7 +90,7 @@ class Budget:
             with contextlib.suppress(MemoryError), backend.measure_memory(room) as usage:
                 result = work()
                 break
-            if trainer.optimizer._steps > trainer.steps:  # in the update
+            if trainer.optimizer.steps_begun > trainer.steps:  # in the update
                 raise DoesNotFit(self.held + usage.peak, self.free, self._for_weights)
             for module, attributes in before:  # this also frees any activations that it kept
                 module.__dict__ = attributes
@@ -145,7 +144,7 @@ def refusing(free: int, remedy: str) -> Iterator[Any]:
 def _saved_for_backward(config: ModelConfig, room: float) -> float:
     """For one sequence. It is at most quadratic in the length, so three short ones tell."""
     lengths, sizes = (128, 256, 384), {}
-    with initial.blank_weights():
+    with nn.blank_weights():
         model = build_model(replace(config, context=max(lengths), vocab_size=64))
     for length in lengths * 2:  # the first round also fills caches
         with backend.measure_memory(room) as usage:

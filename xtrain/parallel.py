@@ -16,6 +16,7 @@ from typing import Any, TypeVar
 
 from xtrain import backend
 from xtrain.backend import hardware
+from xtrain.backend.cpu import measuring
 from xtrain.backend.types import Array
 from xtrain.errors import XtrainError
 
@@ -46,7 +47,9 @@ def world() -> "World":
             f"{started} processes were started, but MPI joined {MPI.COMM_WORLD.size}. Use the "
             f"mpiexec of the MPI library that mpi4py loads, or give srun its --mpi option. {alone}"
         )
-    return World(MPI)
+    joined = World(MPI)
+    measuring.local_ranks = joined.local_size
+    return joined
 
 
 def _in_sruns_shell() -> bool:

@@ -18,9 +18,10 @@ from xtrain.config.loading import parse_overrides
 from xtrain.config.options import Options
 from xtrain.data import Tokenizer
 from xtrain.errors import XtrainError
+from xtrain.forward_pass import seeded
 from xtrain.models import build_model
+from xtrain.models.build import factory_for
 from xtrain.models.sizes import weight_count
-from xtrain.ops import initial, randomness
 from xtrain.run.folder import BEST, LAST
 from xtrain.tensor import tensor
 from xtrain.tuning import lora
@@ -85,22 +86,19 @@ class Pretrained:
         config = replace(self.config, family=self._family())
         if config.is_stock:
             self._check_size(config)
-            with initial.blank_weights():
+            with nn.blank_weights():
                 model = build_model(config)
         else:
             model = self._build_own(config)
         model.eval().load_state_dict(self.weights)
-        nn.keep_bf16_copies(model)
+        nn.keep_half_copies(model.parameters())
         return model
 
     def _build_own(self, config: ModelConfig) -> nn.Module:
-        factory, before = own.find(config.family), randomness.seeds
-        randomness.seeds = np.random.SeedSequence(self.seed)  # it may draw more than its weights
-        try:
-            with memory.refusing(backend.free_memory(), f"{self.path} is too large for it"):
-                model = factory(config)
-        finally:
-            randomness.seeds = before
+        factory, remedy = factory_for(config.family), f"{self.path} is too large for it"
+        # With the run's seed, since the model may draw more than its weights.
+        with seeded(self.seed), memory.refusing(backend.free_memory(), remedy):
+            model = factory(config)
         if change := own.changed_sources(model, self.sources):
             warnings.warn(change, stacklevel=1)
         return model

@@ -7,9 +7,9 @@ import numpy as np
 
 from xtrain import backend, nn, ops
 from xtrain.autograd import no_grad
-from xtrain.backend.types import Destination, int32
+from xtrain.backend.types import Array, int32
 from xtrain.data import Tokenizer
-from xtrain.models.mode import Evaluating
+from xtrain.nn import Evaluating
 from xtrain.tensor import Tensor
 from xtrain.user_model import own, packing
 
@@ -41,17 +41,12 @@ class Scorer:
     A window has 2 `planes`, inputs and targets. A packed one also has positions and documents.
     """
 
-    def __init__(
-        self, model: nn.Module, tokenizer: Tokenizer, rows: int, context: int, planes: int = 2
-    ) -> None:
-        self.model, self.tokenizer = model, tokenizer
-        self._tokens = backend.empty((planes, rows, context), int32)
-        self._nats = backend.full((), 0)
-        self._one = Tensor(backend.one())
-        self._forward = backend.replayable(self._score_rows)
+    def __init__(self, model: nn.Module, tokenizer: Tokenizer, rows: int, context: int) -> None:
+        self.model, self.tokenizer, self.rows = model, tokenizer, rows
+        self._forward = backend.replay(self._score_rows)
 
     def __call__(self, inputs: np.ndarray, targets: np.ndarray, *layout: np.ndarray) -> Score:
-        rows, nats = self._tokens.shape[1], 0.0
+        rows, nats = self.rows, 0.0
         for at in range(0, len(inputs), rows):
             padding = (0, max(0, at + rows - len(inputs))), (0, 0)
             some = (
@@ -59,19 +54,17 @@ class Scorer:
                 np.pad(targets[at : at + rows], padding, constant_values=-1),
                 *(np.pad(plane[at : at + rows], padding) for plane in layout),
             )
-            backend.write(self._tokens, np.stack(some))
-            self._forward()
-            nats += Tensor(self._nats).item()
+            nats += Tensor(self._forward(np.stack(some).astype(int32))).item()
         return Score(
             nats, int(np.count_nonzero(targets != -1)), self.tokenizer.count_bytes(targets, inputs)
         )
 
     @no_grad()
-    def _score_rows(self) -> None:
-        inputs, targets, *layout = (Tensor(self._tokens[i]) for i in range(self._tokens.shape[0]))
+    def _score_rows(self, tokens: Array) -> Array:
+        inputs, targets, *layout = (Tensor(tokens[i]) for i in range(tokens.shape[0]))
         vocab = self.tokenizer.vocab_size
         model = packing.with_layout(self.model, *layout) if layout else self.model
         with Evaluating(self.model):
             logits = own.checked(model(inputs), inputs.shape, vocab)
-        nats = ops.cross_entropy(logits, targets, self._one, vocab, final=True)
-        backend.deposit(nats.array, Destination(self._nats))
+        nats = ops.cross_entropy(logits, targets, Tensor(backend.one()), vocab, final=True)
+        return nats.array

@@ -1,72 +1,70 @@
-"""A Tensor is an array on the current device, and an edge that says where its gradient goes."""
+"""A Tensor is an array on the current device, and an edge that says where its gradient goes.
+
+Read as far as `Tensor.item`. The methods after it only spell the functions of `xtrain.ops`.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
-from numpy.lib.array_utils import normalize_axis_index
+from numpy.typing import ArrayLike, DTypeLike
 
-import xtrain
+import xtrain  # for `xtrain.ops` and `xtrain.autograd`, which import this file
 from xtrain import backend
 from xtrain.backend import writes
 from xtrain.backend.types import HALVES, Array, Shape, bfloat16, float32, float64, int32
 
 Axes = int | tuple[int, ...] | None
+# In the body of `Tensor`, `bool` and `float` are methods, so its annotations use these.
+Bool: TypeAlias = bool
+Float: TypeAlias = float
 
 
 class Edge(NamedTuple):
-    """Where a gradient goes: to an output of an op, or to a leaf tensor.
+    """Where a gradient goes: to an output of the op that made a tensor, or to a leaf tensor.
 
-    It holds no data. So the tape keeps alive only what an op chose to save for its backward.
+    A leaf is a tensor that no op made, such as a weight. An edge holds no data, so a graph of them
+    keeps alive only what each op chose to save for its backward.
     """
 
-    node: Any
-    output: int
+    node: Any  # an Op, or the leaf itself
+    output: int  # which of the op's outputs
     shape: Shape
     dtype: np.dtype
 
 
-def _comparison(test: np.ufunc) -> Callable[[Tensor, Any], Any]:
-    def compare(self: Tensor, other: Any) -> Any:
-        fits = isinstance(other, Tensor | int | float | np.number | np.ndarray)
-        return xtrain.ops.arithmetic.compare(test, self, other) if fits else NotImplemented
+def _op(name: str) -> Callable[..., Any]:
+    """A method that calls the function of this name in `xtrain.ops`."""
 
-    return compare
+    def method(self: Tensor, *args: Any, **options: Any) -> Any:
+        return getattr(xtrain.ops, name)(self, *args, **options)
+
+    return method
 
 
 class Tensor:
-    __array_ufunc__ = None  # so that `numpy_scalar * tensor` comes to us
+    __array_ufunc__ = None  # so that `numpy_scalar * tensor` calls our `__rmul__`
 
-    def __init__(self, data: Array, requires_grad: bool = False, edge: Edge | None = None) -> None:
+    def __init__(self, data: Array, requires_grad: Bool = False, edge: Edge | None = None) -> None:
         if edge is not None and data.dtype.kind in "iub":  # integers have no gradient
             edge = None
         self.array = data
         self.requires_grad = requires_grad or edge is not None
         self.grad: Tensor | None = None
-        self._edge = edge
-        # An optimizer points these into its flat buffers.
-        self._grad_storage: Array = None
-        self._bf16: Array = None  # its rounding to bf16, or under fp16 to that
-
-    @property
-    def data(self) -> Array:
-        """The array, for code outside the engine, which may well write to it."""
-        writes.announce(self.array, always=True)
-        if isinstance(self.array, np.ndarray):  # NumPy tells nobody of a write
-            writes.lend(self.array)
-        return self.array
-
-    @data.setter
-    def data(self, array: Array) -> None:
-        self.array = (array if isinstance(array, Tensor) else Tensor(array)).data
+        self.origin = edge  # None for a leaf
+        # An optimizer points these two into its flat buffers.
+        self.grad_buffer: Array = None  # where backward writes this leaf's gradient
+        self.half_copy: Array = None  # its values in bf16 or fp16, for mixed precision
 
     @property
     def edge(self) -> Edge | None:
-        if self._edge is None and self.requires_grad:
+        """Where this tensor's gradient goes, or None if it needs none."""
+        if self.origin is None and self.requires_grad:
             return Edge(self, 0, self.shape, checked_type(self.dtype, requires_grad=True))
-        return self._edge
+        return self.origin
 
     @property
     def shape(self) -> Shape:
@@ -80,112 +78,301 @@ class Tensor:
     def dtype(self) -> np.dtype:
         return self.array.dtype
 
+    @property
+    def data(self) -> Array:
+        """The array, for a user's code, which may write to it. The engine itself uses `array`."""
+        writes.before_write(writes.memory_in(self.array))
+        if isinstance(self.array, np.ndarray):  # NumPy announces none of its own writes
+            writes.note(self.array, writes.handed_out)
+        return self.array
+
+    @data.setter
+    def data(self, array: Array) -> None:
+        self.array = (array if isinstance(array, Tensor) else Tensor(array)).data
+
     def backward(self, grad: Tensor | None = None) -> None:
         """Add the gradient of this tensor to the `grad` of every leaf that it came from."""
         xtrain.autograd.backward(self, grad)
 
     def detach(self) -> Tensor:
+        """The same values, through which no gradient flows."""
         return xtrain.ops.views.detach(self)
 
-    def to(self, dtype: Any) -> Tensor:
-        """The same values in another type. A float's gradient goes straight to the original."""
+    def to(self, dtype: DTypeLike) -> Tensor:
+        """The same values in another type."""
         return xtrain.ops.views.cast(self, np.dtype(dtype))
 
     def numpy(self) -> np.ndarray:
         """A copy on the host. On a GPU this waits for all the work that has been queued."""
         return backend.to_numpy(backend.on_device(self.array))
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        return np.asarray(self.numpy(), dtype)
-
-    def item(self) -> float:
+    def item(self) -> Float:
         return self.numpy().item()
 
-    def __bool__(self) -> bool:
+    # ---- Python's and NumPy's conversions ----
+
+    def tolist(self) -> Any:
+        return self.numpy().tolist()
+
+    def __bool__(self) -> Bool:
         return bool(self.item())
 
-    __eq__, __ne__ = _comparison(np.equal), _comparison(np.not_equal)
-    __lt__, __le__ = _comparison(np.less), _comparison(np.less_equal)
-    __gt__, __ge__ = _comparison(np.greater), _comparison(np.greater_equal)
-    __hash__ = object.__hash__
+    def __float__(self) -> Float:
+        return float(self.item())
 
-    # Everything below is a spelling of something in xtrain.ops. `ops/methods.py` adds more.
+    def __int__(self) -> int:
+        return int(self.item())
 
-    def __add__(self, other: Tensor | float) -> Tensor:
+    def __len__(self) -> int:
+        if not self.ndim:
+            raise TypeError("a scalar tensor has no len()")
+        return self.shape[0]
+
+    def __repr__(self) -> str:
+        on_host = isinstance(self.array, np.ndarray)
+        backend.sync()
+        shown = self.array if on_host else f"on the GPU, shape={self.shape}"
+        trained = ", requires_grad=True" if self.requires_grad else ""
+        return f"Tensor({shown}, dtype={self.dtype}{trained})"
+
+    def __format__(self, spec: str) -> str:
+        return format(self.item(), spec) if spec else str(self)
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: Bool | None = None) -> np.ndarray:
+        return np.asarray(self.numpy(), dtype)
+
+    def __array_function__(self, function: Any, types: Any, args: Any, options: Any) -> Any:
+        """`np.var(x)` works on a host copy. It would otherwise call `x.var` in NumPy's way."""
+        if args and args[0] is self and function not in (np.shape, np.ndim):
+            args = self.numpy(), *args[1:]
+        return np.empty(0).__array_function__(function, (), args, options)
+
+    __hash__ = object.__hash__  # by identity, although `==` compares elements
+
+    # ---- Operators ----
+
+    def __add__(self, other: Tensor | Float) -> Tensor:
         return xtrain.ops.add(self, other)
 
-    def __sub__(self, other: Tensor | float) -> Tensor:
+    def __sub__(self, other: Tensor | Float) -> Tensor:
         return xtrain.ops.subtract(self, other)
 
-    def __rsub__(self, other: float) -> Tensor:
+    def __rsub__(self, other: Float) -> Tensor:
         return xtrain.ops.subtract(other, self)
 
-    def __mul__(self, other: Tensor | float) -> Tensor:
+    def __mul__(self, other: Tensor | Float) -> Tensor:
         return xtrain.ops.multiply(self, other)
 
-    def __truediv__(self, other: Tensor | float) -> Tensor:
+    def __truediv__(self, other: Tensor | Float) -> Tensor:
         return xtrain.ops.divide(self, other)
 
-    def __rtruediv__(self, other: float) -> Tensor:
+    def __rtruediv__(self, other: Float) -> Tensor:
         return xtrain.ops.divide(other, self)
 
-    def __neg__(self) -> Tensor:
-        return self * -1
-
-    def __pow__(self, exponent: Tensor | float) -> Tensor:
+    def __pow__(self, exponent: Tensor | Float) -> Tensor:
         return xtrain.ops.power(self, exponent)
+
+    def __rpow__(self, base: Float) -> Tensor:
+        return xtrain.ops.power(base, self)
 
     def __matmul__(self, other: Tensor) -> Tensor:
         return xtrain.ops.matmul(self, other)
 
+    def __neg__(self) -> Tensor:
+        return self * -1
+
+    def __abs__(self) -> Tensor:
+        return xtrain.ops.abs(self)
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+    def _refuse_in_place(self, other: Tensor | Float) -> Tensor:
+        """Nothing changes in place. Given NotImplemented, Python takes `x += y` as `x = x + y`."""
+        if self.requires_grad and self.origin is None:
+            raise RuntimeError(
+                "`p -= x` would make a new tensor, and leave the trained one as it was; "
+                "change a parameter with `p.assign(p - x)`, or with an optimizer"
+            )
+        return NotImplemented
+
+    __iadd__ = __isub__ = __imul__ = __itruediv__ = _refuse_in_place
+
     def __getitem__(self, key: Any) -> Tensor:
         return xtrain.ops.index(self, key)
 
-    __radd__, __rmul__ = __add__, __mul__
+    def __setitem__(self, key: Any, value: Any) -> None:
+        raise TypeError(
+            "`x[i] = y` is not supported: make a new tensor with `ops.where` or `ops.cat`"
+        )
 
-    def sum(self, dim: Axes = None, keepdim: bool = False) -> Tensor:
-        return xtrain.ops.sum(self, dim, keepdim)
+    # ---- Masks: ones and zeros in float32 ----
 
-    def mean(self, dim: Axes = None, keepdim: bool = False) -> Tensor:
-        return xtrain.ops.mean(self, dim, keepdim)
+    def _compare(self, test: np.ufunc, other: object) -> Tensor:
+        if not isinstance(other, Tensor | int | float | np.number | np.ndarray):
+            return NotImplemented
+        return xtrain.ops.masks.compare(test, self, other)
 
-    def amax(self, dim: Axes = None, keepdim: bool = False) -> Tensor:
-        return xtrain.ops.amax(self, dim, keepdim)
+    def __eq__(self, other: object) -> Tensor:  # type: ignore[override]
+        return self._compare(np.equal, other)
 
-    def reshape(self, *shape: Any) -> Tensor:
-        return xtrain.ops.reshape(self, as_one(shape))
+    def __ne__(self, other: object) -> Tensor:  # type: ignore[override]
+        return self._compare(np.not_equal, other)
 
-    def permute(self, *dims: Any) -> Tensor:
-        return xtrain.ops.permute(self, as_one(dims))
+    def __lt__(self, other: Tensor | Float) -> Tensor:
+        return self._compare(np.less, other)
 
-    def transpose(self, first: int, second: int) -> Tensor:
-        dims = list(range(self.ndim))
-        dims[first], dims[second] = (normalize_axis_index(x, self.ndim) for x in (second, first))
-        return self.permute(*dims)
+    def __le__(self, other: Tensor | Float) -> Tensor:
+        return self._compare(np.less_equal, other)
+
+    def __gt__(self, other: Tensor | Float) -> Tensor:
+        return self._compare(np.greater, other)
+
+    def __ge__(self, other: Tensor | Float) -> Tensor:
+        return self._compare(np.greater_equal, other)
+
+    def __invert__(self) -> Tensor:
+        return xtrain.ops.masks.logical_xor(self, True)
+
+    def __and__(self, other: Tensor | Bool) -> Tensor:
+        return xtrain.ops.masks.logical_and(self, other)
+
+    def __or__(self, other: Tensor | Bool) -> Tensor:
+        return xtrain.ops.masks.logical_or(self, other)
+
+    def __xor__(self, other: Tensor | Bool) -> Tensor:
+        return xtrain.ops.masks.logical_xor(self, other)
+
+    __rand__ = __and__
+    __ror__ = __or__
+    __rxor__ = __xor__
+
+    # ---- Shapes and types, under PyTorch's names ----
+
+    def reshape(self, *shape: int | Sequence[int]) -> Tensor:
+        return xtrain.ops.reshape(self, as_shape(shape))
+
+    view = reshape
+
+    def permute(self, *dims: int | Sequence[int]) -> Tensor:
+        return xtrain.ops.permute(self, as_shape(dims))
 
     @property
     def T(self) -> Tensor:
         return self.permute(*reversed(range(self.ndim)))
 
+    def size(self, dim: int | None = None) -> Shape | int:
+        return self.shape if dim is None else self.shape[dim]
 
-def tensor(values: Any, dtype: Any = None, requires_grad: bool = False) -> Tensor:
+    def dim(self) -> int:
+        return self.ndim
+
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    def contiguous(self) -> Tensor:
+        return self  # every op takes any strides
+
+    def type_as(self, other: Tensor) -> Tensor:
+        return self.to(other.dtype)
+
+    def float(self) -> Tensor:
+        return self.to(float32)
+
+    def long(self) -> Tensor:
+        return self.to(int32)
+
+    def bool(self) -> Tensor:
+        return self != 0
+
+    def where(self, condition: Tensor, other: Tensor | Float) -> Tensor:
+        return xtrain.ops.where(condition, self, other)
+
+    def max(self, dim: int | None = None, keepdim: Bool = False) -> Any:
+        return xtrain.ops.along.extreme(self, dim, keepdim, largest=True)
+
+    def min(self, dim: int | None = None, keepdim: Bool = False) -> Any:
+        return xtrain.ops.along.extreme(self, dim, keepdim, largest=False)
+
+    # ---- `x.name(...)` is `ops.name(x, ...)` ----
+
+    abs = _op("abs")
+    add = _op("add")
+    amax = _op("amax")
+    argmax = _op("argmax")
+    chunk = _op("chunk")
+    clamp = _op("clamp")
+    clone = _op("clone")
+    cos = _op("cos")
+    cumsum = _op("cumsum")
+    divide = _op("divide")
+    exp = _op("exp")
+    expand = _op("expand")
+    flatten = _op("flatten")
+    gather = _op("gather")
+    gelu = _op("gelu")
+    log = _op("log")
+    log_softmax = _op("log_softmax")
+    logsumexp = _op("logsumexp")
+    masked_fill = _op("masked_fill")
+    matmul = _op("matmul")
+    maximum = _op("maximum")
+    mean = _op("mean")
+    minimum = _op("minimum")
+    multiply = _op("multiply")
+    pow = _op("pow")
+    relu = _op("relu")
+    rsqrt = _op("rsqrt")
+    sigmoid = _op("sigmoid")
+    silu = _op("silu")
+    sin = _op("sin")
+    softmax = _op("softmax")
+    softplus = _op("softplus")
+    split = _op("split")
+    sqrt = _op("sqrt")
+    squeeze = _op("squeeze")
+    subtract = _op("subtract")
+    sum = _op("sum")
+    tanh = _op("tanh")
+    topk = _op("topk")
+    transpose = _op("transpose")
+    tril = _op("tril")
+    triu = _op("triu")
+    unsqueeze = _op("unsqueeze")
+    var = _op("var")
+    sub, mul, div = subtract, multiply, divide
+
+
+def tensor(
+    values: ArrayLike, dtype: DTypeLike | None = None, requires_grad: bool = False
+) -> Tensor:
     """Copy host values to the current device: integers as int32, other numbers as float32."""
     values = np.asarray(values)
     if dtype is None:
-        integers = values.dtype.kind in "iu" and not requires_grad
-        dtype = int32 if integers else bfloat16 if values.dtype == bfloat16 else float32
-    narrowed = checked_type(dtype, requires_grad) == int32 != values.dtype and values.size
-    if narrowed and not -(2**31) <= values.min().item() <= values.max().item() < 2**31:
-        raise ValueError(f"int32 cannot hold values from {values.min()} to {values.max()}")
+        dtype = _default_type(values, requires_grad)
+    dtype = checked_type(dtype, requires_grad)
+    if dtype == int32 and values.dtype != int32 and values.size:
+        least, most = values.min().item(), values.max().item()
+        if not -(2**31) <= least <= most < 2**31:
+            raise ValueError(f"int32 cannot hold values from {least} to {most}")
     return Tensor(backend.array(values.astype(dtype, copy=False)), requires_grad)
 
 
-def as_one(sizes: Any) -> Shape:
-    """From `f(2, 3)` or `f((2, 3))`."""
-    return tuple(sizes[0] if len(sizes) == 1 and np.ndim(sizes[0]) == 1 else sizes)
+def _default_type(values: np.ndarray, requires_grad: bool) -> np.dtype:
+    if values.dtype.kind in "iu" and not requires_grad:
+        return int32
+    return bfloat16 if values.dtype == bfloat16 else float32
 
 
-def checked_type(dtype: Any, requires_grad: bool) -> np.dtype:
-    if np.dtype(dtype) not in (float32, *HALVES, float64) and (dtype != int32 or requires_grad):
-        raise TypeError(f"a tensor holds floats, or int32 with no gradient, and not {dtype}")
-    return np.dtype(dtype)
+def checked_type(dtype: DTypeLike, requires_grad: bool) -> np.dtype:
+    is_float = np.dtype(dtype) in (float32, float64, *HALVES)
+    if is_float or (dtype == int32 and not requires_grad):
+        return np.dtype(dtype)
+    raise TypeError(f"a tensor holds floats, or int32 with no gradient, and not {dtype}")
+
+
+def as_shape(sizes: Sequence[Any]) -> Shape:
+    """The arguments of either `f(2, 3)` or `f((2, 3))`."""
+    if len(sizes) == 1 and np.ndim(sizes[0]) == 1:
+        return tuple(sizes[0])
+    return tuple(sizes)

@@ -5,17 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from xtrain import backend, nn, ops, optim, parallel
-from xtrain.backend.types import Destination, int32
+from xtrain import backend, forward_pass, nn, ops, optim
 from xtrain.config import Config, ModelConfig, OptimConfig
 from xtrain.data import Corpus, Tokenizer
 from xtrain.memory import Budget
-from xtrain.models.extra_loss import ExtraLosses, training_on
-from xtrain.ops import randomness
 from xtrain.run import hooks, metrics, ranks, sequences, setup
 from xtrain.scoring import Scorer
+from xtrain.step import parallel, train_step
 from xtrain.tensor import Tensor
-from xtrain.user_model import packing
 
 __all__ = ["Trainer"]
 
@@ -48,30 +45,29 @@ class Trainer:
         self.steps, self.stopped = 0, False  # updates done, and whether a callback wants no more
         self.hooks = hooks.Hooks(self, loss, schedule, callback)
         self.settings, self.all_reduce, free = setup.choose_compute(plan, gemm)
-        with backend.use(self.settings):
+        with backend.using(self.settings):
             rows = self.rows.stop - self.rows.start
             self.memory = Budget(config, rows, free, self.own_model)  # it refuses absurd sizes
             self.corpus = setup.read_corpus(config, corpus, plan.tokenizer)
             self.config = config = setup.filled_in(config, self.corpus.tokenizer)
-            randomness.manual_seed(config.train.seed)  # so every rank starts from the same weights
+            forward_pass.manual_seed(
+                config.train.seed
+            )  # so every rank starts from the same weights
             with self.memory.building():
                 self.model, self.optimizer = plan.build(config, optimizer, groups)
-            self._loss_scale = setup.loss_scale(self.optimizer, self.all_reduce)  # only in fp16
+            fp16 = self.settings.precision == "fp16"
+            self._loss_scale = optim.LossScaler() if fp16 else None
             self._packed = sequences.packed(self)  # the corpus, if its examples share sequences
-            self._planes = 4 if self._packed else 2  # inputs, targets; positions, documents
-
-            # A replayed step reads and writes fixed addresses, so its inputs and outputs live here.
-            self._tokens = backend.empty((self._planes, rows, config.model.context), int32)
-            self._key = backend.empty((1,), int32)
-            self._count, self._loss = backend.full((), 1), backend.full((), 0)
-            self._update: Any = backend.replayable(self._learn)
-            self._extra_losses, self._stepped = ExtraLosses(), False
+            self._loss: Any = backend.full((), 0)
+            self._update = backend.replay(self._learn)
+            self._extra_counts: set[int] = set()
+            self._stepped = self._extra_varies = False
             self._cut_batch()
 
     def _cut_batch(self) -> None:
         self.pieces = self.memory.pieces()  # slices of the rows, which are taken one at a time
         rows, context = self.pieces[-1].stop - self.pieces[-1].start, self.config.model.context
-        self._scorer = Scorer(self.model, self.corpus.tokenizer, rows, context, self._planes)
+        self._scorer = Scorer(self.model, self.corpus.tokenizer, rows, context)
 
     def _in_memory(self, work: Callable[[], Any]) -> Any:
         """Until a step has shown that the pieces fit, work that runs out is redone in more."""
@@ -82,45 +78,42 @@ class Trainer:
         train, context = self.config.train, self.config.model.context
         split = (self._packed or self.corpus).train
         batch = np.stack(split.batch(train.seed, self.steps, train.batch, context))
-        with backend.use(self.settings):
-            backend.write(self._tokens, batch[:, self.rows])
-            backend.write(self._count, max(1, np.count_nonzero(batch[1] != -1)))
-            backend.write(self._key, randomness.dropout_key(train.seed, self.steps))
+        with backend.using(self.settings):
+            count = np.array(max(1, np.count_nonzero(batch[1] != -1)), np.float32)
+            key = forward_pass.dropout_key(train.seed, self.steps)
             lr = (self.hooks.schedule or optim.learning_rate)(self.config.optim, self.steps)
             self.optimizer.set_clock(self.steps, lr)
-            self.optimizer._raise_if_failed(every=64)  # a replay does not run the optimizer's check
-            self._in_memory(self._update)
+            self.optimizer.raise_if_diverged(every=64)  # a replay skips the optimizer's own check
+            self._loss = self._in_memory(lambda: self._update(batch[:, self.rows], count, key))
         self.steps, self._stepped = self.steps + 1, True
-        if self.settings.graph and self._extra_losses.vary:  # a replay would repeat this step's
+        if self.settings.graph and self._extra_varies:  # a replay would repeat this step's
             obstacle = "a module sets its extra_loss only on some steps"
             self.settings = setup.without_replay(self.settings, obstacle, warn=True)
-            self._update = self._update.function
         if self.hooks.callback is not None:
             self.hooks.after_step()
 
-    def _learn(self) -> None:
-        """The whole step. With `compute.graph`, Python runs this twice, and then never again."""
+    def _learn(self, tokens: Any, count: Any, key: Any) -> Any:
         self.model.train()
-        self.optimizer.zero_grad()
-        divisors: list[Any] = [Tensor(self._count), self.config.train.batch]
-        count, batch = self._loss_scale.scaled(*divisors) if self._loss_scale else divisors
+        planes: Any = [Tensor(tokens[i]) for i in range(tokens.shape[0])]
+        batch = forward_pass.Batch(*planes)._replace(
+            total_targets=Tensor(count),
+            total_sequences=self.config.train.batch,
+            dropout_key=key,
+            first_sequence=self.rows.start,
+        )
+        all_reduce = self._all_reduce if self.all_reduce else None
+        parts = batch.split(len(self.pieces)), self._objective, self._loss_scale, all_reduce
+        return train_step(self.model, self.optimizer, *parts).array
+
+    def _all_reduce(self, x: Any) -> None:
+        self.world.all_reduce(x, self.all_reduce)
+
+    def _objective(self, model: nn.Module, batch: Any) -> Tensor:
+        logits, declared = model(batch.inputs), forward_pass.current().declared_losses()
+        self._extra_counts.add(len(declared))
+        self._extra_varies |= len(self._extra_counts) > 1 or any(x is None for x in declared)
         loss_of, vocab = self.hooks.loss or ops.cross_entropy, self.corpus.tokenizer.vocab_size
-        for piece in self.pieces:
-            inputs, targets, *layout = (Tensor(self._tokens[i, piece]) for i in range(self._planes))
-            self._extra_losses.before_forward(self.model)
-            noise = self._key, self.rows.start + piece.start
-            with randomness.dropout_noise(*noise), training_on(targets):
-                model = packing.with_layout(self.model, *layout) if layout else self.model
-                # Each piece divides by the whole batch's count, so the gradients simply add up.
-                loss = loss_of(model(inputs), targets, count, vocab, final=True)
-            total = loss
-            for extra_loss in self._extra_losses.after_forward():
-                total = total + extra_loss / batch
-            total.backward()
-            backend.deposit(loss.array, Destination(self._loss, add=piece.start > 0))
-        if self.all_reduce:
-            ranks.add_up_gradients(self)
-        (self._loss_scale or self.optimizer).step(self._loss)
+        return loss_of(logits, batch.targets, batch.total_targets, vocab, final=True)
 
     def metrics(self) -> dict[str, Any]:
         """The last step's figures. This waits for the device, and raises if training diverged."""
@@ -132,7 +125,7 @@ class Trainer:
             return {}
         windows = split.windows(self.config.model.context, self.config.train.eval_tokens)
         mine = self.world.share(len(windows[0]))
-        with backend.use(self.settings):
+        with backend.using(self.settings):
             score = self._in_memory(lambda: self._scorer(*(plane[mine] for plane in windows)))
         ranks.capture_again(self)
         return metrics.of_validation(self, score)

@@ -184,7 +184,7 @@ the master until they are enough to move the copy.
 ## The real thing
 
 With `compute.precision = "bf16"`, the model's code does not change. Every matrix product first
-rounds its operands, as `linear` does below, and that is called **autocast**. `product_type` gives
+rounds its operands, as `linear` does below, and that is called **autocast**. `matmul_type` gives
 the type to work in, which is bf16 if the setting asks for it. `x.to(dtype)` converts a tensor, and
 its gradient goes straight back to the original. (`x is None` is a layer with no bias, and
 `@fusable` is for the next lesson. `eight_bits` is false until lesson 24, so the op that is applied

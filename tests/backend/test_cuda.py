@@ -12,13 +12,14 @@ import xtrain
 from tests.support.helpers import assert_close, switched, toy_config, toy_corpus
 from xtrain import backend, bfloat16, ops, tensor
 from xtrain.backend import cpu
+from xtrain.backend.settings import package
 from xtrain.backend.types import CaptureError, Destination
 from xtrain.diagnostics.profiler import profile
 from xtrain.trainer import Trainer
 
 
 def test_both_backends_have_the_same_primitives(cuda):
-    other = backend._package("cuda")
+    other = package("cuda")
     assert other.__all__ == cpu.__all__
     for name in set(cpu.__all__) - {"seconds_between"}:  # the emulator has its own of that
         ours, theirs = (list(inspect.signature(getattr(x, name)).parameters) for x in (other, cpu))

@@ -22,7 +22,7 @@ from tests.support.helpers import (
     toy_corpus,
 )
 from xtrain import XtrainError, backend, checkpoint, float16, float32, ops, tensor
-from xtrain.backend import choices, hardware, rows
+from xtrain.backend import hardware, rows
 from xtrain.backend.matmuls import matmul_gelu
 from xtrain.optim import loss_scale
 from xtrain.train import train
@@ -48,7 +48,7 @@ def turing(cuda, request, monkeypatch):
     """The card passes for a T4. A real one runs the PTX for 7.5, assembled for itself."""
     present = hardware.find_card()[0]
     t4 = present._replace(name="Tesla T4", capability=(7, 5))
-    monkeypatch.setattr(choices, "find_card", lambda: (t4, ""))
+    monkeypatch.setattr(hardware, "find_card", lambda: (t4, ""))
     if request.node.get_closest_marker("gpu"):
         load = functools.partial(assembled_for, present.capability)
         monkeypatch.setattr("xtrain.backend.cuda.launcher.load", load)
@@ -190,7 +190,7 @@ def test_turing_s_blocks_fit_its_shared_memory(cuda, size, blocks):
     ],
 )
 def test_recomputed_attention(turing, name):
-    assert backend.current().attention_for(8, False) == "recomputed"
+    assert backend.attention_for(backend.current(), 8, False) == "recomputed"
     test_attention.compare(test_attention.OPTIONS[name], size=8, dtype=float16)
 
 
@@ -371,10 +371,10 @@ def test_auto_is_fp16_only_with_a_loss_scale(turing):
     age = "bf16 needs compute capability 8.0, and Tesla T4 has 7.5"
     trained = Trainer(toy_config(turing, compute=dict(precision="auto")), corpus=toy_corpus())
     assert trained.settings.remarks == (f"using fp16 with loss scaling: {age}",)
-    assert trained.settings.attention_for(64, True) == "flash"
+    assert backend.attention_for(trained.settings, 64, True) == "flash"
     plain = backend.choose()
     assert (plain.precision, plain.remarks) == ("fp32", (f"using fp32: {age}",))
-    assert plain.attention_for(64, False) == "batched"
+    assert backend.attention_for(plain, 64, False) == "batched"
 
 
 @pytest.mark.parametrize(

@@ -8,8 +8,9 @@ import numpy as np
 import pytest
 
 import xtrain
+from tests.support.helpers import dropout_pass
 from xtrain import backend, gradcheck, nn, no_grad, ops, tensor
-from xtrain.ops import randomness
+from xtrain.forward_pass import dropout_key
 
 rng = np.random.default_rng(0)
 
@@ -106,7 +107,9 @@ def test_gradcheck_passes_a_right_op_and_names_a_wrong_one(device):
 def test_a_transformer_layer_against_finite_differences():
     def layer(x, gain, weight):
         qkv = ops.linear(ops.layer_norm(x, gain), weight).reshape(1, 3, 3, 4)
-        return ops.cross_entropy(ops.gelu(ops.attention(qkv, 1)).reshape(3, 4), tensor([1, -1, 3]))
+        return ops.cross_entropy(
+            ops.gelu(ops.attention(*qkv.chunk(3, 2))).reshape(3, 4), tensor([1, -1, 3])
+        )
 
     assert gradcheck(layer, *(rng.standard_normal(shape) for shape in [(1, 3, 4), (4,), (12, 4)]))
 
@@ -124,7 +127,7 @@ def test_dropout_masks_look_independent():
     """Every share below is a mean of about a million draws: 0.003 is six standard deviations."""
 
     def masks(step):
-        with randomness.dropout_noise(randomness.dropout_key(0, step), 0):
+        with dropout_pass(dropout_key(0, step), 0):
             return [ops.dropout(tensor(np.ones((1024, 1024))), 0.5).numpy() > 0 for _ in range(2)]
 
     (first, other_site), (other_step, _) = masks(0), masks(1)

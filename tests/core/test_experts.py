@@ -5,6 +5,7 @@ import json
 import numpy as np
 import pytest
 import torch
+from xtrain.models.extra_loss import training_on
 
 import xtrain
 from experiments import peer
@@ -20,7 +21,6 @@ from tests.support.helpers import (
 )
 from xtrain import XtrainError, bfloat16, float32, ops, tensor
 from xtrain.generate import _with_cache
-from xtrain.models.extra_loss import training_on
 from xtrain.models.padding import token_weights
 from xtrain.ops import grouped
 from xtrain.trainer import Trainer

@@ -6,9 +6,9 @@ import torch
 import torch.nn.functional as F
 
 import xtrain
-from tests.support.helpers import assert_close, check, switched
+from tests.support.helpers import assert_close, check, dropout_pass, switched
 from xtrain import bfloat16, float32, ops, tensor
-from xtrain.ops import randomness
+from xtrain.forward_pass import dropout_key
 
 both_types = pytest.mark.parametrize("dtype", [float32, bfloat16], ids=str)
 both_ways = pytest.mark.parametrize("fused", [True, False], ids=["fused", "composed"])
@@ -216,7 +216,7 @@ def keep_mask(shape, p, site=1):
 
 
 def noise():
-    return randomness.dropout_noise(xtrain.backend.array(randomness.dropout_key(3, 5)), 2)
+    return dropout_pass(dropout_key(3, 5), 2)
 
 
 @both_types

@@ -12,9 +12,10 @@ import pytest
 
 from tests.emulator import cublas
 from tests.emulator.ptx import Kernel
-from xtrain import backend, blas
-from xtrain.backend import choices, hardware
+from xtrain import blas
+from xtrain.backend import dispatch, hardware
 from xtrain.backend.cuda import driver, launcher, matmuls, memory
+from xtrain.backend.settings import package
 
 # The interpreter has no wgmma, which only compute capability 9.0 would use.
 CARD = hardware.Card("Emulated card", (8, 0), (13, 0), 1)
@@ -144,7 +145,7 @@ def emulated_card():
                 patch.setattr(driver, name, getattr(card, name))
         patch.setattr(driver, "Event", Event)
         patch.setattr(driver, "Graph", Graph)
-        patch.setattr(backend._package("cuda"), "seconds_between", lambda a, b: b.time - a.time)
+        patch.setattr(package("cuda"), "seconds_between", lambda a, b: b.time - a.time)
         patch.setattr(memory, "pool", pool)
         patch.setattr(memory, "staging", collections.defaultdict(collections.deque))
         patch.setattr(launcher, "load", kernels)
@@ -152,8 +153,6 @@ def emulated_card():
         patch.setattr(blas.MatmulPlan, "execute", queued(blas.MatmulPlan.execute))
         for name in ("gemm", "gemm_strided_batched", "gemm_grouped"):
             patch.setattr(blas, name, queued(getattr(blas, name)))
-        for name in ("_one", "_arange"):
-            patch.setattr(backend, name, functools.cache(getattr(backend, name).__wrapped__))
-        for module in (choices, hardware):
-            patch.setattr(module, "find_card", lambda: (CARD, ""))
+        patch.setattr(dispatch, "constants", {})
+        patch.setattr(hardware, "find_card", lambda: (CARD, ""))
         yield card

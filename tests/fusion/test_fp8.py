@@ -244,7 +244,7 @@ def test_a_run_on_a_card_resumes_to_the_same_bits(tmp_path):
 def test_an_older_card_is_refused_by_name():
     card = hardware.Card("A100", (8, 0), (13, 0), 1)
     with (
-        mock.patch.object(backend.choices, "find_card", lambda: (card, "")),
+        mock.patch.object(backend.hardware, "find_card", lambda: (card, "")),
         pytest.raises(XtrainError, match=r'"fp8" needs compute capability 8.9, and A100 has 8.0'),
     ):
         backend.choose(precision="fp8")

@@ -13,9 +13,8 @@ import pytest
 import xtrain
 from tests.support.helpers import assert_close, switched
 from xtrain import backend, bfloat16, float32, nn, no_grad, ops, optim, tensor
-from xtrain.backend import writes
 from xtrain.fusion import head
-from xtrain.fusion.pending import Pending
+from xtrain.fusion.pending import Node, Pending
 
 both_ways = pytest.mark.parametrize("fused", [True, False], ids=["fused", "plain"])
 
@@ -153,11 +152,15 @@ def test_long_chains_need_no_recursion(link):
     assert_close(start.grad.numpy(), np.ones((2, 2)), 1e-4)
 
 
+def lazy_ops():
+    return sum(issubclass(type(x), Node | xtrain.Op) for x in gc.get_objects())
+
+
 def test_a_formula_saves_only_what_backward_reads_and_leaves_no_cycle():
     gc.collect()
     gc.disable()
     try:
-        p, readers = nn.Parameter([1.0]), len(writes.readers)
+        p, nodes = nn.Parameter([1.0]), lazy_ops()
         a, b = p * 2, p * 3
         arrays = weakref.ref(a.array), weakref.ref(b.array)
         y = (ops.relu(a) ** 2 + b).sum()
@@ -166,7 +169,7 @@ def test_a_formula_saves_only_what_backward_reads_and_leaves_no_cycle():
         y.backward()
         ops.rms_norm(ops.cat(ops.split(ones(2, 4) * p, [2, 2], 1), 1), ones(4)).numpy()
         del y
-        assert arrays[0]() is None and len(writes.readers) == readers
+        assert arrays[0]() is None and lazy_ops() == nodes
     finally:
         gc.enable()
 

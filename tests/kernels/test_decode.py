@@ -296,7 +296,8 @@ def noted_step(launches, monkeypatch, kind, slots=8):
     """Nothing is run, or even compiled."""
     monkeypatch.setattr("xtrain.backend.cuda.launcher.load", lambda *args: None)
     monkeypatch.setattr("xtrain.backend.cuda.driver.start", lambda *args: None)
-    nn.keep_bf16_copies(model := model_of(kind, layers=3))
+    model = model_of(kind, layers=3)
+    nn.keep_half_copies(model.parameters())
     step = Cached(model, 1, slots)
     step.read_prompts([[1, 2]])
     launches.clear()

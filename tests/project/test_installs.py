@@ -12,7 +12,7 @@ import pytest
 
 from tests.support.runs import ROOT
 from xtrain import backend, info
-from xtrain.backend import choices, hardware
+from xtrain.backend import hardware
 from xtrain.errors import XtrainError
 
 CARD = hardware.Card("Some GPU", (8, 0), (13, 0), 1)
@@ -21,8 +21,7 @@ CARD = hardware.Card("Some GPU", (8, 0), (13, 0), 1)
 @pytest.fixture
 def card(monkeypatch):
     pytest.importorskip("numba_cuda")
-    for module in choices, hardware:
-        monkeypatch.setattr(module, "find_card", lambda: (CARD, ""))
+    monkeypatch.setattr(hardware, "find_card", lambda: (CARD, ""))
 
 
 def test_info_compiles_a_kernel_before_it_says_yes(card, monkeypatch, capsys):
@@ -56,15 +55,19 @@ def test_auto_passes_over_a_cudnn_that_would_fail(libraries, reason, card, monke
     frontend = types.SimpleNamespace(backend_version=lambda: 91900, __spec__=sys.__spec__)
     monkeypatch.setitem(sys.modules, "cudnn", frontend)
     monkeypatch.setattr(hardware, "ctypes", types.SimpleNamespace(**vars(ctypes) | {"CDLL": load}))
-    monkeypatch.setattr(choices, "cudnn_problem", hardware.cudnn_problem.__wrapped__)
+    monkeypatch.setattr(hardware, "cudnn_problem", hardware.cudnn_problem.__wrapped__)
     auto, named = backend.choose(), backend.choose(attention="cudnn")
     if not reason:
-        assert auto.attention_for(96, False) == named.attention_for(96, False) == "cudnn"
+        assert (
+            backend.attention_for(auto, 96, False)
+            == backend.attention_for(named, 96, False)
+            == "cudnn"
+        )
         return
     with pytest.warns(UserWarning, match=f"using batched attention: cuDNN .*{reason}"):
-        assert auto.attention_for(96, False) == "batched"
+        assert backend.attention_for(auto, 96, False) == "batched"
     with pytest.raises(XtrainError, match=reason):
-        named.attention_for(96, False)
+        backend.attention_for(named, 96, False)
 
 
 def test_a_python_that_is_too_new_is_named(monkeypatch):
@@ -188,6 +191,8 @@ def test_cudnn_beside_another_toolkit(environment):
         (file,) = made.place.glob(f"venv/lib/*/site-packages/nvidia/{name}/lib/{library}")
         (made.place / library).symlink_to(file)  # where the loader looks, as a system's toolkit is
     assert made.works()
-    said = made.python("-c", "import xtrain; print(xtrain.backend.choose().attention_for(96, 0))")
+    said = made.python(
+        "-c", "import xtrain; print(xtrain.backend.attention_for(xtrain.backend.choose(), 96, 0))"
+    )
     assert "using batched attention: cuDNN does not run where both" in said
     assert said.endswith("\nbatched\n")

@@ -10,6 +10,7 @@ import xtrain
 from xtrain import backend
 from xtrain.config import config_from_dict
 from xtrain.data import Corpus, Split, Tokenizer
+from xtrain.forward_pass import ForwardPass, Generator
 
 # The relative error of one rounding. An op may be a few of these from the truth: a bf16 op rounds
 # its result and what it saves; fp32 sums and approximate exponentials lose a few more places.
@@ -88,3 +89,9 @@ def assert_same_bits(first, second):
     assert first.keys() == second.keys()
     for name in first:
         assert first[name].tobytes() == second[name].tobytes(), name
+
+
+def dropout_pass(key, first_sequence):
+    """A forward pass whose dropout has this key, from this sequence of a batch on."""
+    random = Generator(np.random.SeedSequence(0), backend.array(key), first_sequence)
+    return ForwardPass(random=random)

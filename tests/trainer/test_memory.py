@@ -12,6 +12,7 @@ from tests.support import runs
 from tests.support.helpers import assert_same_bits, toy_config, toy_corpus
 from tests.support.runs import refusal
 from xtrain import XtrainError, backend, nn, optim
+from xtrain.backend.settings import package
 from xtrain.memory import HEADROOM
 from xtrain.models import build_model
 from xtrain.train import train
@@ -27,7 +28,7 @@ def free(monkeypatch):
     """Pretend that so many bytes may be used."""
 
     def pretend(room, device="cpu"):
-        monkeypatch.setattr(backend._package(device), "free_memory", lambda: int(room / HEADROOM))
+        monkeypatch.setattr(package(device), "free_memory", lambda: int(room / HEADROOM))
 
     return pretend
 

@@ -1,5 +1,6 @@
 """From the `[compute]` keys that were asked for to what this machine can do."""
 
+import contextlib
 import functools
 import importlib.util
 import os
@@ -7,12 +8,23 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
-from xtrain.backend.hardware import cudnn_problem, find_card
-from xtrain.backend.settings import Settings
+from xtrain.backend import hardware
+from xtrain.backend.settings import Settings, in_use, sync
 from xtrain.config import ComputeConfig
 from xtrain.errors import XtrainError
 
 FLASH_HEAD_SIZES = (64, 128)
+
+
+def use(settings: Settings | None = None, **keys: Any) -> contextlib.ExitStack:
+    """Switch to `settings`, or to `choose(**keys)`. In a `with`, switch back at its end.
+
+    A thread that has not called this follows the main thread's choice.
+    """
+    sync()  # the next backend knows nothing of the kernels that this one has queued
+    undo = in_use.set(settings or choose(**keys))
+    undo.callback(sync)
+    return undo
 
 
 def choose(
@@ -24,66 +36,80 @@ def choose(
     `scales_loss` says that the caller trains with a loss scale, without which "auto" is never fp16.
     """
     asked = ComputeConfig(gemm="auto" if callable(gemm) else gemm, **keys)  # type: ignore[arg-type]
-    card, remarks = None, []
-    if asked.device != "cpu":
-        card, why_not = find_card()
-        if not card and asked.device == "cuda":
-            raise XtrainError(f'compute.device = "cuda", but {why_not}')
-        remarks += [] if card else [f"using the CPU: {why_not}"]
+    if asked.device == "cpu":
+        return _for_cpu(asked, gemm, remarks=[])
+    gpu, why_not = hardware.find_card()
+    if gpu:
+        return _for_gpu(asked, gemm, gpu, scales_loss)
+    if asked.device == "cuda":
+        raise XtrainError(f'compute.device = "cuda", but {why_not}')
+    return _for_cpu(asked, gemm, remarks=[f"using the CPU: {why_not}"])
+
+
+def _for_gpu(
+    asked: ComputeConfig, gemm: str | Callable[..., None], gpu: hardware.Card, scales_loss: bool
+) -> Settings:
+    def needs(capability: str) -> str:
+        major, minor = gpu.capability
+        return f"needs compute capability {capability}, and {gpu.name} has {major}.{minor}"
 
     precision: str = asked.precision
-    if card:
-        modern = card.capability >= (8, 0)
-        age = "needs compute capability 8.0, and {} has {}.{}".format(card.name, *card.capability)
-        if precision == "fp8" and card.capability < (8, 9):
-            raise XtrainError(
-                f'compute.precision = "fp8" {age.replace("8.0", "8.9", 1)}. '
-                f'Use "{"bf16" if modern else "fp16"}"'
-            )
-        if precision in ("bf16", "tf32") and not modern:
-            raise XtrainError(f'compute.precision = "{precision}" {age}. Use "fp16" or "fp32"')
-        if gemm == "tensor_core" and not (modern and precision in ("auto", "bf16")):
-            why = 'needs compute.precision = "bf16"' if modern else age
-            raise XtrainError(f'compute.gemm = "tensor_core" {why}')
-        if precision == "fp8" and gemm not in ("auto", "cublas"):
-            raise XtrainError('compute.precision = "fp8" needs compute.gemm = "cublas"')
-        if precision == "auto":
-            precision = "bf16" if modern else "fp16" if scales_loss else "fp32"
-            scaling = " with loss scaling" * scales_loss
-            remarks += [] if modern else [f"using {precision}{scaling}: bf16 {age}"]
-    else:
-        gemms = [("gemm", "cublas"), ("gemm", "tensor_core")]
-        for key, value in [("precision", "tf32"), *gemms, ("graph", True)]:
-            if getattr(asked, key) == value:
-                raise XtrainError(
-                    f"compute.{key} = {str(value).lower()} needs a GPU, and this is the CPU"
-                )
-        precision = "fp32" if precision == "auto" else precision
-        if gemm == "tiled":
-            if not importlib.util.find_spec("numba"):
-                raise XtrainError(
-                    'compute.gemm = "tiled" on the CPU needs numba: pip install numba'
-                )
-            remarks.append("the tiled GEMM runs in numba's simulator, which suits only tiny models")
-    if precision == "tf32" and gemm not in ("auto", "cublas"):
-        raise XtrainError('compute.precision = "tf32" needs compute.gemm = "cublas"')
+    has_bf16, remarks = gpu.capability >= (8, 0), []
+    if precision == "fp8" and gpu.capability < (8, 9):
+        instead = "bf16" if has_bf16 else "fp16"
+        raise XtrainError(f'compute.precision = "fp8" {needs("8.9")}. Use "{instead}"')
+    if precision in ("bf16", "tf32") and not has_bf16:
+        raise XtrainError(f'compute.precision = "{precision}" {needs("8.0")}. Use "fp16" or "fp32"')
+    if gemm == "tensor_core" and not has_bf16:
+        raise XtrainError(f'compute.gemm = "tensor_core" {needs("8.0")}')
+    if gemm == "tensor_core" and precision not in ("auto", "bf16"):
+        raise XtrainError('compute.gemm = "tensor_core" needs compute.precision = "bf16"')
+    if precision in ("fp8", "tf32") and gemm not in ("auto", "cublas"):
+        raise XtrainError(f'compute.precision = "{precision}" needs compute.gemm = "cublas"')
 
+    if precision == "auto" and has_bf16:
+        precision = "bf16"
+    elif precision == "auto":
+        precision = "fp16" if scales_loss else "fp32"
+        scaling = " with loss scaling" if scales_loss else ""
+        remarks.append(f"using {precision}{scaling}: bf16 {needs('8.0')}")
     return Settings(
-        device="cuda" if card else "cpu",
+        device="cuda",
         precision=precision,
-        gemm=gemm if gemm != "auto" else "cublas" if card else "numpy",
+        gemm="cublas" if gemm == "auto" else gemm,
         attention=asked.attention,
         fused=asked.fused is not False,
-        graph=asked.graph if card else False,
+        graph=asked.graph,
         tuning=asked.tuning,
-        capability=card.capability if card else (0, 0),
+        capability=gpu.capability,
         remarks=tuple(remarks),
-        cpu="numpy" if card else _cpu_backend(asked.cpu),
+    )
+
+
+def _for_cpu(asked: ComputeConfig, gemm: str | Callable[..., None], remarks: list[str]) -> Settings:
+    gpu_only = [("precision", "tf32"), ("gemm", "cublas"), ("gemm", "tensor_core"), ("graph", True)]
+    for key, value in gpu_only:
+        if getattr(asked, key) == value:
+            choice = f"compute.{key} = {str(value).lower()}"
+            raise XtrainError(f"{choice} needs a GPU, and this is the CPU")
+    if gemm == "tiled":
+        if not importlib.util.find_spec("numba"):
+            raise XtrainError('compute.gemm = "tiled" on the CPU needs numba: pip install numba')
+        remarks.append("the tiled GEMM runs in numba's simulator, which suits only tiny models")
+    return Settings(
+        precision="fp32" if asked.precision == "auto" else asked.precision,
+        gemm="numpy" if gemm == "auto" else gemm,
+        attention=asked.attention,
+        fused=asked.fused is not False,
+        tuning=asked.tuning,
+        remarks=tuple(remarks),
+        cpu=_cpu_backend(asked.cpu),
     )
 
 
 def _cpu_backend(asked: str) -> str:
-    asked = os.environ.get("XTRAIN_CPU") or asked if asked == "auto" else asked
+    if asked == "auto":
+        asked = os.environ.get("XTRAIN_CPU") or "auto"
     if asked not in ("auto", "numpy", "numba"):
         raise XtrainError(f'XTRAIN_CPU is {asked!r}: expected "auto", "numpy" or "numba"')
     if asked == "numba" and numba_problem():
@@ -104,35 +130,38 @@ def numba_problem() -> str | None:
 
 
 def is_turing(settings: Settings) -> bool:
-    """Whether the card is of compute capability 7.5, as a T4 is. It has fp16 and no bf16."""
+    """Whether the GPU is of compute capability 7.5, as a T4 is. It has fp16 and no bf16."""
     return settings.device == "cuda" and settings.capability < (8, 0)
 
 
 def without_flash(settings: Settings) -> str:
-    """Turing cards have little memory, and no cuDNN attention for what our kernels do not take."""
+    """Turing GPUs have little memory, and no cuDNN attention for what our kernels do not take."""
     return "recomputed" if is_turing(settings) and settings.precision == "fp16" else "batched"
 
 
 def attention_for(settings: Settings, head_size: int, dropout: bool) -> str:
-    if settings.attention != "auto":
-        obstacle = _obstacle(settings, settings.attention, head_size, dropout)
-        if settings.attention == "cudnn":
-            obstacle = obstacle or cudnn_problem()
+    """Settle `compute.attention` for heads of this size: a name in `ops/attention.py`'s table."""
+    asked = settings.attention
+    if asked != "auto":
+        obstacle = _obstacle(settings, asked, head_size, dropout)
+        if asked == "cudnn" and not obstacle:
+            obstacle = hardware.cudnn_problem()
         if obstacle:
-            raise XtrainError(f'compute.attention = "{settings.attention}" {obstacle}')
-        return settings.attention
-    # The oracle is meant to see every product, and fused attention does its own.
-    candidates = {"cublas": ["flash", "cudnn"], "tensor_core": ["flash"]}.get(
-        str(settings.gemm), []
-    )
-    fitting = (name for name in candidates if not _obstacle(settings, name, head_size, dropout))
-    if (best := next(fitting, without_flash(settings))) == "cudnn" and (problem := cudnn_problem()):
-        warnings.warn(f"using batched attention: cuDNN {problem}", stacklevel=1)
-        return "batched"
-    return best
+            raise XtrainError(f'compute.attention = "{asked}" {obstacle}')
+        return asked
+    # Any other GEMM is there to see every matmul, and a fused attention kernel does its own.
+    if settings.gemm in ("cublas", "tensor_core"):
+        if not _obstacle(settings, "flash", head_size, dropout):
+            return "flash"
+        if settings.gemm == "cublas" and not _obstacle(settings, "cudnn", head_size, dropout):
+            if not (problem := hardware.cudnn_problem()):
+                return "cudnn"
+            warnings.warn(f"using batched attention: cuDNN {problem}", stacklevel=1)
+    return without_flash(settings)
 
 
 def _obstacle(settings: Settings, attention: str, head_size: int, dropout: bool) -> str | None:
+    """Why this implementation cannot run, or None if it can."""
     if attention in ("loop", "batched"):
         return None
     if settings.device != "cuda" or settings.precision not in ("bf16", "fp16", "fp8"):

@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 import ml_dtypes
 import numpy as np
 
-from xtrain import backend
+from xtrain.backend import dispatch
+from xtrain.backend.matmuls import matmul
 from xtrain.backend.settings import current, primitives
 from xtrain.backend.types import Array, Destination, Shape, bfloat16, float32, round_up
 
@@ -55,11 +56,11 @@ def scale_for(x: np.ndarray, dtype: np.dtype) -> float:
 
 
 def empty(shape: Shape, dtype: np.dtype, site: Any, transposed: bool = True) -> Scaled:
-    rows, width, scale = math.prod(shape[:-1]), shape[-1], backend.empty((2,), float32)
+    rows, width, scale = math.prod(shape[:-1]), shape[-1], dispatch.empty((2,), float32)
     if current().device == "cpu":
-        return Scaled(values := backend.empty((rows, width), dtype), values.T, scale, shape, site)
-    values = backend.empty((round_up(rows, 16), round_up(width, 16)), dtype)
-    across = backend.empty(values.shape[::-1], dtype) if transposed else None
+        return Scaled(values := dispatch.empty((rows, width), dtype), values.T, scale, shape, site)
+    values = dispatch.empty((round_up(rows, 16), round_up(width, 16)), dtype)
+    across = dispatch.empty(values.shape[::-1], dtype) if transposed else None
     return Scaled(values, across, scale, shape, site)
 
 
@@ -70,7 +71,7 @@ def quantize(x: Array, into: Scaled, sums: Sequence[Destination] = ()) -> Scaled
         primitives(".fp8").quantize(x, into, sums)
         return into
     for total in sums:
-        backend.reduce("sum", x, (0,), total)
+        dispatch.reduce("sum", x, (0,), total)
     x = x.astype(float32)
     into.scale[:] = scale_for(x, into.values.dtype)
     into.values[:] = x / into.scale[0]
@@ -82,8 +83,8 @@ def rowwise(formula: Any, rows: Shape, args: Any, outs: Sequence[Any], sums: Any
     a card does it all in one kernel."""
     if current().device == "cuda" and primitives(".fp8").rowwise(formula, rows, args, outs, sums):
         return
-    wide = [backend.empty(y.shape, y.dtype) if isinstance(y, Scaled) else y for y in outs]
-    backend.rowwise(formula, rows, args, wide, sums)
+    wide = [dispatch.empty(y.shape, y.dtype) if isinstance(y, Scaled) else y for y in outs]
+    dispatch.rowwise(formula, rows, args, wide, sums)
     for x, y in zip(wide, outs, strict=True):
         if x is not y:
             quantize(x, y)
@@ -94,9 +95,9 @@ def product(a: Scaled, b: Scaled, into: Destination, bias: Array = None) -> Arra
     if current().device == "cuda":
         primitives(".fp8").gemm_scaled(a.values, b.values.T, into, bias, a.scale[0], b.scale[0])
         return into.array
-    sums = backend.matmul(a.values, b.values.T, backend.empty(into.array.shape, float32))
+    sums = matmul(a.values, b.values.T, dispatch.empty(into.array.shape, float32))
     old, shift = into.array if into.add else 0.0, 0.0 if bias is None else bias
-    return backend.elementwise(
+    return dispatch.elementwise(
         lambda sums, of_a, of_b, shift, old: sums * of_a * of_b + shift + old,
         *(sums, a.scale[:1], b.scale[:1], shift, old),
         out=into.array,

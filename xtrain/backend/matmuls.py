@@ -1,55 +1,102 @@
-"""Matrix products besides the plain one: the oracle, groups, and those that only a GPU has."""
+"""Matrix multiplication: the plain kind, the grouped kind, and those that only a GPU has."""
 
 import math
 from typing import Any
 
-from xtrain import backend
-from xtrain.backend.settings import current, primitives
+from xtrain.backend import writes
+from xtrain.backend.dispatch import cast, deposit, elementwise, empty, launch, reduce, reshape
+from xtrain.backend.settings import current, lock, primitives
 from xtrain.backend.types import Array, Destination, bfloat16, ceil_div, float32
 
-
-def chosen_gemm(a: Array, b: Array, out: Array, alpha: float, beta: float, bias: Array) -> None:
-    """The oracle, or a learner's own product, works in float32, which holds any bfloat16."""
-    product, chosen = backend.empty(out.shape, float32), current().gemm
-    count = math.prod(out.shape[:-2])
-    stacks = [backend.cast(x, float32).reshape(count, *x.shape[-2:]) for x in (a, b, product)]
-    (chosen if callable(chosen) else _tiled)(*stacks)
-    old, shift = out if beta else 0.0, 0.0 if bias is None else bias
-    backend.elementwise(
-        lambda x, old, shift: alpha * x + beta * old + shift, product, old, shift, out=out
-    )
+MOST_BLOCKS = 65535  # along the third axis of a CUDA grid
 
 
-def _tiled(a: Array, b: Array, c: Array) -> None:
-    from xtrain_kernels.gemm_tiled import TILE, gemm_tiled
+def matmul(
+    a: Array, b: Array, out: Array = None, alpha: float = 1, beta: float = 0, bias: Array = None
+) -> Array:
+    """out = alpha * a @ b + beta * out + bias, for two matrices or two equal stacks of them.
 
-    most = 65535  # blocks along a grid's third axis
-    for at in range(0, c.shape[0], most):
-        parts = [x[at : at + most] for x in (a, b, c)]
-        count, m, n = parts[2].shape
+    This is BLAS's GEMM. Transposed views cost nothing. 16-bit operands are summed in float32, and
+    `out` may have either type.
+    """
+    if a.shape[-1] != b.shape[-2] or a.shape[:-2] != b.shape[:-2]:
+        raise ValueError(f"cannot multiply shapes {a.shape} and {b.shape}")
+    shape = (*a.shape[:-1], b.shape[-1])
+    with lock:
+        if out is None:
+            out = empty(shape, a.dtype)
+        else:
+            writes.announce(out)
+        is_empty = 0 in (*shape, a.shape[-1])
+        if current().gemm in ("cublas", "numpy", "tensor_core") or is_empty:
+            primitives().gemm(a, b, out, alpha, beta, bias)
+        else:
+            _reference_gemm(a, b, out, alpha, beta, bias)
+    return out
+
+
+def as_rows(x: Array) -> Array:
+    """(..., C) as the matrix (N, C)."""
+    return reshape(x, (math.prod(x.shape[:-1]), x.shape[-1]))
+
+
+def weight_gradients(
+    dy: Array, x: Array, dweight: Destination | None, dbias: Destination | None
+) -> None:
+    """A linear layer's two parameter gradients: dy.T @ x, and the sum of dy's rows."""
+    with primitives().overlap() as alongside:  # the matmul leaves a part of a GPU idle
+        if dweight:
+            matmul(dy.T, x, dweight.array, beta=dweight.add)  # (out, N) @ (N, in)
+        if dbias:
+            alongside(reduce, "sum", dy, (0,), dbias)
+
+
+# ---- The tiled kernel that checks the others, or a user's own GEMM ----
+
+
+def _reference_gemm(a: Array, b: Array, out: Array, alpha: float, beta: float, bias: Array) -> None:
+    """These take only stacks of float32 matrices, a type that holds any 16-bit value."""
+    chosen = current().gemm
+    gemm = chosen if callable(chosen) else _tiled_gemm
+    result, count = empty(out.shape, float32), math.prod(out.shape[:-2])
+    gemm(*[cast(x, float32).reshape(count, *x.shape[-2:]) for x in (a, b, result)])
+    old = out if beta else 0.0
+    shift = 0.0 if bias is None else bias
+    elementwise(lambda x, old, shift: alpha * x + beta * old + shift, result, old, shift, out=out)
+
+
+def _tiled_gemm(a: Array, b: Array, c: Array) -> None:
+    from xtrain_kernels.gemm_tiled import TILE, gemm_tiled  # it needs numba, which is optional
+
+    for start in range(0, c.shape[0], MOST_BLOCKS):
+        stacks = [x[start : start + MOST_BLOCKS] for x in (a, b, c)]
+        count, m, n = stacks[2].shape
         grid = (ceil_div(m, TILE), ceil_div(n, TILE), count)
-        backend.launch(gemm_tiled, grid, (TILE, TILE), *parts, 1.0, 0.0)
+        launch(gemm_tiled, grid, (TILE, TILE), *stacks, 1.0, 0.0)
+
+
+# ---- Grouped matmuls, for a mixture of experts ----
 
 
 def matmul_groups(a: list[Array], b: list[Array], out: list[Array], beta: float = 0) -> None:
-    """Many matrix products, whose shapes differ from each other and from step to step."""
+    """Many matmuls, whose shapes differ from each other and from step to step."""
     if current().gemm in ("cublas", "numpy"):
         primitives().gemm_groups(a, b, out, beta)
     else:
         for operands in zip(a, b, out, strict=True):
-            backend.matmul(*operands, beta=beta)
+            matmul(*operands, beta=beta)
 
 
 def groups_on_device(dtype: Any) -> bool:
     """Whether the next two can run. They are our own kernel, which reads the groups' sizes from
     device memory, where cuBLAS must be told them by the host."""
-    usual = current().gemm in ("cublas", "tensor_core")
-    return usual and dtype == bfloat16 and current().capability >= (8, 0)
+    on_tensor_cores = current().gemm in ("cublas", "tensor_core") and current().capability >= (8, 0)
+    return on_tensor_cores and dtype == bfloat16
 
 
 def matmul_by_rows(a: Array, b: Array, sizes: Array) -> Array:
     """The first sizes[0] rows of a (m, k) times b[0] (k, n), the next times b[1], and so on."""
-    out = backend.empty((a.shape[0], b.shape[2]), a.dtype)
+    out = empty((a.shape[0], b.shape[2]), a.dtype)
     primitives(".tensor_core").gemm_by_rows(a, b, out, sizes)
     return out
 
@@ -57,26 +104,24 @@ def matmul_by_rows(a: Array, b: Array, sizes: Array) -> Array:
 def matmul_by_depth(a: Array, b: Array, into: Destination, sizes: Array) -> Array:
     """into[g] = a (m, k) @ b (k, n), summed over the g-th group of the k alone."""
     if into.array.dtype != float32:
-        wide = Destination(backend.empty(into.array.shape, float32))
-        return backend.deposit(matmul_by_depth(a, b, wide, sizes), into)
+        wide = Destination(empty(into.array.shape, float32))
+        return deposit(matmul_by_depth(a, b, wide, sizes), into)
     primitives(".tensor_core").gemm_by_depth(a, b, into, sizes)
     return into.array
 
 
+# ---- With GELU as an epilogue, which only fusion asks for ----
+
+
 def matmul_gelu(a: Array, b: Array, bias: Array) -> tuple[Array, Array]:
-    """a @ b + bias, and its GELU, from one cuBLASLt kernel. Only where `current().epilogues`."""
-    before, after = (backend.empty((a.shape[0], b.shape[1]), a.dtype) for _ in range(2))
+    """a @ b + bias, and its GELU, from one kernel. Only where `current().epilogues`."""
+    before, after = (empty((a.shape[0], b.shape[1]), a.dtype) for _ in range(2))
     primitives(".matmuls").gemm_gelu(a, b, bias, before, after)
     return before, after
 
 
 def matmul_gelu_backward(a: Array, b: Array, before: Array) -> Array:
     """(a @ b) times GELU's slope at `before`, likewise."""
-    out = backend.empty(before.shape, before.dtype)
+    out = empty(before.shape, before.dtype)
     primitives(".matmuls").gemm_gelu_backward(a, b, before, out)
     return out
-
-
-def flash_attention(kind: str) -> Any:
-    """The `forward` and `backward` of attention without stored scores, by "flash" or "cudnn"."""
-    return primitives(f".{kind}")

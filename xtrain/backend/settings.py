@@ -1,75 +1,82 @@
-"""The `[compute]` switches: those in use. `choices.py` settles them."""
+"""The `[compute]` switches that are in use, and the backend that they select."""
 
 import contextlib
 import dataclasses
 import functools
 import importlib
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
+from types import ModuleType
 from typing import Any
 
 import numpy as np
 
-import xtrain
-from xtrain.backend import writes
 from xtrain.backend.types import HALVES, bfloat16, float16, float32
+from xtrain.context import Variable
+
+_MATMUL_TYPES = {"bf16": bfloat16, "fp8": bfloat16, "fp16": float16}
 
 
 @dataclasses.dataclass(frozen=True)
 class Settings:
-    """Made by `choose`. `attention` may still be "auto": that depends on the model too."""
+    """`choose` makes these. The defaults are the NumPy backend in fp32."""
 
     device: str = "cpu"
     precision: str = "fp32"
     gemm: str | Callable[..., None] = "numpy"
-    attention: str = "auto"
+    attention: str = "auto"  # it stays "auto" here, since the choice depends on the model too
     fused: bool = True
     graph: bool | str = False  # "auto": replay whatever can be captured
     tuning: str = ""
-    capability: tuple[int, int] = (0, 0)
+    capability: tuple[int, int] = (0, 0)  # the GPU's compute capability
     remarks: tuple[str, ...] = ()  # why an "auto" settled for less
     profiler: Any = None  # while a step is being profiled
     cpu: str = "numpy"  # or "numba", whose primitives are in `backend/compiled`
 
     @property
     def dtype(self) -> np.dtype:
-        """What matrix products take and give. Master weights and sums stay float32."""
-        return {"bf16": bfloat16, "fp8": bfloat16, "fp16": float16}.get(self.precision, float32)
+        """What matmuls take and give. Master weights and sums stay float32."""
+        return _MATMUL_TYPES.get(self.precision, float32)
 
     @property
     def epilogues(self) -> bool:
-        """Whether GELU rides on the end of a product, whose tanh is only good for 16 bits."""
+        """Whether a GPU matmul applies GELU as it ends. Its tanh is good for only 16 bits."""
         return self.fused and self.gemm in ("cublas", "tensor_core") and self.dtype in HALVES
 
-    def attention_for(self, head_size: int, dropout: bool) -> str:
-        if (self.attention, self.device) == ("auto", "cpu"):
-            return "batched"
-        return xtrain.backend.choices.attention_for(self, head_size, dropout)
 
+in_use = Variable("settings", Settings())
+current = in_use.get
 
-_current = Settings()
-
-
-def current() -> Settings:
-    """The settings in use. Until `use` is called, they are the CPU and fp32."""
-    return _current
-
-
-def primitives(part: str = "") -> Any:
-    """The package of the device in use, or a module in it."""
-    package = _package("compiled" if _current.cpu == "numba" else _current.device + part)
-    return _current.profiler.timing(package) if _current.profiler else package
+# There is one memory pool and one queue of kernels, so threads take turns. This is held around
+# each primitive, each op and each replayed call.
+lock = threading.RLock()
 
 
 @functools.cache
-def _package(name: str) -> Any:
+def package(name: str) -> ModuleType:
+    """A backend is imported when it is first used, so the CPU needs no CUDA package."""
     return importlib.import_module(f"xtrain.backend.{name}")
 
 
-def use(settings: Settings | None = None, **keys: Any) -> contextlib.ExitStack:
-    """Switch to `settings`, or to `choose(**keys)`. In a `with`, switch back at its end."""
-    global _current
-    writes.wait()
-    previous, _current = _current, settings or xtrain.backend.choose(**keys)
-    undo = contextlib.ExitStack()
-    undo.callback(use, previous)
-    return undo
+def primitives(part: str = "") -> Any:
+    """The backend in use: `cpu`, `compiled` or `cuda`. With a `part`, a module in it."""
+    settings = current()
+    backend = package("compiled" if settings.cpu == "numba" else settings.device + part)
+    return settings.profiler.timing(backend) if settings.profiler else backend
+
+
+def sync() -> None:
+    """Wait until Python may read and write arrays directly. See `cpu.sync`."""
+    with lock:
+        primitives().sync()
+
+
+@contextlib.contextmanager
+def using(settings: Settings) -> Iterator[None]:
+    """Switch this thread to `settings` for a `with` block. Unlike `use`, it affects no other."""
+    sync()  # the next backend knows nothing of the kernels that this one has queued
+    with in_use.using(settings):
+        try:
+            yield
+        finally:
+            sync()

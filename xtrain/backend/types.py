@@ -1,4 +1,4 @@
-"""The words that ops and backends share."""
+"""The types that ops and backends share."""
 
 from typing import Any, NamedTuple
 
@@ -11,30 +11,51 @@ from xtrain.errors import XtrainError
 # reshape, transpose, swapaxes, T and slicing; all arithmetic goes through the primitives.
 Array = Any
 Shape = tuple[int, ...]
+# What a formula computes with: a block of a NumPy array, a number, or a compiler's symbol.
+Value = Any
 
-float32, float64, int32 = np.dtype("float32"), np.dtype("float64"), np.dtype("int32")
-HALVES = bfloat16, float16 = np.dtype(ml_dtypes.bfloat16), np.dtype("float16")
+float32 = np.dtype("float32")
+float64 = np.dtype("float64")
+float16 = np.dtype("float16")
+bfloat16 = np.dtype(ml_dtypes.bfloat16)
+int32 = np.dtype("int32")
+HALVES = (bfloat16, float16)  # the half-precision types
+EXACT = 1 << 24  # float32 holds every integer up to this
 
 
 class Destination(NamedTuple):
-    """Where a gradient goes, and whether it is added to what is there or replaces it."""
+    """Where a result goes, and whether it is added to what is there or replaces it."""
 
     array: Array
     add: bool = False
 
 
 class Mask(NamedTuple):
-    """A dropout mask, as the few numbers from which it is made again."""
+    """A dropout mask. It is never stored: these few numbers are enough to compute it again."""
 
     key: Array  # one int32, a hash of the seed and the step
     site: int  # which dropout of the forward pass this is
-    first_row: int  # the place of row 0 in the whole batch
+    first_row: int  # the index of row 0 in the whole batch
     threshold: int  # an element is kept if its 32-bit hash is at least this
-    scale: float
+    scale: float  # multiplies the elements that are kept
+
+
+class Attending(NamedTuple):
+    """What an attention kernel is told: which keys a query sees, and how it scores them."""
+
+    scale: Any = None  # multiplies the scores; None is 1 / √size
+    causal: bool = True  # query i sees key j only if j <= i
+    window: int = 0  # unless 0, i sees j only if |i - j| < window
+    documents: Array = None  # int32 ids (B, T): i sees j only if theirs are equal
 
 
 class CaptureError(XtrainError):
     """Something that a CUDA graph cannot record, such as reading a tensor on the host."""
+
+
+def is_array(x: object) -> bool:
+    """Whether x is an array on any device. A NumPy scalar has strides too, but is only a number."""
+    return hasattr(x, "strides") and not isinstance(x, np.generic)
 
 
 def accumulator(dtype: np.dtype) -> np.dtype:
@@ -48,12 +69,3 @@ def ceil_div(a: int, b: int) -> int:
 
 def round_up(a: int, multiple: int) -> int:
     return ceil_div(a, multiple) * multiple
-
-
-class Attending(NamedTuple):
-    """Which keys a query sees, and how it scores them. Query i always sees key i."""
-
-    scale: Any = None  # multiplies the scores; None is 1 / √size
-    causal: bool = True  # i sees j only if j <= i
-    window: int = 0  # unless 0, i sees j only if |i - j| < window
-    documents: Array = None  # int32 ids (B, T): i sees j only if theirs are equal

@@ -1,49 +1,155 @@
-"""Arrays are overwritten in a few places, such as an optimizer's step. Whoever means to read the
-old values later, as an op does in backward, is told first and takes a copy."""
+"""Why overwriting an array cannot change a result that depends on its old values.
 
+Arrays are overwritten in a few places, such as an optimizer's step or a module's buffer. Two kinds
+of reader may still want the old values: an op that saved them for backward, and a lazy op that has
+not run yet. So each write is announced first, and the readers of that memory run or take a copy.
+"""
+
+import itertools
 import weakref
-from typing import Any
+from collections.abc import Iterable
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from xtrain.backend.types import Array
+from xtrain import trees
+from xtrain.backend.settings import lock, sync
+from xtrain.backend.types import Array, is_array
+from xtrain.context import Variable
 
-# Oldest first. Each has `_before_write(memory)`, where None stands for any memory at all.
-readers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-unguarded: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-gradients: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()  # unguarded too
-ops_running = 0  # an op writes only to arrays of its own, so meanwhile nobody needs telling
-
-
-def wait(op: Any = None, arrays: Any = ()) -> None:
-    """For kernels that are still queued. NumPy has none; `compiled/ahead.py` replaces this."""
+Memory = object  # an allocation: what an array and all its views have in common
 
 
-def memory_of(x: Array) -> Any:
-    """What an array and all its views have in common."""
-    return x.base if isinstance(getattr(x, "base", None), np.ndarray) else getattr(x, "block", x)
+class Reader(Protocol):
+    def watched_memory(self) -> Iterable[Memory]:
+        """What it is going to read."""
+
+    def before_write(self, memory: Memory) -> None:
+        """Stop depending on this memory."""
 
 
-def announce(*arrays: Array, always: bool = False) -> None:
-    if always or not ops_running:
-        wait()
-        for memory in [memory_of(x) for x in arrays if hasattr(x, "strides")]:
-            for reader in list(readers.values()):
-                reader._before_write(memory)
+class LazyReader(Reader, Protocol):
+    def flush(self) -> None:
+        """Do now whatever was put off."""
 
 
-def lend(x: Array, to: Any = unguarded) -> None:
-    """From now on this array may change with no announcement."""
-    unguarded[id(memory_of(x))] = to[id(memory_of(x))] = memory_of(x)
+class RunningOp(NamedTuple):
+    op: Any
+    direction: str  # "forward" or "backward"
+    asynchronous: bool  # whether it may end while its kernels are still queued
 
 
-def spared(value: Any, memory: Any) -> Any:
-    """`value`, with copies in the place of whatever arrays in it lie in that memory."""
-    if type(value) is dict:
-        new = spared(old := list(value.values()), memory)
-        return value if new is old else dict(zip(value, new, strict=True))
-    if not isinstance(value, list | tuple):
-        return value.copy() if hasattr(value, "strides") and memory_of(value) is memory else value
-    items = [spared(item, memory) for item in value]
-    same = all(new is old for new, old in zip(items, value, strict=True))
-    return value if same else getattr(value, "_make", type(value))(items)
+running_op: Variable[RunningOp | None] = Variable("running_op", None)
+# While this is a set, announced memory is added to it. That tells a graph what it overwrites.
+written: Variable[weakref.WeakSet | None] = Variable("written", None)
+
+# Readers are held weakly. Most are gone before the next write, so only the survivors are indexed.
+Readers = weakref.WeakValueDictionary[int, Any]
+_new_readers: Readers = Readers()
+_lazy_readers: Readers = Readers()
+_readers_of: dict[int, Readers] = {}  # by the memory's id
+_serial = itertools.count()
+
+# Memory that can change with no announcement, by its id.
+handed_out: Readers = Readers()  # to the user, as a tensor's `data`
+gradients: Readers = Readers()  # to backward, which adds to a leaf's gradient in place
+
+
+def memory_of(x: Array) -> Memory:
+    if isinstance(x, np.ndarray):
+        return x.base if isinstance(x.base, np.ndarray) else x
+    return getattr(x, "block", x)
+
+
+def memory_in(tree: object) -> list[Memory]:
+    return [memory_of(x) for x in trees.leaves(tree) if is_array(x)]
+
+
+def with_copies(tree: Any, memory: Memory) -> Any:
+    """The tree, with a copy in the place of each array that lies in `memory`."""
+
+    def is_inside(x: Array) -> bool:
+        return is_array(x) and memory_of(x) is memory
+
+    if not any(map(is_inside, trees.leaves(tree))):
+        return tree
+    return trees.map_leaves(lambda x: x.copy() if is_inside(x) else x, tree)
+
+
+def watch(reader: Reader) -> None:
+    """Tell this reader of later writes, for as long as it lives."""
+    _new_readers[next(_serial)] = reader
+
+
+def watch_op(op: Reader, operands: Iterable[object]) -> None:
+    watch(op)
+    for x in operands:
+        if is_gradient(x):  # it will change with no announcement, so the copy is taken now
+            op.before_write(memory_of(x))
+
+
+def watch_lazy(reader: LazyReader) -> None:
+    serial = next(_serial)
+    _new_readers[serial] = _lazy_readers[serial] = reader
+
+
+def announce(*arrays: Array) -> None:
+    """Call this before overwriting arrays. An op need not: it writes only to arrays of its own."""
+    if running_op.get() is None:
+        before_write(memory_in(arrays))
+
+
+def before_write(memories: Iterable[Memory]) -> None:
+    with lock:
+        for memory in memories:
+            if (noted := written.get()) is not None:
+                noted.add(memory)
+            # A lazy op that runs here may leave a new reader, which has saved the same array.
+            while readers := _take_readers_of(memory):
+                for reader in readers:
+                    reader.before_write(memory)
+        sync()  # a kernel that is still queued is a reader too
+
+
+def _take_readers_of(memory: Memory) -> list[Reader]:
+    for serial, reader in list(_new_readers.items()) if _new_readers else ():
+        del _new_readers[serial]
+        for watched in reader.watched_memory():
+            if id(watched) not in _readers_of:
+                _readers_of[id(watched)] = Readers()
+                weakref.finalize(watched, _readers_of.pop, id(watched)).atexit = False
+            _readers_of[id(watched)][id(reader)] = reader
+    readers = _readers_of.get(id(memory))
+    if not readers:
+        return []
+    found = list(readers.values())
+    readers.clear()
+    return found
+
+
+def resolved(placeholder: Memory) -> None:
+    """A lazy op stands for its result's memory until it runs. Then its readers are indexed anew."""
+    if readers := _readers_of.get(id(placeholder)):
+        for reader in list(readers.values()):
+            watch(reader)
+
+
+def flush() -> None:
+    """Run every lazy op whose result somebody holds. The last goes first, and fuses the others."""
+    with lock:
+        while _lazy_readers:
+            _lazy_readers.popitem()[1].flush()
+
+
+def changes_unannounced(x: Array) -> bool:
+    key = id(memory_of(x))
+    return key in handed_out or key in gradients
+
+
+def is_gradient(x: object) -> bool:
+    return id(memory_of(x)) in gradients
+
+
+def note(x: Array, kind: Readers) -> None:
+    """Add an array's memory to `handed_out` or to `gradients`."""
+    kind[id(memory_of(x))] = memory_of(x)

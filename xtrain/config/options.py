@@ -2,7 +2,6 @@
 
 import json
 import re
-import sys
 import tomllib
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -19,9 +18,7 @@ class MissingOption(XtrainError, KeyError):
 
 def _noting(method: Callable[..., Any], by_name: bool) -> Any:
     def noted(self: "Options", *args: Any) -> Any:
-        # A module looks through every dict that it holds for parameters, which is not reading.
-        if sys._getframe(1).f_globals.get("__name__") != "xtrain.nn":
-            self.read.update(args[:1] if by_name else dict.keys(self))
+        self.read.update(args[:1] if by_name else dict.keys(self))
         return method(self, *args)
 
     return noted

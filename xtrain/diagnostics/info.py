@@ -51,7 +51,7 @@ def compile_problem(capability: tuple[int, int]) -> str | None:
 def _verdict(key: str, value: str | bool, compiles: bool) -> str:
     try:
         settings = backend.choose(scales_loss=True, **{key: value})  # type: ignore[arg-type]
-        settings.attention_for(head_size=64, dropout=False)
+        backend.attention_for(settings, head_size=64, dropout=False)
     except XtrainError as error:
         return f"no: {error}"
     if settings.device == "cuda" and not compiles:
@@ -86,7 +86,7 @@ def show() -> None:
     print("CPU:", _about_cpu())
     print("cache:", cache_dir())
     auto = backend.choose(scales_loss=True)
-    attention = auto.attention_for(head_size=64, dropout=False)
+    attention = backend.attention_for(auto, head_size=64, dropout=False)
     picks = f"{auto.device}, {auto.precision}, gemm {auto.gemm}, attention {attention}"
     print(f"auto picks: {picks} (for heads of 64)")
     if auto.precision == "fp16":

@@ -16,7 +16,7 @@ from xtrain.backend import cpu
 
 _PACKAGE = Path(__file__).parents[1]
 _NOT_WORK = {"array", "empty", "write", "to_numpy", "mark", "seconds_between", "replayable"}
-_NOT_WORK |= {"free_memory", "measure_memory", "trim"}
+_NOT_WORK |= {"free_memory", "measure_memory", "trim", "sync"}
 _WORDS = {"apply_formula": "elementwise", "gemm": "matmul", "gemm_groups": "matmul_groups"}
 _WORDS |= {"forward": "flash_attention", "backward": "flash_attention_backward"}
 _WORDS |= {"gemm_scaled": "matmul_fp8"}

@@ -2,6 +2,6 @@
 
 from xtrain import autograd
 from xtrain.fusion import fp8  # noqa: F401
-from xtrain.fusion.patterns import fuse
+from xtrain.fusion.patterns import PATTERNS
 
-autograd.fuse = fuse
+autograd.patterns.update(PATTERNS)

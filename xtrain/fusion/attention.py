@@ -1,69 +1,79 @@
-"""Attention, on inputs that stay where the projection or their own last pass left them."""
+"""Attention as one op, on inputs that stay where the projection or their last formula left them."""
 
-from typing import Any
+import numpy as np
 
 from xtrain import backend
 from xtrain.autograd import Op
 from xtrain.backend import writes
-from xtrain.backend.settings import primitives
-from xtrain.backend.types import Array, Attending, Destination, Mask, float64
+from xtrain.backend.types import Array, Destination, Shape, accumulator, float16, float64
 from xtrain.fusion.gradients import place_for
 from xtrain.fusion.nodes import Lens
 from xtrain.fusion.pending import Node, Pending, waiting
-from xtrain.ops.attention_forms import FlashAttention
-from xtrain.ops.matmuls import autocast, product_type
+from xtrain.ops.attention import (
+    FlashAttention,
+    Options,
+    hiding,
+    implementation_for,
+    is_plain_causal,
+    is_regular,
+)
+from xtrain.ops.matmuls import autocast, matmul_type
 from xtrain.tensor import Tensor
 
 
-def attend_by(
-    kind: str, q: Tensor, k: Tensor, v: Tensor, options: Attending, bias: Any, mask: Mask | None
-) -> Tensor | None:
-    by_head = _by_head(q, k, v) and not (bias is not None and bias.requires_grad)
-    if kind in ("loop", "recomputed") or (bias is not None and not by_head):
-        return None
-    lens = Lens()
-    q, k, v = autocast(*[_as_tensor(lens(waiting(x) or x)) for x in (q, k, v)])
-    if by_head:
-        return HeadByHead.apply(q, k, v, bias, options, mask)
-    if kind == "batched":
-        return BatchedAttention.apply(q, k, v, options, mask)
-    return FlashInPlace.apply(q, k, v, kind, options, mask, copy_values=_would_pin(v, q, k))
+def attend(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Tensor | None:
+    name, bias = implementation_for(q, k, options), options.bias
+    plain = is_plain_causal(q, k, options)
+    if name in ("flash", "cudnn"):
+        q, k, v = _in_place(q, k, v)
+        return FlashInPlace.apply(q, k, v, options, name, copy_values=_would_pin(v, q, k))
+    if _has_cpu_kernel(q, k, v) and not (bias is not None and bias.requires_grad):
+        if bias is None and not is_regular(q, k, options):
+            bias = Tensor(hiding(q.shape[1], k.shape[1], options))
+        return HeadByHead.apply(*_in_place(q, k, v), bias, options)
+    if name == "recomputed" or (name == "batched" and plain):
+        how = dict(options=options, plain=plain, recompute=name == "recomputed")
+        return BatchedAttention.apply(*_in_place(q, k, v), bias, **how)
+    return None
 
 
-def attend_within(
-    kind: str, q: Tensor, k: Tensor, v: Tensor, options: Attending, mask: Mask | None
-) -> Tensor | None:
-    return attend_by(kind, q, k, v, options, None, mask) if _by_head(q, k, v) else None
-
-
-def _by_head(*inputs: Tensor) -> bool:
+def _has_cpu_kernel(*inputs: Tensor) -> bool:
     now = backend.current()
     compiled = (now.cpu, now.gemm, now.attention) == ("numba", "numpy", "auto")
-    return compiled and product_type(*inputs) != float64
+    return compiled and matmul_type(*inputs) != float64
 
 
-def _as_tensor(x: Any) -> Tensor:
-    return (x.tensor() if x.tensor() is not None else Pending(x)) if isinstance(x, Node) else x
+def _in_place(*inputs: Tensor) -> list[Tensor]:
+    """In the matmul's type. What was joined only to be split again is taken from its parts."""
+    lens = Lens()
+    return autocast(*[_as_tensor(lens(waiting(x) or x)) for x in inputs])
+
+
+def _as_tensor(x: Node | Tensor) -> Tensor:
+    if not isinstance(x, Node):
+        return x
+    held = x.tensor()
+    return Pending(x) if held is None else held
 
 
 def _would_pin(v: Tensor, *others: Tensor) -> bool:
     """Whether v is a view that alone would keep a larger array alive until backward."""
-    memory, ops = writes.memory_of(v.array), [x.edge.node for x in others if x.edge]
-    kept = [x.array for x in others] + [x for op in ops for x in getattr(op, "saved", None) or []]
-    return (
-        bool(v.edge)
-        and not v.array.is_contiguous()
-        and all(writes.memory_of(x) is not memory for x in kept)
-    )
+    if not v.edge or v.array.is_contiguous():
+        return False
+    saved = [getattr(x.edge.node, "saved", None) for x in others if x.edge]
+    kept = writes.memory_in([[x.array for x in others], saved])
+    return all(memory is not writes.memory_of(v.array) for memory in kept)
 
 
 class FlashInPlace(FlashAttention):
     names = ("attention",)
 
-    def forward(self, q: Array, k: Array, v: Array, *more: Any, copy_values: bool) -> Array:  # type: ignore[override]
-        return super().forward(q, k, v.copy() if copy_values else v, *more)
+    def forward(  # type: ignore[override]
+        self, q: Array, k: Array, v: Array, options: Options, library: str, copy_values: bool
+    ) -> Array:
+        return super().forward(q, k, v.copy() if copy_values else v, options, library)
 
-    def gradient_array(self, index: int, shape: Any, dtype: Any) -> Array:
+    def gradient_array(self, index: int, shape: Shape, dtype: np.dtype) -> Array:
         edge = self._edges[index]
         return place_for(edge) if edge and edge.dtype == dtype else backend.empty(shape, dtype)
 
@@ -72,55 +82,97 @@ class HeadByHead(Op):
     """The compiled CPU's: a few rows of weights at a time, in the cache, and again in backward."""
 
     names = ("attention",)
+    asynchronous = True
 
-    def forward(self, q: Array, *others: Any) -> Array:
-        self.inputs, y = (q, *others), backend.empty(q.shape, q.dtype)
-        primitives().attention(*self.inputs, y)
+    def forward(self, q: Array, k: Array, v: Array, bias: Array, options: Options) -> Array:
+        self.inputs = q, k, v, bias, options.for_kernel(), options.dropout
+        y = backend.empty(q.shape, q.dtype)
+        backend.primitives().attention(*self.inputs, y)
         return y
 
-    def backward(self, grad: Array) -> Any:
+    def backward(self, grad: Array) -> list[Array]:
         pairs = zip(self._edges[:3], self.inputs, strict=False)
         grads = [place_for(edge) if edge else backend.empty(x.shape, x.dtype) for edge, x in pairs]
-        primitives().attention(*self.inputs, grad, *grads)
+        backend.primitives().attention(*self.inputs, grad, *grads)
         return grads
 
 
 class BatchedAttention(Op):
-    """The twin as one op. On the CPU, the tape's work on twenty small ones shows in a step."""
+    """`ops.attention.batched` as one op. The tape's work on twenty small ones shows on a CPU.
+
+    With `recompute`, the (T, S) weights are computed again in backward, so that only one layer's
+    exist at a time.
+    """
 
     names = ("attention",)
 
-    def forward(self, q: Array, k: Array, v: Array, options: Attending, mask: Mask | None) -> Array:
-        (batch, length), kv_heads = q.shape[:2], k.shape[2]
+    def forward(
+        self, q: Array, k: Array, v: Array, bias: Array, *, options: Options, plain: bool,
+        recompute: bool,
+    ) -> Array:  # fmt: skip
+        (batch, length, heads, _), (_, keys, kv_heads, _) = q.shape, k.shape
         # cuBLAS takes a stack of matrices along one axis. NumPy takes two, and so needs no copy.
         self.stack = (batch, kv_heads) if backend.current().gemm == "numpy" else (batch * kv_heads,)
         self.q, self.k, self.v = (self._by_head(x) for x in (q, k, v))
-        self.scale, self.mask = options.scale, mask
-        scores = backend.matmul(self.q, self.k.swapaxes(-1, -2)).reshape(-1, length, length)
-        self.weights = backend.softmax(scores, self.scale, True)
-        del scores
-        self.kept = backend.dropout(self.weights, mask).reshape(*self.stack, -1, length)
-        return self._product(self.kept, self.v, backend.empty(q.shape, q.dtype))
+        self.scores_shape, self.bias, self.plain = (batch, heads, length, keys), bias, plain
+        self.options = options._replace(bias=None, positions=None)
+        if bias is None and options.positions is not None:
+            self.bias = hiding(length, keys, options)
+        weights, kept = self._weights()
+        self.stored = None if recompute else (weights, kept)
+        return self._matmul(kept, self.v, backend.empty(q.shape, q.dtype))
 
-    def backward(self, grad: Array) -> Any:
-        dy, (dq, dk, dv) = self._by_head(grad), [e and place_for(e) for e in self._edges[:3]]
-        self._product(self.kept.swapaxes(-1, -2), dy, dv)
-        # One name for the (T, T) gradient all the way back to the scores, so each stage is freed.
-        ds = backend.matmul(dy, self.v.swapaxes(-1, -2)).reshape(self.weights.shape)
-        ds = backend.dropout(ds, self.mask)
-        ds = backend.softmax_backward(ds, self.weights, self.scale).reshape(self.kept.shape)
-        return self._product(ds, self.k, dq), self._product(ds.swapaxes(-1, -2), self.q, dk), dv
+    def backward(self, grad: Array) -> tuple[Array, ...]:
+        weights, kept = self.stored or self._weights()
+        dy = self._by_head(grad)
+        dq, dk, dv = [place_for(edge) if edge else None for edge in self._edges[:3]]
+        self._matmul(kept.swapaxes(-1, -2), dy, dv)
+        del kept
+        # One name for the (T, S) gradient all the way back to the scores, so each stage is freed.
+        ds = backend.matmul(dy, self.v.swapaxes(-1, -2)).reshape(self.scores_shape)
+        ds = backend.dropout(ds, self.options.dropout)
+        alpha, rest = self._scales()
+        ds = backend.softmax_backward(ds, weights, rest)  # also the bias's gradient
+        self._matmul(self._stacked(ds), self.k, dq, alpha)
+        self._matmul(self._stacked(ds).swapaxes(-1, -2), self.q, dk, alpha)
+        return dq, dk, dv, ds
+
+    def _weights(self) -> tuple[Array, Array]:
+        """The attention weights (B, heads, T, S), and as a stack, what dropout leaves of them."""
+        dtype, options, bias = self.q.dtype, self.options, self.bias
+        alpha, rest = self._scales()
+        if bias is None and not self.plain:
+            bias = hiding(*self.scores_shape[2:], options)
+        wide = dtype if bias is None else accumulator(dtype)  # a bias may dwarf the scores
+        scores = backend.empty(self.scores_shape, wide)
+        backend.matmul(self.q, self.k.swapaxes(-1, -2), self._stacked(scores), alpha)
+        if bias is not None:
+            backend.elementwise(np.add, scores, bias, out=scores)
+        weights = backend.cast(backend.softmax(scores, rest, bias is None), dtype)
+        del scores
+        return weights, self._stacked(backend.dropout(weights, options.dropout))
+
+    def _scales(self) -> tuple[float, float]:
+        """The matmul's factor and the softmax's. NumPy applies the second at no cost. But a bias is
+        added to scores that are scaled already, and unscaled ones may overflow fp16."""
+        if self.plain and self.q.dtype != float16:
+            return 1.0, self.options.scale
+        return self.options.scale, 1.0
 
     def _by_head(self, x: Array) -> Array:
         """(B, T, heads, size) as a stack. Heads that share keys lie one above the other."""
-        return x.swapaxes(1, 2).reshape(*self.stack, -1, x.shape[3])
+        return self._stacked(x.swapaxes(1, 2))
 
-    def _product(self, a: Array, b: Array, out: Array) -> Array:
-        """Write a stack of products to (B, T, heads, size), if it is wanted."""
+    def _stacked(self, x: Array) -> Array:
+        return x.reshape(*self.stack, -1, x.shape[3])
+
+    def _matmul(self, a: Array, b: Array, out: Array, alpha: float = 1) -> Array:
+        """Write a stack of results to (B, T, heads, size), if it is wanted."""
         if out is not None:
             by_head = out.swapaxes(1, 2)
             if by_head.shape[:2] == self.stack:
-                backend.matmul(a, b, by_head)
+                backend.matmul(a, b, by_head, alpha)
             else:
-                backend.deposit(backend.matmul(a, b).reshape(by_head.shape), Destination(by_head))
+                result = backend.matmul(a, b, alpha=alpha)
+                backend.deposit(result.reshape(by_head.shape), Destination(by_head))
         return out

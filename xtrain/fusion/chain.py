@@ -170,6 +170,8 @@ class Chain:
 class Biased(Op):
     """`y` has the bias in it already."""
 
+    asynchronous = True
+
     def forward(self, y: Any, bias: Any) -> Any:
         return y
 

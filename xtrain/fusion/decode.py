@@ -15,7 +15,8 @@ from xtrain.fusion.chain import Chain, Link
 from xtrain.fusion.nodes import Lens
 from xtrain.fusion.pending import Node, value_of, waiting
 from xtrain.models.cache import FromTheStart, KVCache
-from xtrain.ops.matmuls import product_type
+from xtrain.ops.attention import Options
+from xtrain.ops.matmuls import matmul_type
 from xtrain.tensor import Tensor
 
 # Each row of x reads all the weights again. Past these limits, cuBLAS gains more than a launch.
@@ -28,7 +29,7 @@ LONG_PROMPT = 64  # tokens. A shorter one's scores are too few to matter
 
 def _applies() -> bool:
     """The other values of `compute.gemm` ask to see every product."""
-    return backend.current().gemm == "cublas" and not autograd.recording
+    return backend.current().gemm == "cublas" and not autograd.grad_enabled.get()
 
 
 class Operand:
@@ -73,8 +74,8 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | No
         return None
     if bias is not None and bias.shape != weight.shape[:1]:
         return None
-    dtype, rows = product_type(x, weight, bias), x.shape[:-1]
-    if dtype != bfloat16 or weight.dtype != float32 or weight._bf16 is not None:
+    dtype, rows = matmul_type(x, weight, bias), x.shape[:-1]
+    if dtype != bfloat16 or weight.dtype != float32 or weight.half_copy is not None:
         weight = weight.to(dtype)  # otherwise the kernel rounds it, which saves a pass
     operand = Operand(x.to(dtype))
     nodes = [operand.chain.nodes[n] for n in operand.kept] if operand.chain else []
@@ -123,17 +124,20 @@ def store(cache: KVCache, name: Any, new: Tensor, positions: Tensor) -> Tensor |
     return node.pending()
 
 
-def attend(
-    kind: str, q: Tensor, k: Tensor, v: Tensor, dropout_mask: Mask | None, **options: Any
-) -> Tensor | None:
-    positions, how = options.pop("positions", None), _attending(q.shape[3], **options)
-    twin_by_name = backend.current().attention in ("loop", "batched")
-    if not (_applies() and how and dropout_mask is None) or twin_by_name:
+def attend(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Tensor | None:
+    positions, settings = options.positions, backend.current()
+    plain = options.causal and options.documents is None and options.bias is None
+    asks_for_reference = settings.attention in ("loop", "batched")
+    if not (_applies() and plain) or positions is None or options.dropout or asks_for_reference:
         return None
-    if kind == "flash" and how.scale > 0 and _is_long_prompt(q, k, positions):
+    has_flash = backend.attention_for(settings, q.shape[3], dropout=False) == "flash"
+    if has_flash and options.scale > 0 and _is_long_prompt(q, k, positions):
         length = q.shape[1]  # over its own slots alone it is plain attention, with no stored scores
-        return ops.attention(q, k[:, :length], v[:, :length], scale=how.scale, window=how.window)
-    return _one_query(q, k, v, positions, how) if _is_one_query(q, k, positions) else None
+        k, v = k[:, :length], v[:, :length]
+        return ops.attention(q, k, v, scale=options.scale, window=options.window)
+    if _is_one_query(q, k, positions):
+        return _one_query(q, k, v, positions, options.for_kernel())
+    return None
 
 
 def _one_query(q: Tensor, k: Tensor, v: Tensor, positions: Tensor, how: Attending) -> Tensor:
@@ -144,24 +148,13 @@ def _one_query(q: Tensor, k: Tensor, v: Tensor, positions: Tensor, how: Attendin
     cache = [node.table for node in writing] or [k.array, v.array]
     formulas = [_of_heads(x) for x in [q, *(node.inputs[0] for node in writing)]]
     (batch, _, heads, size), at = q.shape, positions.array.reshape(-1)
-    out = backend.empty((batch, heads, size), product_type(q, k, v))
+    out = backend.empty((batch, heads, size), matmul_type(q, k, v))
     writes.announce(*(node.table for node in writing))
     primitives(".decode").attend(formulas, *cache, at, how, out)
     for node in writing:
         if node.value is None:
             node.become(Tensor(node.table))
     return Tensor(out.reshape(q.shape))
-
-
-def _attending(
-    size: int, scale: Any = None, causal: Any = True, window: Any = 0, **others: Any
-) -> Attending | None:
-    """None for options that the kernel lacks, and for mistakes, which the twin names."""
-    scale, window = max(size, 1) ** -0.5 if scale is None else scale, window or 0
-    numbers = isinstance(scale, int | float) and math.isfinite(scale) and isinstance(window, int)
-    plain = all(name in ("documents", "mask", "bias") and x is None for name, x in others.items())
-    fine = numbers and plain and causal and window >= 0
-    return Attending(float(scale), True, window) if fine else None
 
 
 def _is_long_prompt(q: Tensor, k: Tensor, positions: Any) -> bool:

@@ -52,7 +52,7 @@ def _quantized(x: Tensor, weight: Any) -> Tensor:
     else:
         half = made(made(x) if x.dtype == bfloat16 else x.to(bfloat16))
         result = Tensor(fp8.quantize(half.array, into), edge=half.edge)
-    if isinstance(x, Pending) or x._edge:
+    if isinstance(x, Pending) or x.origin:
         vars(x)["_quantized"] = Rounding(x, result)
     return result
 
@@ -114,7 +114,7 @@ class Fp8Chain(Chain):
         super()._take_over_biases()
 
     def is_one_op(self) -> bool:
-        private = any(_is_private(getattr(x, "_edge", None)) for x in self.inputs.values())
+        private = any(_is_private(getattr(x, "origin", None)) for x in self.inputs.values())
         return super().is_one_op() and not private
 
     def apply(self, *inputs: Any, description: Any) -> Any:
@@ -127,6 +127,8 @@ def _is_private(edge: Edge | None) -> bool:
 
 
 class Fp8Fused(Fused):
+    asynchronous = False  # NumPy does the rounding
+
     def forward(self, *inputs: Any, description: Any, into: Scaled | None = None) -> Any:
         self.rooms = {next(iter(description.outputs)): into} if into else {}
         return super().forward(*inputs, description=description)

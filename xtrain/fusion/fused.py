@@ -24,6 +24,8 @@ class Description(NamedTuple):
 
 
 class Fused(Op):
+    asynchronous = True
+
     def forward(self, *inputs: Any, description: Description) -> tuple[Array, ...]:
         self.formula, self.shape, self.inputs, outputs, self.names = description
         values = dict(reversed(list(zip(self.inputs, inputs, strict=True))))

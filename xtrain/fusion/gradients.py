@@ -21,6 +21,8 @@ class Sections(Op):
     """All the sections that have been taken from one value along one axis, however they were taken.
     It gains an output with each. They do not overlap, so they can share one gradient array."""
 
+    asynchronous = True
+
     def forward(self, x: Array, axis: int) -> Any:
         self.axis, self.spans, self.handed_out = axis, [], set()  # type: ignore[var-annotated]
         self.whole: Array = None
@@ -64,7 +66,7 @@ class Sections(Op):
 
 
 def section(x: Tensor, axis: int, start: int, stop: int) -> Tensor:
-    edge = x.edge if autograd.recording else None
+    edge = x.edge if autograd.grad_enabled.get() else None
     if edge is None or not isinstance(edge.node, Op) or not vars(edge.node):
         return Slice.apply(x, (slice(None),) * axis + (slice(start, stop),))
     key = edge.node._number, edge.output, axis

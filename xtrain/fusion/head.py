@@ -11,7 +11,7 @@ import numpy as np
 
 from xtrain import backend
 from xtrain.autograd import Op
-from xtrain.backend import writes
+from xtrain.backend import as_rows, writes
 from xtrain.backend.fp8 import Scaled
 from xtrain.backend.types import Array, Destination, accumulator, float16
 from xtrain.fusion import rules
@@ -21,7 +21,6 @@ from xtrain.fusion.fp8_head import Fp8Head
 from xtrain.fusion.linear import is_plain_product
 from xtrain.fusion.nodes import Reshaped, Section
 from xtrain.fusion.pending import ready, value_of, waiting
-from xtrain.ops.matmuls import as_rows
 from xtrain.tensor import Tensor
 
 MOST_LOGITS = 1 << 28  # at once. So many keep the products large enough to fill a card

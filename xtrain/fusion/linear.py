@@ -11,14 +11,14 @@ from typing import Any
 
 import xtrain
 from xtrain import autograd, backend
-from xtrain.backend import matmuls, writes
+from xtrain.backend import as_rows, matmuls, writes
 from xtrain.backend.types import Array, int32
 from xtrain.fusion import rules
 from xtrain.fusion.gradients import so_far
 from xtrain.fusion.nodes import Product, Reshaped
 from xtrain.fusion.pending import Pending, value_of, waiting
 from xtrain.ops import fp8
-from xtrain.ops.matmuls import Linear, as_rows, product_type
+from xtrain.ops.matmuls import Linear, matmul_type
 from xtrain.tensor import Tensor
 
 # By (op, output): a gradient that a product wrote, and that nothing but the tape has seen.
@@ -29,9 +29,9 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | No
     fits = weight.ndim == 2 and x.shape[-1:] == weight.shape[1:] and 0 not in x.shape
     if not fits or (bias is not None and bias.shape != weight.shape[:1]):
         return None  # the twin then reports a mistake where it is made
-    if backend.current().precision == "fp8" and fp8.takes(weight):
+    if fp8.takes(weight):
         return xtrain.fusion.fp8.linear(x, weight, bias)
-    dtype, shape = product_type(x, weight, bias), (*x.shape[:-1], weight.shape[0])
+    dtype, shape = matmul_type(x, weight, bias), (*x.shape[:-1], weight.shape[0])
     # Made first and then rounded, a weight gets its gradient in float32.
     weights = [y if y is None else made(made(y).to(dtype)) for y in (weight, bias)]
     gelu = waiting(x) if backend.current().epilogues else None
@@ -61,7 +61,7 @@ def rows_of_product(x: Tensor, ids: Tensor) -> Tensor | None:
     if x.shape[1:] != product.shape[-1:] or not 0 < math.prod(ids.shape) < x.shape[0]:
         return None
     rows, weight, bias = map(value_of, product.inputs)
-    return linear(as_rows(rows)[ids], weight, bias)
+    return linear(rows.reshape(-1, rows.shape[-1])[ids], weight, bias)
 
 
 def made(x: Tensor) -> Tensor:
@@ -77,7 +77,7 @@ def _rounded(x: Tensor, dtype: Any) -> Tensor:
     if (earlier := vars(x).get("_rounding")) and earlier.is_of(x, dtype):
         return earlier.result
     result = made(x.to(dtype))
-    if isinstance(x, Pending) or x._edge:  # a leaf has its own way to keep one: `_bf16`
+    if isinstance(x, Pending) or x.origin:  # a leaf has its own way to keep one: `half_copy`
         vars(x)["_rounding"] = Rounding(x, result)
     return result
 
@@ -87,16 +87,22 @@ class Rounding:
 
     def __init__(self, x: Tensor, result: Tensor) -> None:
         self.source, self.result, self.stale = vars(x).get("array"), result, False
-        self.recording = autograd.recording
-        writes.readers[next(autograd.numbers)] = self
+        self.recording = autograd.grad_enabled.get()
+        writes.watch_lazy(self)
 
     def is_of(self, x: Tensor, dtype: Any) -> bool:
-        unguarded = id(writes.memory_of(self.source)) in writes.unguarded
+        unguarded = writes.changes_unannounced(self.source)
         fresh = self.source is vars(x).get("array") and not (self.stale or unguarded)
-        return fresh and (self.result.dtype, self.recording) == (dtype, autograd.recording)
+        return fresh and (self.result.dtype, self.recording) == (dtype, autograd.grad_enabled.get())
 
-    def _before_write(self, memory: Any) -> None:
-        self.stale |= memory is None or memory is writes.memory_of(self.source)
+    def watched_memory(self) -> list[writes.Memory]:
+        return writes.memory_in(self.source)
+
+    def before_write(self, memory: writes.Memory) -> None:
+        self.stale = True
+
+    def flush(self) -> None:
+        self.stale = True
 
 
 class AddingLinear(Linear):

@@ -12,7 +12,6 @@ from xtrain.models.cache import KVCache
 from xtrain.ops import (
     activations,
     arithmetic,
-    attention_variants,
     joins,
     loss,
     matmuls,
@@ -20,8 +19,7 @@ from xtrain.ops import (
     reductions,
 )
 from xtrain.ops import views as plain_views
-from xtrain.ops.attention import attend_by
-from xtrain.ops.attention_variants import attend_within
+from xtrain.ops.attention import attend
 
 
 def _first_of(special: Callable[..., Any], usual: Callable[..., Any]) -> Callable[..., Any]:
@@ -54,19 +52,12 @@ PATTERNS: dict[Callable[..., Any], Callable[..., Any]] = {
     # One of a few rows, with no gradient, takes whatever formula comes before it.
     matmuls.linear: _first_of(decode.linear, linear.linear),
     # Attention takes its inputs where they lie, and writes their gradients where those belong.
-    attend_by: attention.attend_by,
-    # On the CPU a window or documents need no T x T bias either.
-    attend_within: attention.attend_within,
+    # For one new token, it takes the rotations and the writes to the KV cache, and reads only the
+    # slots that are filled. A long prompt gets flash attention.
+    attend: _first_of(decode.attend, attention.attend),
+    KVCache._store: decode.store,
     # The loss takes the head, and whatever pointwise ops follow it, a few thousand rows at a time.
     loss.mean_loss: head.mean_loss,
     # A loss for each token needs all the logits, but is still one pass each way.
     loss.token_losses: head.token_losses,
-    # For one new token, attention takes the rotations and the writes to the cache, and reads only
-    # the slots that are filled. A long prompt gets flash attention.
-    KVCache._store: decode.store,
-    attention_variants.attend: decode.attend,
 }
-
-
-def fuse(twin: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
-    return PATTERNS[twin](*args, **options)

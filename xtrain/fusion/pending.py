@@ -9,6 +9,7 @@ again. Their gradients add up at the inputs, as they would have at the shared va
 """
 
 import copy
+import itertools
 import math
 import weakref
 from collections.abc import Callable, Sequence
@@ -19,10 +20,18 @@ import numpy as np
 from xtrain import autograd, backend
 from xtrain.backend import writes
 from xtrain.backend.types import Mask, Shape
+from xtrain.nn.parameter import copy_of
 from xtrain.ops.arithmetic import Rule
 from xtrain.tensor import Tensor
 
 LONGEST = 24  # nodes that may wait behind one tensor. It bounds a kernel's size, and recursion
+
+
+_numbers = itertools.count()
+
+
+def _context() -> tuple[backend.Settings, bool]:
+    return backend.current(), autograd.grad_enabled.get()
 
 
 class Node:
@@ -38,7 +47,7 @@ class Node:
     ) -> None:
         self.twin, self.shape, self.dtype, self.rule = twin, shape, np.dtype(dtype), rule
         self.inputs = [_as_it_is_now(x) for x in inputs]
-        self.context = settings, recording = backend.current(), autograd.recording
+        self.context = settings, recording = _context()
         self.source = settings.profiler and settings.profiler.source()
         self.value: Tensor | None = None
         self.tensor: Callable[[], Any] = lambda: None  # the caller's, for as long as it is held
@@ -46,9 +55,9 @@ class Node:
         backs = rule.gradients if rule else [True] * len(inputs)
         wanted = (x for x, back in zip(self.inputs, backs, strict=True) if back)
         self.requires_grad = recording and any(getattr(x, "requires_grad", False) for x in wanted)
-        self.number = next(autograd.numbers)
+        self.number = next(_numbers)
         self.behind = self._count_behind()
-        writes.readers[self.number] = self
+        writes.watch_lazy(self)
 
     def _count_behind(self) -> frozenset[int]:
         earlier = [x for x in self.inputs if isinstance(x, Node) and x.value is None]
@@ -69,25 +78,20 @@ class Node:
         return node
 
     def pending(self) -> Tensor:
-        """The tensor for the caller. Nothing waits on an array that may change unannounced: it runs
-        now, or with a copy where that is the smaller."""
-        for x in map(ready, self.inputs):
-            if isinstance(x, Tensor) and id(writes.memory_of(x.array)) in writes.unguarded:
-                if x.array.size >= math.prod(self.shape):
-                    return _as_it_is_now(self.run())
-                self._before_write(writes.memory_of(x.array))
-        return Pending(self)
+        """The tensor for the caller. No op stays lazy on an array that may change unannounced."""
+        for x in [ready(x) for x in self.inputs]:
+            if isinstance(x, Tensor) and writes.changes_unannounced(x.array):
+                self.before_write(writes.memory_of(x.array))
+        return Pending(self) if self.value is None else _as_it_is_now(self.value)
 
     def run(self) -> Tensor:
-        if self.value is None and self.context == (backend.current(), autograd.recording):
-            self.compute()
-        elif self.value is None:
-            before, autograd.recording = autograd.recording, self.context[1]
-            try:
-                with backend.use(self.context[0]):
+        with backend.lock:
+            if self.value is None and self.context == _context():
+                self.compute()
+            elif self.value is None:
+                settings, grad_enabled = self.context
+                with backend.using(settings), autograd.grad_enabled.using(grad_enabled):
                     self.compute()
-            finally:
-                autograd.recording = before
         return self.value  # type: ignore[return-value]
 
     def compute(self) -> None:
@@ -95,22 +99,32 @@ class Node:
 
     def become(self, result: Tensor) -> None:
         self.value, self.inputs = _as_it_is_now(result), []
-        del writes.readers[self.number]
+        writes.resolved(self)
         if (tensor := self.tensor()) is not None:
             object.__setattr__(tensor, "__class__", Tensor)
             tensor.__dict__ = dict(vars(result))
 
-    def _before_write(self, memory: Any) -> None:
-        if memory is None and self.tensor() is not None:
+    def flush(self) -> None:
+        if self.tensor() is not None:
             self.run()
-        for i, x in enumerate(map(ready, self.inputs)):
+
+    def watched_memory(self) -> list[writes.Memory]:
+        """An input that has not run yet stands for the memory that its result will have."""
+        inputs = [ready(x) for x in self.inputs]
+        arrays = [x.array if isinstance(x, Tensor) else x for x in inputs]
+        return [*writes.memory_in(arrays), *(x for x in inputs if isinstance(x, Node))]
+
+    def before_write(self, memory: writes.Memory) -> None:
+        """Run now. But a result that is larger than the input, as logits are beside the head's
+        weight, may never be needed, so then it is cheaper to copy the input."""
+        for i, x in enumerate([ready(x) for x in self.inputs]):
             if isinstance(x, Mask):
-                self.inputs[i] = writes.spared(x, memory)
+                self.inputs[i] = writes.with_copies(x, memory)
             elif isinstance(x, Tensor) and writes.memory_of(x.array) is memory:
-                if self.is_view:  # it must show the write, and those that read it come later
+                if self.is_view or x.numel() >= math.prod(self.shape):  # a view must show the write
                     self.run()
                     return
-                self.inputs[i] = Tensor(x.array.copy(), edge=x.edge)
+                self.inputs[i] = Tensor(copy_of(x), edge=x.edge)
 
 
 class Pending(Tensor):
@@ -125,7 +139,7 @@ class Pending(Tensor):
         vars(self)["node"], node.tensor = node, weakref.ref(self)
 
     def __getattr__(self, name: str) -> Any:
-        if name not in ("array", "grad", "_edge", "_bf16", "_grad_storage"):
+        if name not in ("array", "grad", "origin", "half_copy", "grad_buffer"):
             raise AttributeError(f"'Tensor' object has no attribute {name!r}")
         self.node.run()
         return getattr(self, name)
@@ -151,7 +165,7 @@ def _as_it_is_now(x: Any) -> Any:
     if not isinstance(x, Tensor):
         return x
     twin = Tensor(backend.on_device(x.array), edge=x.edge)
-    twin._bf16 = x._bf16
+    twin.half_copy = x.half_copy
     return twin
 
 
@@ -168,4 +182,4 @@ def waiting(x: Any, kind: type = Node) -> Any:
     """The node of this kind behind `x`, if the op at hand may take over its work; else None."""
     node = x.node if isinstance(x, Pending) else x
     fits = isinstance(node, kind) and node.value is None  # type: ignore[attr-defined]
-    return node if fits and node.context == (backend.current(), autograd.recording) else None
+    return node if fits and node.context == _context() else None

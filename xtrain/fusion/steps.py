@@ -82,7 +82,7 @@ def cast(x: Tensor, dtype: np.dtype) -> Tensor | None:
         return x if waiting(x) else None
     if dtype not in (float32, *HALVES) or x.dtype == float64:
         return None
-    if not isinstance(x, Pending) and x._bf16 is not None:
+    if not isinstance(x, Pending) and x.half_copy is not None:
         return None
     if (view := waiting(x, Reshaped)) and (link := waiting(view.inputs[0], Link)):
         return (

@@ -59,7 +59,7 @@ def _describe(value: Any, seen: set[int]) -> Iterator[Any]:
     if isinstance(value, Tensor):
         yield value.shape, value.dtype
         if backend.current().graph:
-            yield [(x.ptr, x.strides) for x in (value.array, value._bf16) if hasattr(x, "ptr")]
+            yield [(x.ptr, x.strides) for x in (value.array, value.half_copy) if hasattr(x, "ptr")]
     elif not isinstance(value, nn.Module | type | dict | list | tuple):
         yield repr(value)
     elif id(value) not in seen:

@@ -18,7 +18,7 @@ from xtrain.generate.kept import KeptCache, about, passes_trial
 from xtrain.generate.steps import Cached, uncached
 from xtrain.generate.text import Text
 from xtrain.models import Transformer
-from xtrain.models.mode import Evaluating
+from xtrain.nn import Evaluating
 from xtrain.user_model import own
 
 BATCH_SLOTS = 1 << 14  # of all the rows of a batch, unless its size is given

@@ -18,7 +18,7 @@ from xtrain.backend.types import Array, Destination, float32, int32, round_up
 from xtrain.generate.ahead import Draws
 from xtrain.models.cache import FromTheStart, KVCache
 from xtrain.models.experts import Experts
-from xtrain.models.mode import Evaluating
+from xtrain.nn import Evaluating
 from xtrain.tensor import Tensor, tensor
 from xtrain.user_model import own
 
@@ -138,9 +138,9 @@ class Cached:
         if the step is: one that runs its Python may count on what the prompt's Python has set."""
         if not backend.current().graph or (self.prompt_passes and not self._step_is_replayed()):
             return _in_eval_mode(self.model, read)()
-        passes, capture = self.prompt_passes, primitives(".graph").replayable_if_possible
+        passes, capture = self.prompt_passes, primitives().replayable
         known = kind in passes
-        passes[kind] = passes.pop(kind) if known else capture(_in_eval_mode(self.model, read))
+        passes[kind] = passes.pop(kind) if known else capture(_in_eval_mode(self.model, read), True)
         if len(passes) > PROMPT_PASSES:
             del passes[next(iter(passes))]
         passes[kind]()

@@ -2,9 +2,8 @@
 
 import numpy as np
 
-from xtrain import backend
+from xtrain import backend, forward_pass
 from xtrain.backend.types import Array
-from xtrain.models import extra_loss
 from xtrain.tensor import Tensor
 
 
@@ -14,12 +13,12 @@ def token_weights(sequences: int, length: int) -> Tensor:
     What follows the last target is padding, and weighs 0. Outside a trainer's step, or if the
     batch has another shape, every position counts.
     """
-    piece = extra_loss.piece
-    if "targets" not in piece or piece["targets"].shape != (sequences, length):
+    this = forward_pass.current()
+    if this.batch is None or this.batch.targets.shape != (sequences, length):
         return Tensor(backend.full((sequences, length), 1 / length))
-    if "weights" not in piece:  # once for all the layers
-        piece["weights"] = Tensor(_weights(piece["targets"].array))
-    return piece["weights"]
+    if this.token_weights is None:  # once for all the layers
+        this.token_weights = Tensor(_weights(this.batch.targets.array))
+    return this.token_weights
 
 
 def _weights(targets: Array) -> Array:

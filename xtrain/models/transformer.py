@@ -8,12 +8,11 @@ from collections.abc import Callable
 
 import numpy as np
 
-from xtrain import nn, ops
+from xtrain import forward_pass, nn, ops
 from xtrain.config import ModelConfig
 from xtrain.errors import XtrainError
 from xtrain.models.cache import KVCache
 from xtrain.tensor import Tensor, tensor
-from xtrain.user_model.packing import packed
 
 Angles = tuple[Tensor, Tensor] | None  # the cosines and sines of rotary positions
 Factory = Callable[[], nn.Module]
@@ -51,8 +50,10 @@ class Attention(nn.Module):
             q, k = ops.rotate(q, *angles), ops.rotate(k, *angles)
         if cache:
             k, v = cache.extend(self, k, v)
-        p, at = self.dropout if self.training else 0.0, cache and cache.positions
-        y = ops.attention(q, k, v, p, window=self.window, positions=at, documents=packed.documents)
+        p = self.dropout if self.training else 0.0
+        at = cache.positions if cache else None
+        documents = forward_pass.current().documents  # None, unless sequences are packed
+        y = ops.attention(q, k, v, p, window=self.window, positions=at, documents=documents)
         return self.out(y.reshape(B, T, -1))  # from (B, T, heads, size)
 
 
@@ -91,8 +92,10 @@ class Transformer(nn.Module):
         longest = self.positions.shape[0]
         if ids.ndim != 2 or ids.shape[1] > longest:
             raise ValueError(f"ids have shape {ids.shape}, not (B, T) with T up to {longest}")
-        usual = cache.positions if cache else self.positions[: ids.shape[1]]
-        x, angles = self.embed(ids, usual if packed.positions is None else packed.positions)
+        positions = forward_pass.current().positions  # None, unless sequences are packed
+        if positions is None:
+            positions = cache.positions if cache else self.positions[: ids.shape[1]]
+        x, angles = self.embed(ids, positions)
         x = self.dropout(x)  # (B, T, C)
         for block in self.blocks:
             x = block(x, angles, cache)

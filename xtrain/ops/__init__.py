@@ -1,7 +1,9 @@
 """Differentiable functions of tensors. Each file holds one family, forward beside backward."""
 
-from xtrain.ops import fp8, methods  # noqa: F401
-from xtrain.ops.activations import dropout, gelu, softmax
+from xtrain.ops import along as along
+from xtrain.ops import masks as masks
+from xtrain.ops import views as views
+from xtrain.ops.activations import dropout, gelu, softmax, swiglu
 from xtrain.ops.along import argmax, cumsum, gather, topk
 from xtrain.ops.arithmetic import (
     add,
@@ -17,8 +19,7 @@ from xtrain.ops.arithmetic import (
     where,
 )
 from xtrain.ops.attention import attention
-from xtrain.ops.composites import add_norm, bias_gelu, gelu_mlp, rope, rotate, swiglu
-from xtrain.ops.everyday import (
+from xtrain.ops.functions import (
     abs,
     clamp,
     cos,
@@ -40,10 +41,12 @@ from xtrain.ops.masks import masked_fill, tril, triu
 from xtrain.ops.matmuls import linear, matmul
 from xtrain.ops.norm import layer_norm, rms_norm
 from xtrain.ops.reductions import amax, mean, sum
+from xtrain.ops.rotary import rotate
 from xtrain.ops.routing import combine, count_choices, dispatch, route
 from xtrain.ops.shapes import (
     arange,
     chunk,
+    clone,
     expand,
     flatten,
     ones,
@@ -52,17 +55,17 @@ from xtrain.ops.shapes import (
     unsqueeze,
     zeros,
 )
-from xtrain.ops.views import embedding, index, permute, reshape, split
+from xtrain.ops.views import embedding, index, permute, reshape, split, transpose
 
 pow = power
 
 __all__ = [
-    "abs", "add", "add_norm", "amax", "arange", "argmax", "attention", "bias_gelu", "cat", "chunk",
-    "clamp", "combine", "cos", "count_choices", "cross_entropy", "cumsum", "dispatch", "divide",
-    "dropout", "embedding", "exp", "expand", "flatten", "gather", "gelu", "gelu_mlp",
-    "grouped_linear", "index", "layer_norm", "linear", "log", "log_softmax", "logsumexp",
-    "masked_fill", "matmul", "maximum", "mean", "minimum", "multiply", "ones", "permute", "pow",
-    "power", "relu", "reshape", "rms_norm", "rope", "rotate", "route", "rsqrt", "sigmoid", "silu",
-    "sin", "softmax", "softplus", "split", "sqrt", "squeeze", "stack", "subtract", "sum", "swiglu",
-    "tanh", "topk", "tril", "triu", "unsqueeze", "var", "where", "zeros",
+    "abs", "add", "amax", "arange", "argmax", "attention", "cat", "chunk", "clamp", "clone",
+    "combine", "cos", "count_choices", "cross_entropy", "cumsum", "dispatch", "divide", "dropout",
+    "embedding", "exp", "expand", "flatten", "gather", "gelu", "grouped_linear", "index",
+    "layer_norm", "linear", "log", "log_softmax", "logsumexp", "masked_fill", "matmul", "maximum",
+    "mean", "minimum", "multiply", "ones", "permute", "pow", "power", "relu", "reshape", "rms_norm",
+    "rotate", "route", "rsqrt", "sigmoid", "silu", "sin", "softmax", "softplus", "split", "sqrt",
+    "squeeze", "stack", "subtract", "sum", "swiglu", "tanh", "topk", "transpose", "tril", "triu",
+    "unsqueeze", "var", "where", "zeros",
 ]  # fmt: skip

@@ -1,20 +1,22 @@
-"""What sits between the matrix products: GELU, softmax and dropout."""
+"""What sits between the matmuls: activation functions, softmax and dropout."""
 
 import math
 
 import numpy as np
 
-from xtrain import backend
+from xtrain import backend, forward_pass
 from xtrain.autograd import Op, fusable
 from xtrain.backend import formulas
 from xtrain.backend.types import Array, Mask
-from xtrain.ops.arithmetic import as_float
-from xtrain.ops.randomness import next_mask
+from xtrain.ops.arithmetic import as_float, sigmoid
+from xtrain.ops.views import split
 from xtrain.tensor import Tensor
 
 
 class Gelu(Op):
-    """It keeps the slope in the place of x: no more memory, and one exponential instead of two."""
+    """It saves the slope in the place of x: no more memory, and one exponential instead of two."""
+
+    asynchronous = True
 
     def forward(self, x: Array) -> Array:
         if not self.needs_grad(0):
@@ -29,7 +31,8 @@ class Gelu(Op):
 
 class Softmax(Op):
     def forward(self, x: Array, scale: float, causal: bool) -> Array:
-        self.y, self.scale = backend.softmax(as_float(x), scale, causal), scale
+        self.scale = scale
+        self.y = backend.softmax(as_float(x), scale, causal)
         return self.y
 
     def backward(self, grad: Array) -> Array:
@@ -50,6 +53,12 @@ def gelu(x: Tensor) -> Tensor:
     return Gelu.apply(x)
 
 
+def swiglu(x: Tensor) -> Tensor:
+    """(..., 2H) to (..., H): the first half, through SiLU, gates the second."""
+    gate, up = split(x, [x.shape[-1] // 2] * 2, -1)
+    return gate * sigmoid(gate) * up
+
+
 def softmax(x: Tensor, dim: int = -1, scale: float = 1.0, causal: bool = False) -> Tensor:
     """softmax(scale * x). If causal, x is (..., T, T), and row i sees only columns 0 to i."""
     if causal and (x.ndim < 2 or x.shape[-1] != x.shape[-2]):
@@ -62,11 +71,16 @@ def softmax(x: Tensor, dim: int = -1, scale: float = 1.0, causal: bool = False) 
 
 
 def dropout(x: Tensor, p: float) -> Tensor:
-    """Axis 0 counts sequences, so a mask does not depend on how the batch was cut up."""
-    mask = next_mask(p, math.prod(x.shape[1:-1]))
+    """Zero each element with probability p, and scale up the others to keep the mean.
+
+    Axis 0 must count sequences. The mask then does not depend on how the batch was split.
+    """
+    rows_per_sequence = math.prod(x.shape[1:-1])
+    mask = forward_pass.current().random.next_mask(p, rows_per_sequence)
     return x if mask is None else drop(x, mask)
 
 
 @fusable
 def drop(x: Tensor, mask: Mask) -> Tensor:
+    """Dropout with a given mask."""
     return Dropout.apply(x, mask)

@@ -87,7 +87,7 @@ def topk(x: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = 
 
 
 def argmax(x: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
-    """The place of the first maximum. Without `dim`, its place in the flattened tensor."""
+    """The index of the first maximum. Without `dim`, its index in the flattened tensor."""
     if dim is None:
         return _top(flatten(x), 1, 0, True).reshape([1] * x.ndim if keepdim else [])
     indices = _top(x, 1, dim, True)
@@ -95,7 +95,7 @@ def argmax(x: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
 
 
 def extreme(x: Tensor, dim: int | None, keepdim: bool, largest: bool) -> Tensor | TopK:
-    """`x.max` and `x.min`: of everything, or along an axis and with the places."""
+    """`x.max` and `x.min`: of everything, or along an axis and with the indices."""
     if isinstance(dim, Tensor):
         raise TypeError("for the larger or smaller of two tensors, use `maximum` or `minimum`")
     if dim is None:  # equal elements share the gradient, as in PyTorch

@@ -1,17 +1,17 @@
 """Pointwise ops. Operands broadcast as in NumPy, and any may be a plain number."""
 
-import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from xtrain import backend
 from xtrain.autograd import Op, fusable
-from xtrain.backend.types import Array, float32, int32
+from xtrain.backend.types import Array, Value, float32, int32
 from xtrain.tensor import Tensor
 
 Operand = Tensor | float
+Formula = Callable[..., Value]
 
 
 class Rule(NamedTuple):
@@ -22,17 +22,12 @@ class Rule(NamedTuple):
     """
 
     name: str
-    value: Callable[..., Any]
-    gradients: Sequence[Any]
+    value: Formula
+    gradients: Sequence[Formula | None]
 
 
-def reads(gradient: Any) -> list[int]:
-    """Where in `[*operands, result]` a gradient's parameters are found."""
-    names = gradient.__code__.co_varnames[1 : gradient.__code__.co_argcount]
-    return [{"x": 0, "a": 0, "b": 1, "c": 2, "y": -1}[name] for name in names]
-
-
-def same(grad: Any) -> Any:
+def same(grad: Value) -> Value:
+    """The gradient of an operand whose slope is 1."""
     return grad
 
 
@@ -52,27 +47,46 @@ WHERE = Rule(
     [None, lambda grad, a: np.where(a != 0, grad, 0), lambda grad, a: np.where(a != 0, 0, grad)],
 )
 
+_INDEX_OF = {"x": 0, "a": 0, "b": 1, "c": 2, "y": -1}
+
+
+def reads(gradient: Formula) -> list[int]:
+    """Where in `[*operands, result]` a gradient's parameters after `grad` are found."""
+    code = gradient.__code__
+    return [_INDEX_OF[name] for name in code.co_varnames[1 : code.co_argcount]]
+
 
 class Pointwise(Op):
-    def forward(self, *operands: Any, rule: Rule, dtype: Any) -> Array:
+    """Applies a rule."""
+
+    asynchronous = True
+
+    def forward(self, *operands: Array | float, rule: Rule, dtype: np.dtype | None) -> Array:
         y = backend.elementwise(rule.value, *operands, dtype=dtype)
-        self.rule, self.saved = rule, [
-            [(*operands, y)[i] for i in reads(gradient)] if self.needs_grad(n) else None
-            for n, gradient in enumerate(rule.gradients)
-        ]  # fmt: skip
+        values = [*operands, y]
+        self.rule, self.saved = rule, {}
+        for index, gradient in enumerate(rule.gradients):
+            if gradient and self.needs_grad(index):
+                self.saved[index] = [values[i] for i in reads(gradient)]
         return y
 
-    def backward(self, grad: Array) -> Any:
-        return [
-            grad if saved is None or formula is same else backend.elementwise(formula, grad, *saved)
-            for formula, saved in zip(self.rule.gradients, self.saved, strict=True)
-        ]
+    def backward(self, grad: Array) -> list[Array]:
+        grads = []
+        for index, gradient in enumerate(self.rule.gradients):
+            if gradient is None or index not in self.saved:
+                grads.append(None)
+            elif gradient is same:  # no pass over memory is needed
+                grads.append(grad)
+            else:
+                grads.append(backend.elementwise(gradient, grad, *self.saved[index]))
+        return grads
 
 
 @fusable
-def pointwise(rule: Rule, *operands: Any, dtype: Any = None) -> Tensor:
-    pairs = zip(operands, rule.gradients, strict=True)
-    inputs = [x.detach() if isinstance(x, Tensor) and not back else x for x, back in pairs]
+def pointwise(rule: Rule, *operands: Operand, dtype: np.dtype | None = None) -> Tensor:
+    inputs = []
+    for x, gradient in zip(operands, rule.gradients, strict=True):
+        inputs.append(x.detach() if gradient is None and isinstance(x, Tensor) else x)
     return Pointwise.apply(*inputs, rule=rule, dtype=dtype)
 
 
@@ -97,36 +111,16 @@ def where(condition: Tensor, yes: Operand, no: Operand) -> Tensor:
     return pointwise(WHERE, condition, yes, no)
 
 
-def compare(test: np.ufunc, a: Operand, b: Operand) -> Tensor:
-    """1 where the test holds, and 0 elsewhere."""
-    rule = Rule(test.__name__, lambda a, b: test(a, b) * np.float32(1), [None, None])
-    return pointwise(rule, a, b, dtype=float32)
-
-
-def _raised(x: Any, n: float) -> Any:
-    """Products and square roots cost a tenth of what a general power does."""
-    if n in (1, 2, 3, 4):
-        return functools.reduce(np.multiply, [x] * int(n))
-    return np.sqrt(x) if n == 0.5 else 1 / _raised(x, -n) if n in (-0.5, -1, -2) else x**n
-
-
-@functools.lru_cache(maxsize=64)
-def _power(n: float) -> Rule:
-    def slope(grad: Any, x: Any) -> Any:
-        return grad * n * _raised(x, n - 1) if n else np.where(False, grad, 0)
-
-    return Rule("power", lambda x: _raised(x, n), [slope])
-
-
-def power(x: Tensor, exponent: float) -> Tensor:
-    return pointwise(_power(float(exponent)), x)
-
-
-def _unary(rule: Rule) -> Callable[[Tensor], Tensor]:
+def unary(rule: Rule) -> Callable[[Tensor], Tensor]:
     return lambda x: pointwise(rule, x)
 
 
-exp, log, sqrt, tanh, relu, sigmoid = map(_unary, [EXP, LOG, SQRT, TANH, RELU, SIGMOID])
+exp = unary(EXP)
+log = unary(LOG)
+sqrt = unary(SQRT)
+tanh = unary(TANH)
+relu = unary(RELU)
+sigmoid = unary(SIGMOID)
 
 
 def as_float(x: Array) -> Array:

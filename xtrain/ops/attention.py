@@ -1,60 +1,273 @@
 """Attention: softmax(q @ k.T / √size) @ v, for each head of each sequence.
 
 q is (B, T, heads, size). k and v are (B, S, kv_heads, size), where S is T unless they come from a
-cache. With fewer key-value heads than query heads, neighbouring query heads share one.
+KV cache. With fewer key-value heads than query heads, neighbouring query heads share one, which is
+called grouped-query attention.
+
+`one_head_at_a_time` is the definition. `IMPLEMENTATIONS`, at the end, lists the faster ways.
 """
 
-from typing import Any
+import math
+import numbers
+from collections.abc import Callable
+from typing import NamedTuple
 
-from xtrain import backend
-from xtrain.autograd import fusable
-from xtrain.backend.types import Attending, Mask, accumulator
-from xtrain.ops import attention_forms as forms
-from xtrain.ops import attention_variants as variants
+import numpy as np
+
+from xtrain import backend, forward_pass
+from xtrain.autograd import Op, fusable
+from xtrain.backend.choices import without_flash
+from xtrain.backend.types import Array, Attending, Mask, Shape, Value, accumulator, int32
 from xtrain.ops.activations import drop, softmax
-from xtrain.ops.matmuls import MatMul, autocast
-from xtrain.ops.randomness import next_mask
+from xtrain.ops.arithmetic import where
+from xtrain.ops.joins import cat
+from xtrain.ops.matmuls import MatMul, autocast, matmul_type
+from xtrain.ops.views import split
 from xtrain.tensor import Tensor
 
-USUAL = [("window", 0), ("positions", None), ("documents", None)]  # what a stock model passes
+
+class Options(NamedTuple):
+    """All that an implementation is given besides q, k and v."""
+
+    scale: float  # multiplies the scores
+    causal: bool = True  # query i sees key j only if j <= i
+    window: int = 0  # unless 0, i sees j only if |i - j| < window
+    documents: Array = None  # ids (B, T): i sees j only if theirs are equal
+    positions: Tensor | None = None  # (T,) or (B, T): query t has i = positions[t], and not t
+    bias: Tensor | None = None  # added to the scores. It stands in for the four fields above
+    dropout: Mask | None = None  # on the attention weights
+
+    def for_kernel(self) -> Attending:
+        return Attending(self.scale, self.causal, self.window, self.documents)
 
 
-def attention(*args: Any, **options: Any) -> Tensor:
-    """`attention(q, k, v, ...)` as in `attend`, or `attention(qkv, heads, ...)` for all three in
-    one tensor, (B, T, heads + 2 * kv_heads, size)."""
-    apart = isinstance(args[1] if len(args) > 1 else options.get("k"), Tensor)
-    return (attend if apart else variants.attend_packed)(*args, **options)
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    p: float = 0.0,  # the dropout rate of the attention weights
+    *,
+    scale: float | None = None,  # multiplies the scores; by default 1 / √size
+    causal: bool = True,  # a query sees no later key
+    window: int | None = 0,  # unless 0, a query sees only keys less than this far away
+    documents: Tensor | None = None,  # ids (B, T): a query sees only keys with its own id
+    mask: Tensor | None = None,  # broadcast to (B, heads, T, S): it sees only where this is not 0
+    bias: Tensor | None = None,  # broadcast likewise, and added to the scaled scores
+    positions: Tensor | None = None,  # (T,) or (B, T): where the queries stand among the keys
+) -> Tensor:
+    """Returns (B, T, heads, size)."""
+    _check_inputs(q, k, v)
+    (batch, length, heads, size), keys = q.shape, k.shape[1]
+    if scale is None:
+        scale = max(size, 1) ** -0.5
+    window = window or 0
+    _check_numbers(scale, window)
+    _check_tensors((batch, heads, length, keys), documents, mask, bias, positions)
+    if length != keys and positions is None and (causal or window):
+        raise ValueError(f"{length} queries and {keys} keys need `positions`, or causal=False")
 
-
-def attend(q: Tensor, k: Tensor, v: Tensor, p: float = 0.0, **options: Any) -> Tensor:
-    """Returns (B, T, heads, size). A query sees the keys up to its own position, unless the options
-    of `attention_variants.attend` say otherwise. `p` is the dropout on the attention weights."""
-    fits = q.ndim == k.ndim == 4 and k.shape == v.shape and q.shape[::3] == k.shape[::3]
-    if not (fits and k.shape[2] and q.shape[2] % k.shape[2] == 0):
-        raise ValueError(f"queries {q.shape} do not fit keys {k.shape} and values {v.shape}")
-    _, length, heads, size = q.shape
-    kind, dropout_mask = backend.current().attention_for(size, p > 0), next_mask(p, heads * length)
-    usual = all((name, value) in USUAL for name, value in options.items())
-    if not usual or length != k.shape[1] or 0 in q.shape:
-        return variants.attend(kind, q, k, v, dropout_mask, **options)
-    return attend_by(kind, q, k, v, Attending(size**-0.5), None, dropout_mask)
+    dropout = forward_pass.current().random.next_mask(p, rows_per_sequence=heads * length)
+    if 0 in q.shape or not keys:  # zeros, through which every input still gets its gradient
+        return (q * 0 + (k.sum() + v.sum()) * 0).to(matmul_type(q, k, v))
+    ids = None if documents is None else documents.to(int32).array
+    options = Options(float(scale), bool(causal), int(window), ids, positions, dropout=dropout)
+    if mask is None and bias is None:
+        return attend(q, k, v, options)
+    return _attend_with_bias(q, k, v, options, mask, bias)
 
 
 @fusable
-def attend_by(
-    kind: str, q: Tensor, k: Tensor, v: Tensor, options: Attending, bias: Any, mask: Mask | None
-) -> Tensor:
-    if kind == "recomputed" or (kind != "batched" and bias is None):
-        return forms.attend_by(kind, q, k, v, options, bias, mask)
-    # Two strided-batched products serve all the heads. Those that share keys stack their queries.
-    (batch, length, heads, size), groups = q.shape, k.shape[0] * k.shape[2]
+def attend(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Tensor:
+    return IMPLEMENTATIONS[implementation_for(q, k, options)](q, k, v, options)
+
+
+# ---- The implementations ----
+
+
+def one_head_at_a_time(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Tensor:
+    """The definition of causal attention: two small matmuls for each head of each sequence."""
+    batch, length, heads, size = q.shape
+    sharing, mask, results = heads // k.shape[2], options.dropout, []
+    qs, ks, vs = (_each_head(x) for x in (q, k, v))
+    for i, queries in enumerate(qs):  # (T, size)
+        weights = softmax(queries @ ks[i // sharing].T, scale=options.scale, causal=True)  # (T, T)
+        if mask:
+            weights = drop(weights, mask._replace(first_row=mask.first_row + i * length))
+        results.append(weights @ vs[i // sharing])
+    return cat(results).reshape(batch, heads, length, size).transpose(1, 2)
+
+
+def _each_head(x: Tensor) -> list[Tensor]:
+    """(B, T, heads, size) as B * heads matrices (T, size)."""
+    _, length, _, size = x.shape
+    return list(split(x.transpose(1, 2).reshape(-1, size), length))
+
+
+def batched(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Tensor:
+    """Two batched matmuls serve all the heads. This one takes every option."""
+    (batch, length, heads, size), keys = q.shape, k.shape[1]
+    bias = score_bias(q, k, options)
+    # Heads that share their keys stack their queries into one taller matrix.
+    groups = batch * k.shape[2]
     q, k, v = (x.transpose(1, 2).reshape(groups, -1, size) for x in autocast(q, k, v))
-    wide = None if bias is None else accumulator(q.dtype)  # a bias may dwarf the scores
-    scores = MatMul.apply(q, k.transpose(1, 2), wide).reshape(batch, heads, length, -1)
+    dtype = q.dtype if bias is None else accumulator(q.dtype)  # a bias may dwarf the scores
+    scores = MatMul.apply(q, k.transpose(1, 2), dtype).reshape(batch, heads, length, keys)
     if bias is None:
         weights = softmax(scores, scale=options.scale, causal=True)
     else:
         weights = softmax(scores * options.scale + bias)
-    weights = weights if mask is None else drop(weights, mask)
-    y = weights.reshape(groups, -1, k.shape[1]).to(v.dtype) @ v
+    if options.dropout:
+        weights = drop(weights, options.dropout)
+    y = weights.reshape(groups, -1, keys).to(v.dtype) @ v
     return y.reshape(batch, heads, length, size).transpose(1, 2)
+
+
+class FlashAttention(Op):
+    """A GPU kernel that never stores the (T, S) scores: ours, "flash", or that of "cudnn"."""
+
+    def forward(self, q: Array, k: Array, v: Array, options: Options, library: str) -> Array:
+        self.library, self.shapes = library, (q.shape, k.shape, v.shape)
+        kernels = backend.primitives(f".{library}")
+        y, self.saved = kernels.forward(q, k, v, options.dropout, options.for_kernel())
+        return y
+
+    def backward(self, grad: Array) -> list[Array]:
+        grads = [self.gradient_array(i, shape, grad.dtype) for i, shape in enumerate(self.shapes)]
+        backend.primitives(f".{self.library}").backward(grad, self.saved, *grads)
+        return grads
+
+    def gradient_array(self, index: int, shape: Shape, dtype: np.dtype) -> Array:
+        return backend.empty(shape, dtype)
+
+
+def flash(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Tensor:
+    return FlashAttention.apply(*autocast(q, k, v), options, "flash")
+
+
+def cudnn(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Tensor:
+    return FlashAttention.apply(*autocast(q, k, v), options, "cudnn")
+
+
+IMPLEMENTATIONS: dict[str, Callable[[Tensor, Tensor, Tensor, Options], Tensor]] = {
+    "loop": one_head_at_a_time,
+    "batched": batched,
+    "recomputed": batched,  # the same, but fusion keeps no attention weights for backward
+    "flash": flash,
+    "cudnn": cudnn,
+}
+
+
+def implementation_for(q: Tensor, k: Tensor, options: Options) -> str:
+    """The one that `compute.attention` asks for if it takes these options, or a general one."""
+    settings = backend.current()
+    name = backend.attention_for(settings, q.shape[3], options.dropout is not None)
+    if name == "flash" and not is_regular(q, k, options):
+        return without_flash(settings)
+    if name == "loop" and not is_plain_causal(q, k, options):
+        return "batched"
+    if name == "cudnn":
+        restricted = options.window > 0 or options.documents is not None
+        # If cuDNN was asked for by name, it gets the call, and refuses what it lacks.
+        if not is_regular(q, k, options) or (restricted and settings.attention == "auto"):
+            return "batched"
+    return name
+
+
+def is_regular(q: Tensor, k: Tensor, options: Options) -> bool:
+    """Whether a few numbers say what each query sees, so that a kernel can skip hidden tiles."""
+    is_square = options.positions is None and q.shape[1] == k.shape[1]
+    return is_square and options.bias is None and options.scale > 0
+
+
+def is_plain_causal(q: Tensor, k: Tensor, options: Options) -> bool:
+    unrestricted = not options.window and options.documents is None
+    return is_regular(q, k, options) and options.causal and unrestricted
+
+
+# ---- Every option comes down to a bias on the scores, which is -inf where a key is hidden ----
+
+
+def score_bias(q: Tensor, k: Tensor, options: Options) -> Tensor | None:
+    """None where a causal softmax is enough."""
+    if options.bias is not None or is_plain_causal(q, k, options):
+        return options.bias
+    return Tensor(hiding(q.shape[1], k.shape[1], options))
+
+
+def hiding(length: int, keys: int, options: Options) -> Array:
+    """(T, S), or (B, 1, T, S) if the sequences differ: 0 where query i sees key j, else -inf."""
+    behind = options.window or math.inf
+    ahead = 1 if options.causal else behind
+
+    def hide(i: Value, j: Value, document_of_i: Value = 0, document_of_j: Value = 0) -> Value:
+        sees = (i - j < behind) & (j - i < ahead) & (document_of_i == document_of_j)
+        return np.where(sees, 0, -np.inf)
+
+    i = backend.arange(length) if options.positions is None else options.positions.array
+    i = i[:, None] if i.ndim == 1 else i[:, None, :, None]
+    ids = options.documents
+    documents = () if ids is None else (ids[:, None, :, None], ids[:, None, None, :])
+    return backend.elementwise(hide, i, backend.arange(keys), *documents)
+
+
+def _attend_with_bias(
+    q: Tensor, k: Tensor, v: Tensor, options: Options, mask: Tensor | None, bias: Tensor | None
+) -> Tensor:
+    total = Tensor(hiding(q.shape[1], k.shape[1], options))
+    if bias is not None:
+        total = total + bias.to(accumulator(bias.dtype))
+    if mask is not None:
+        total = where(mask, total, -math.inf)
+    total = total.reshape((1,) * (4 - total.ndim) + total.shape)
+    # A query that sees no key gives zeros, as in PyTorch. Its softmax would be 0 / 0.
+    sees_any = total.detach().amax(-1, keepdim=True) != -math.inf  # (B, heads, T, 1)
+    y = attend(q, k, v, options._replace(bias=where(sees_any, total, 0)))
+    return where(sees_any.transpose(1, 2), y, 0).to(y.dtype)
+
+
+# ---- Checks ----
+
+
+def _check_inputs(q: Tensor, k: Tensor, v: Tensor) -> None:
+    if not all(isinstance(x, Tensor) for x in (q, k, v)):
+        raise TypeError("attention takes three tensors, q, k and v, each (B, T, heads, size)")
+    if q.ndim == k.ndim == 4 and k.shape == v.shape:
+        (batch, _, heads, size), (k_batch, _, kv_heads, k_size) = q.shape, k.shape
+        if (batch, size) == (k_batch, k_size) and kv_heads > 0 and heads % kv_heads == 0:
+            return
+    raise ValueError(f"queries {q.shape} do not fit keys {k.shape} and values {v.shape}")
+
+
+def _check_numbers(scale: object, window: object) -> None:
+    if not isinstance(scale, numbers.Real) or not math.isfinite(scale):
+        raise ValueError(f"attention's scale is a number, not {scale!r}. Multiply q by a tensor")
+    if not isinstance(window, numbers.Integral) or window < 0:
+        raise ValueError(f"a window is a number of positions, or 0 for none, not {window!r}")
+
+
+def _check_tensors(
+    scores: Shape,
+    documents: Tensor | None,
+    mask: Tensor | None,
+    bias: Tensor | None,
+    positions: Tensor | None,
+) -> None:
+    batch, _, length, keys = scores
+    given = {"documents": documents, "mask": mask, "bias": bias, "positions": positions}
+    for name, x in given.items():
+        if x is not None and not isinstance(x, Tensor):
+            raise TypeError(f"attention takes a tensor as `{name}`, not a {type(x).__name__}")
+    for name, x in ("mask", mask), ("bias", bias):
+        if x is not None and not _broadcasts_to(x.shape, scores):
+            raise ValueError(f"attention's {name} has shape {x.shape}, and its scores {scores}")
+    if documents is not None and not documents.shape == (batch, length) == (batch, keys):
+        raise ValueError(f"document ids {documents.shape} do not fit the scores {scores}")
+    if positions is not None and positions.shape not in [(length,), (batch, length)]:
+        raise ValueError(
+            f"positions have shape {positions.shape}, not {(length,)} or {batch, length}"
+        )
+
+
+def _broadcasts_to(shape: Shape, target: Shape) -> bool:
+    pairs = zip(reversed(shape), reversed(target), strict=False)
+    return len(shape) <= len(target) and all(size in (1, wanted) for size, wanted in pairs)

@@ -4,10 +4,9 @@ import math
 from typing import Any
 
 from xtrain import autograd, backend
-from xtrain.backend import fp8
+from xtrain.backend import as_rows, fp8
 from xtrain.backend.fp8 import E4M3, E5M2, Scaled
 from xtrain.backend.types import Array, Destination, Shape
-from xtrain.ops.matmuls import as_rows
 from xtrain.tensor import Tensor
 
 # A row costs in * out multiplications, which get cheaper, and in + out roundings, which are new.
@@ -18,7 +17,7 @@ BREAK_EVEN = 360
 def takes(weight: Tensor) -> bool:
     """Without a gradient nothing is rounded to 8 bits, since a scale for the whole batch would
     make a score depend on its neighbours."""
-    return autograd.recording and gains(weight)
+    return backend.current().precision == "fp8" and autograd.grad_enabled.get() and gains(weight)
 
 
 def gains(weight: Tensor) -> bool:

@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Sequence
-from typing import Any
 
 from xtrain import backend
 from xtrain.autograd import Op
@@ -20,7 +19,7 @@ class DeviceGroupedLinear(Op):
         self.counts = counts if counts.is_contiguous() else counts.copy()
         return matmul_by_rows(x, weights.swapaxes(1, 2), self.counts)
 
-    def backward(self, grad: Array) -> Any:
+    def backward(self, grad: Array) -> tuple[Array, Array]:
         dweights = None
         if self.needs_grad(1):
             dweights = matmul_by_depth(grad.T, self.x, self.destination(1), self.counts)
@@ -30,12 +29,11 @@ class DeviceGroupedLinear(Op):
 
 
 class GroupedLinear(Op):
-    """Its twin: the host cuts the rows up, and asks for a product for each group."""
+    """The reference implementation: the host splits the rows, and asks for a matmul for each."""
 
     def forward(self, x: Array, weights: Array, counts: Sequence[int]) -> Array:
-        self.rows = [
-            slice(*edges) for edges in itertools.pairwise([0, *itertools.accumulate(counts)])
-        ]
+        edges = itertools.pairwise(itertools.accumulate(counts, initial=0))
+        self.rows = [slice(start, stop) for start, stop in edges]
         self.x, self.weights = self.cut(x), [weights[group] for group in range(len(counts))]
         y = backend.empty((x.shape[0], weights.shape[1]), x.dtype)
         matmul_groups(self.x, [weight.T for weight in self.weights], self.cut(y))
@@ -44,7 +42,7 @@ class GroupedLinear(Op):
     def cut(self, x: Array) -> list[Array]:
         return [x[rows] for rows in self.rows]
 
-    def backward(self, grad: Array) -> Any:
+    def backward(self, grad: Array) -> tuple[Array, Array]:
         dy, dx, dweights = self.cut(grad), None, None
         if self.needs_grad(0):
             dx, add = self.destination(0)
@@ -52,7 +50,7 @@ class GroupedLinear(Op):
         if self.needs_grad(1):
             dweights, add = self.destination(1)
             each = [dweights[group] for group in range(len(dy))]
-            matmul_groups([piece.T for piece in dy], self.x, each, beta=add)
+            matmul_groups([rows.T for rows in dy], self.x, each, beta=add)
         return dx, dweights
 
 

@@ -1,7 +1,6 @@
-"""Joining tensors. The gradient is cut up again."""
+"""Joining tensors. The gradient is split up again."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from numpy.lib.array_utils import normalize_axis_index
 
@@ -23,12 +22,13 @@ class Concatenate(Op):
             backend.deposit(part, Destination(whole[key]))
         return whole
 
-    def backward(self, grad: Array) -> Any:
+    def backward(self, grad: Array) -> list[Array]:
         return [grad[key] for key in self.keys]
 
 
 @fusable
 def cat(parts: Sequence[Tensor], dim: int = 0) -> Tensor:
-    if len({x.dtype for x in parts}) > 1:  # as a norm's result and the stream are, under bf16
-        return cat([x.to(backend.result_type(list(parts))) for x in parts], dim)
+    if len({x.dtype for x in parts}) > 1:  # such as a norm's bf16 result and the residual stream
+        widest = backend.result_type(parts)
+        return cat([x.to(widest) for x in parts], dim)
     return Concatenate.apply(*parts, axis=normalize_axis_index(dim, parts[0].ndim))

@@ -1,5 +1,6 @@
 """Masks. A mask is a float32 tensor of ones and zeros, as a comparison gives."""
 
+import functools
 import math
 import operator
 from collections.abc import Callable
@@ -9,16 +10,27 @@ import numpy as np
 
 from xtrain import backend
 from xtrain.autograd import Op
-from xtrain.backend.types import Array, float32, int32
+from xtrain.backend.types import Array, Value, float32, int32
 from xtrain.ops.arithmetic import WHERE, Operand, Rule, pointwise
 from xtrain.tensor import Tensor, tensor
 
 
-def _logical(combine: Callable[..., Any]) -> Callable[[Tensor, Any], Tensor]:
+def compare(test: np.ufunc, a: Operand, b: Any) -> Tensor:
+    """1 where the test holds, and 0 elsewhere."""
+    return pointwise(_comparison(test), a, b, dtype=float32)
+
+
+@functools.cache
+def _comparison(test: np.ufunc) -> Rule:
+    return Rule(test.__name__, lambda a, b: test(a, b) * np.float32(1), [None, None])
+
+
+def _logical(combine: Callable[[Value, Value], Value]) -> Callable[[Tensor, Any], Tensor]:
     rule = Rule(combine.__name__, lambda a, b: combine(a != 0, b != 0) * np.float32(1), [None] * 2)
 
     def apply(a: Tensor, b: Any) -> Tensor:
-        b = tensor(b) if isinstance(b, np.ndarray | np.bool_) else b
+        if isinstance(b, np.ndarray | np.bool_):
+            b = tensor(b)
         if any(isinstance(x, Tensor) and x.dtype == int32 for x in (a, b)):
             raise TypeError("~, &, | and ^ work on masks, not on the bits of int32; use `x != 0`")
         return pointwise(rule, a, b, dtype=float32)
@@ -26,9 +38,9 @@ def _logical(combine: Callable[..., Any]) -> Callable[[Tensor, Any], Tensor]:
     return apply
 
 
-both: Any = _logical(operator.and_)
-either: Any = _logical(operator.or_)
-just_one: Any = _logical(operator.ne)
+logical_and = _logical(operator.and_)
+logical_or = _logical(operator.or_)
+logical_xor = _logical(operator.ne)
 
 
 def masked_fill(x: Tensor, mask: Tensor | np.ndarray, value: Operand) -> Tensor:
@@ -75,8 +87,10 @@ def select(x: Tensor, key: tuple[Any, ...]) -> Tensor:
         raise IndexError("an index is integers and slices, with at most one mask; or ids alone")
     before, after = key[: arrays[0]], key[arrays[0] + 1 :]
     x = x[(*before, *[slice(None)] * mask.ndim, *after)]
+    # The first axis that the mask covers. After a "..." it has to be counted from the end.
     axis = x.ndim - mask.ndim - _axes_left_by(after) if ... in before else _axes_left_by(before)
-    front, covered, back = x.shape[:axis], x.shape[axis:][: mask.ndim], x.shape[axis + mask.ndim :]
+    end = axis + mask.ndim
+    front, covered, back = x.shape[:axis], x.shape[axis:end], x.shape[end:]
     if covered != mask.shape:
         raise IndexError(f"a mask of shape {mask.shape} does not fit axes of shape {covered}")
     chosen = np.flatnonzero(mask)

@@ -3,7 +3,7 @@
 from xtrain.autograd import fusable
 from xtrain.backend.types import accumulator
 from xtrain.ops.arithmetic import sqrt
-from xtrain.ops.matmuls import product_type
+from xtrain.ops.matmuls import matmul_type
 from xtrain.tensor import Tensor
 
 Vector = Tensor | None  # as long as a row, or left out
@@ -11,6 +11,7 @@ Vector = Tensor | None  # as long as a row, or left out
 
 @fusable
 def standardize(x: Tensor, eps: float, centre: bool) -> Tensor:
+    """Each row scaled to a mean square of 1. With `centre`, its mean is subtracted first."""
     x = x.to(accumulator(x.dtype))
     if centre:
         x = x - x.mean(-1, keepdim=True)
@@ -18,12 +19,12 @@ def standardize(x: Tensor, eps: float, centre: bool) -> Tensor:
 
 
 def layer_norm(x: Tensor, weight: Vector = None, bias: Vector = None, eps: float = 1e-5) -> Tensor:
-    """Each row less its mean, over its standard deviation, times `weight`, plus `bias`."""
+    """(x - mean) / standard deviation * weight + bias, along the last axis."""
     return _norm(x, weight, bias, eps, centre=True)
 
 
 def rms_norm(x: Tensor, weight: Vector = None, eps: float = 1e-5) -> Tensor:
-    """Each row over its root mean square, times `weight`."""
+    """x / root mean square * weight, along the last axis."""
     return _norm(x, weight, None, eps, centre=False)
 
 
@@ -33,6 +34,8 @@ def _norm(x: Tensor, weight: Vector, bias: Vector, eps: float, centre: bool) -> 
             found = f"has shape {vector.shape}" if isinstance(vector, Tensor) else f"is {vector}"
             raise ValueError(f"the norm's {name} {found}, not a tensor of shape {x.shape[-1:]}")
     y = standardize(x, eps, centre)
-    y = y if weight is None else y * weight
-    y = y if bias is None else y + bias
-    return y.to(product_type(x))  # a matrix product comes next
+    if weight is not None:
+        y = y * weight
+    if bias is not None:
+        y = y + bias
+    return y.to(matmul_type(x))  # a matmul comes next

@@ -11,21 +11,27 @@ from xtrain.backend.types import Array, Shape
 from xtrain.tensor import Axes, Tensor
 
 
-def _axes(x: Tensor, dim: Axes) -> tuple[int, ...]:
-    axes = range(x.ndim) if dim is None else normalize_axis_tuple(dim, x.ndim or 1)
-    return tuple(axes) if x.ndim else ()  # as in PyTorch, a scalar answers to 0 and -1
+def axes_of(x: Tensor, dim: Axes) -> tuple[int, ...]:
+    """The axes that `dim` names, counted from 0. None names them all."""
+    if dim is None:
+        return tuple(range(x.ndim))
+    axes = normalize_axis_tuple(dim, x.ndim or 1)
+    return axes if x.ndim else ()  # as in PyTorch, a scalar answers to 0 and -1
 
 
 def _kept(shape: Shape, axes: tuple[int, ...]) -> Shape:
+    """The result's shape under `keepdim`."""
     return tuple(1 if axis in axes else size for axis, size in enumerate(shape))
 
 
 class Sum(Op):
     def forward(self, x: Array, axes: tuple[int, ...], keepdim: bool) -> Array:
-        self.kept, y = _kept(x.shape, axes), backend.reduce("sum", x, axes)
+        self.kept = _kept(x.shape, axes)
+        y = backend.reduce("sum", x, axes)
         return y.reshape(self.kept) if keepdim else y
 
     def backward(self, grad: Array) -> Array:
+        """Every element that was summed gets the gradient of its sum, by broadcasting."""
         return backend.deposit(grad.reshape(self.kept), self.destination(0))
 
 
@@ -37,7 +43,8 @@ class Max(Op):
 
     def backward(self, grad: Array) -> Array:
         """Elements that tie for the maximum share its gradient."""
-        winners, shape = backend.elementwise(np.equal, self.x, self.top), self.top.shape
+        shape = self.top.shape
+        winners = backend.elementwise(np.equal, self.x, self.top)
         ties = backend.reduce("sum", winners, self.axes).reshape(shape)
         return backend.elementwise(
             lambda won, g, n: won * g / n, winners, grad.reshape(shape), ties
@@ -46,12 +53,12 @@ class Max(Op):
 
 @fusable
 def sum(x: Tensor, dim: Axes = None, keepdim: bool = False) -> Tensor:
-    return Sum.apply(x, _axes(x, dim), keepdim)
+    return Sum.apply(x, axes_of(x, dim), keepdim)
 
 
 def mean(x: Tensor, dim: Axes = None, keepdim: bool = False) -> Tensor:
-    return sum(x, dim, keepdim) / math.prod(x.shape[axis] for axis in _axes(x, dim))
+    return sum(x, dim, keepdim) / math.prod(x.shape[axis] for axis in axes_of(x, dim))
 
 
 def amax(x: Tensor, dim: Axes = None, keepdim: bool = False) -> Tensor:
-    return Max.apply(x, _axes(x, dim), keepdim)
+    return Max.apply(x, axes_of(x, dim), keepdim)

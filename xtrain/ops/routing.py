@@ -3,13 +3,15 @@
 The N * K rows are sorted by expert, so that each expert's share is one matrix for `grouped_linear`.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+import numpy as np
 
 from xtrain import backend
 from xtrain.autograd import Op
 from xtrain.backend.types import Array, accumulator, int32
 from xtrain.ops.arithmetic import as_float
-from xtrain.ops.matmuls import product_type
+from xtrain.ops.matmuls import matmul_type
 from xtrain.tensor import Tensor
 
 
@@ -19,7 +21,7 @@ class Routes(NamedTuple):
 
 
 class Route(Op):
-    def forward(self, chosen: Array, experts: int) -> Any:
+    def forward(self, chosen: Array, experts: int) -> tuple[Array, Array]:
         return backend.sorted_places(chosen, experts)
 
 
@@ -31,7 +33,7 @@ class CountChoices(Op):
 
 
 class Dispatch(Op):
-    def forward(self, x: Array, places: Array, dtype: Any) -> Array:
+    def forward(self, x: Array, places: Array, dtype: np.dtype) -> Array:
         self.places, self.dtype = places, x.dtype
         return backend.spread_rows(as_float(x), places, dtype)
 
@@ -44,7 +46,7 @@ class Combine(Op):
         self.saved = as_float(rows), places, gates
         return backend.sum_rows(*self.saved, max(accumulator(x.dtype) for x in (rows, gates)))
 
-    def backward(self, grad: Array) -> Any:
+    def backward(self, grad: Array) -> tuple[Array, Array]:
         return backend.sum_rows_backward(grad, *self.saved)
 
 
@@ -71,10 +73,10 @@ def count_choices(chosen: Tensor, experts: int) -> Tensor:
 
 
 def dispatch(x: Tensor, routes: Routes) -> Tensor:
-    """x (N, C) as (N * K, C), in the type that products take."""
+    """x (N, C) as (N * K, C), in the type that matmuls take."""
     if x.ndim != 2 or x.shape[0] != routes.places.shape[0]:
         raise ValueError(f"routes of shape {routes.places.shape} do not fit tokens of {x.shape}")
-    return Dispatch.apply(x, routes.places, product_type(x))
+    return Dispatch.apply(x, routes.places, matmul_type(x))
 
 
 def combine(rows: Tensor, routes: Routes, gates: Tensor) -> Tensor:

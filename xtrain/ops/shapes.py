@@ -1,42 +1,55 @@
-"""PyTorch's everyday ways to make a tensor, and to give it another shape."""
+"""Making a tensor, and PyTorch's other ways to give one a new shape."""
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
+from numpy.typing import DTypeLike
 
 from xtrain import backend
 from xtrain.autograd import Op
-from xtrain.backend.types import Array, Destination, Shape, accumulator, ceil_div, float32, int32
+from xtrain.backend.types import (
+    EXACT,
+    Array,
+    Destination,
+    Shape,
+    accumulator,
+    ceil_div,
+    float32,
+    int32,
+)
 from xtrain.ops import joins, views
-from xtrain.ops.reductions import _axes
-from xtrain.tensor import Axes, Tensor, as_one, checked_type, tensor
+from xtrain.ops.reductions import axes_of
+from xtrain.tensor import Axes, Tensor, as_shape, checked_type, tensor
 
-EXACT = 1 << 24  # float32 holds every integer up to this
+Sizes = int | Sequence[int]  # an argument of either `f(2, 3)` or `f((2, 3))`
 
 
-def _filled(sizes: Any, value: float, dtype: Any, requires_grad: bool) -> Tensor:
-    if min(shape := as_one(sizes), default=0) < 0:
+def _filled(
+    sizes: Sequence[Sizes], value: float, dtype: DTypeLike | None, requires_grad: bool
+) -> Tensor:
+    shape = as_shape(sizes)
+    if min(shape, default=0) < 0:
         raise ValueError(f"shape {shape} has a negative size")
     dtype = checked_type(dtype or float32, requires_grad)
     return Tensor(backend.full(shape, value, dtype), requires_grad)
 
 
-def zeros(*size: Any, dtype: Any = None, requires_grad: bool = False) -> Tensor:
+def zeros(*size: Sizes, dtype: DTypeLike | None = None, requires_grad: bool = False) -> Tensor:
     return _filled(size, 0, dtype, requires_grad)
 
 
-def ones(*size: Any, dtype: Any = None, requires_grad: bool = False) -> Tensor:
+def ones(*size: Sizes, dtype: DTypeLike | None = None, requires_grad: bool = False) -> Tensor:
     return _filled(size, 1, dtype, requires_grad)
 
 
 def arange(
-    start: float = 0, end: float | None = None, step: float = 1, *, dtype: Any = None
+    start: float = 0, end: float | None = None, step: float = 1, *, dtype: DTypeLike | None = None
 ) -> Tensor:
     """int32 if the arguments are integers. The device makes it, so a step can be replayed."""
-    start, end = (0, start) if end is None else (start, end)
+    if end is None:
+        start, end = 0, start
     if not step or (end - start) / step < 0:
         raise ValueError(f"steps of {step} do not lead from {start} to {end}")
     whole = all(isinstance(x, int | np.integer) for x in (start, end, step))
@@ -49,7 +62,7 @@ def arange(
 
 
 def squeeze(x: Tensor, dim: Axes = None) -> Tensor:
-    axes = _axes(x, dim)
+    axes = axes_of(x, dim)
     return x.reshape([size for axis, size in enumerate(x.shape) if size != 1 or axis not in axes])
 
 
@@ -73,10 +86,11 @@ class Expand(Op):
         return grad  # the tape sums over the copies
 
 
-def expand(x: Tensor, *sizes: Any) -> Tensor:
+def expand(x: Tensor, *sizes: Sizes) -> Tensor:
     """Repeat along axes of size 1, and along new ones in front. -1 keeps a size."""
-    asked = as_one(sizes)
-    pairs = list(zip(asked, (-1,) * (len(asked) - x.ndim) + x.shape, strict=False))
+    asked = as_shape(sizes)
+    current = (-1,) * (len(asked) - x.ndim) + x.shape  # -1 for the new axes
+    pairs = list(zip(asked, current, strict=False))
     shape = tuple(old if new == -1 else new for new, old in pairs)
     fits = all(new in (-1, old) or old in (-1, 1) for new, old in pairs)
     if not fits or len(asked) < x.ndim or min(shape, default=0) < 0:
@@ -84,14 +98,21 @@ def expand(x: Tensor, *sizes: Any) -> Tensor:
     return x if shape == x.shape else Expand.apply(x, shape)
 
 
+def clone(x: Tensor) -> Tensor:
+    return Expand.apply(x, x.shape)  # which copies
+
+
 def stack(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
-    if len(shapes := {x.shape for x in tensors}) != 1:
+    shapes = {x.shape for x in tensors}
+    if len(shapes) != 1:
         raise ValueError(f"stack takes tensors of one shape, not {sorted(shapes)}")
     return joins.cat([unsqueeze(x, dim) for x in tensors], dim)
 
 
 def chunk(x: Tensor, chunks: int, dim: int = 0) -> tuple[Tensor, ...]:
-    """At most `chunks` parts, all of one size but for the last."""
+    """At most `chunks` parts, all of one size except the last."""
     if chunks < 1:
         raise ValueError(f"chunks must be at least 1, not {chunks}")
-    return views.split(x, ceil_div(x.shape[dim], chunks) or [0] * chunks, dim)
+    if x.shape[dim] == 0:
+        return views.split(x, [0] * chunks, dim)
+    return views.split(x, ceil_div(x.shape[dim], chunks), dim)

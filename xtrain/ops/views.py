@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-from xtrain import autograd, backend
-from xtrain.autograd import Op, fusable
+from xtrain import backend
+from xtrain.autograd import Op, edge_of, fusable
 from xtrain.backend import writes
 from xtrain.backend.types import Array, Destination, int32
 from xtrain.ops import masks
@@ -17,21 +17,25 @@ from xtrain.tensor import Tensor, tensor
 
 
 class Reshape(Op):
+    asynchronous = True
+
     def forward(self, x: Array, shape: tuple[int, ...]) -> Array:
         self.shape = x.shape
-        return x.reshape(shape)
+        return backend.reshape(x, shape)
 
     def backward(self, grad: Array) -> Array:
-        return grad.reshape(self.shape)
+        return backend.reshape(grad, self.shape)
 
 
 class Permute(Op):
+    asynchronous = True
+
     def forward(self, x: Array, axes: tuple[int, ...]) -> Array:
-        self.back = [axes.index(axis) for axis in range(x.ndim)]
+        self.inverse = [axes.index(axis) for axis in range(x.ndim)]
         return x.transpose(axes)
 
     def backward(self, grad: Array) -> Array:
-        return grad.transpose(self.back)
+        return grad.transpose(self.inverse)
 
 
 class Slice(Op):
@@ -40,6 +44,7 @@ class Slice(Op):
         return x[self.key]
 
     def backward(self, grad: Array) -> Array:
+        """The elements that were left out get zero."""
         whole, add = self.destination(0)
         if not add and grad.size < whole.size:
             backend.elementwise(lambda: 0, out=whole)
@@ -48,12 +53,13 @@ class Slice(Op):
 
 
 def sections(sizes: Sequence[int], axis: int) -> list[tuple[slice, ...]]:
+    """The index of each of the consecutive parts of these sizes along an axis."""
     edges = itertools.pairwise(itertools.accumulate(sizes, initial=0))
     return [(slice(None),) * axis + (slice(start, stop),) for start, stop in edges]
 
 
 class Split(Op):
-    def forward(self, x: Array, sizes: Sequence[int], axis: int) -> Any:
+    def forward(self, x: Array, sizes: Sequence[int], axis: int) -> tuple[Array, ...]:
         self.keys = sections(sizes, axis)
         return tuple(x[key] for key in self.keys)
 
@@ -82,10 +88,11 @@ def detach(x: Tensor) -> Tensor:
 
 @fusable
 def cast(x: Tensor, dtype: np.dtype) -> Tensor:
-    lent = id(writes.memory_of(x.array)) in writes.unguarded  # so its copy may be out of date
-    ready = x._bf16 if x._bf16 is not None and x._bf16.dtype == dtype and not lent else None
-    array = backend.cast(x.array, dtype) if ready is None else ready
-    return Tensor(array, edge=x.edge if autograd.recording else None)
+    """This is no op: the result shares the edge of x, so its gradient goes straight to x."""
+    has_copy = x.half_copy is not None and x.half_copy.dtype == dtype
+    if has_copy and not writes.changes_unannounced(x.array):  # or the copy may be out of date
+        return Tensor(x.half_copy, edge=edge_of(x))
+    return Tensor(backend.cast(x.array, dtype), edge=edge_of(x))
 
 
 @fusable
@@ -99,11 +106,19 @@ def permute(x: Tensor, dims: Sequence[int]) -> Tensor:
     return Permute.apply(x, normalize_axis_tuple(dims, x.ndim))
 
 
+def transpose(x: Tensor, first: int, second: int) -> Tensor:
+    """Swap two axes."""
+    first, second = normalize_axis_index(first, x.ndim), normalize_axis_index(second, x.ndim)
+    dims = list(range(x.ndim))
+    dims[first], dims[second] = second, first
+    return permute(x, dims)
+
+
 @fusable
 def split(x: Tensor, sizes: Sequence[int] | int, dim: int = 0) -> tuple[Tensor, ...]:
     if isinstance(sizes, int | np.integer):  # the size of every part but the last
-        left = range(x.shape[dim], 0, -sizes)
-        return split(x, [min(sizes, length) for length in left] or [0], dim)
+        starts = range(0, x.shape[dim], sizes)
+        return split(x, [min(sizes, x.shape[dim] - start) for start in starts] or [0], dim)
     if sum(sizes) != x.shape[dim]:
         raise ValueError(f"sizes {list(sizes)} do not add up to {x.shape[dim]}")
     return Split.apply(x, sizes, normalize_axis_index(dim, x.ndim))
@@ -112,10 +127,10 @@ def split(x: Tensor, sizes: Sequence[int] | int, dim: int = 0) -> tuple[Tensor, 
 def embedding(ids: Tensor, table: Tensor) -> Tensor:
     """Rows of a (V, C) table, for ids of any shape: (..., C)."""
     if ids.dtype != int32 or table.ndim != 2:
-        raise TypeError(
-            f"embedding takes int32 ids and a matrix, not {ids.dtype} and {table.shape}"
-            + "; arithmetic gives floats, and `.long()` makes ids again" * (ids.dtype != int32)
-        )
+        problem = f"embedding takes int32 ids and a matrix, not {ids.dtype} and {table.shape}"
+        if ids.dtype != int32:
+            problem += "; arithmetic gives floats, and `.long()` makes ids again"
+        raise TypeError(problem)
     return Embedding.apply(table, ids)
 
 
@@ -123,7 +138,7 @@ def embedding(ids: Tensor, table: Tensor) -> Tensor:
 def index(x: Tensor, key: Any) -> Tensor:
     """x[key]: integers, slices, None and "..." give a view; one array of ids picks along axis 0."""
     if isinstance(key, list | np.ndarray) and np.asarray(key).dtype != bool:
-        key = tensor(np.arange(x.shape[0])[key])
+        key = tensor(np.arange(x.shape[0])[key])  # NumPy resolves negative indices, and checks
     if isinstance(key, Tensor) and key.dtype == int32:
         rows = x if x.ndim == 2 else x.reshape(x.shape[0], -1)
         return embedding(key, rows).reshape(*key.shape, *x.shape[1:])

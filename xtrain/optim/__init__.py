@@ -2,6 +2,7 @@
 
 from xtrain.optim.adamw import AdamW
 from xtrain.optim.groups import set_groups
+from xtrain.optim.loss_scale import LossScaler as LossScaler
 from xtrain.optim.muon import Muon
 from xtrain.optim.muon import orthogonalize as orthogonalize
 from xtrain.optim.optimizer import Optimizer

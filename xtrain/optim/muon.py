@@ -1,4 +1,4 @@
-"""Muon, and the iteration that makes its updates orthogonal."""
+"""Muon (Jordan et al., 2024), and the iteration that makes its updates orthogonal."""
 
 import itertools
 import math
@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from xtrain import backend
-from xtrain.backend.types import Array, bfloat16, float16, float32
+from xtrain.backend.types import Array, Value, bfloat16, float16, float32
 from xtrain.config import OptimConfig
 from xtrain.nn import Module, Parameter
 from xtrain.optim.adamw import AdamW
-from xtrain.optim.buffers import ALIGNMENT
+from xtrain.optim.flat import ALIGNMENT
 
 
 class Muon(AdamW):
@@ -21,58 +21,63 @@ class Muon(AdamW):
     def __init__(self, model: Module, config: OptimConfig | None = None) -> None:
         super().__init__(model, config)
         self.matrices = [name for name in self.parameters if name not in self.names]
-        self.momentum = self.new_state("momentum", self.matrices, self.mean)  # AdamW skips these
+        # It lies in the parts of AdamW's first moment that AdamW does not use.
+        self.momentum = self.new_state("momentum", self.matrices, self.mean)
 
     def takes(self, name: str, parameter: Parameter) -> bool:
         return parameter.ndim < 2 or any(word in name for word in ("embedding", "head", "router"))
 
-    def group(self, name: str, parameter: Parameter) -> Any:
-        """Matrices of one shape lie together, so that one batched product serves them all."""
-        ours = not self.takes(name, parameter)
-        return not ours, parameter.ndim < 2, parameter.shape if ours else ()
+    def order(self, name: str, parameter: Parameter) -> Any:
+        """Muon's matrices come first, by shape, so that one batched matmul serves a whole stack."""
+        if self.takes(name, parameter):
+            return 1, super().order(name, parameter)
+        return 0, parameter.shape
 
-    def rates(self, name: str) -> tuple[float, float]:
-        """The matrices follow the schedule at Muon's own height."""
-        (multiple, weight_decay), config = super().rates(name), self.config
-        ours = not self.takes(name, self.parameters[name])
-        return config.muon_lr / (config.lr or 1) if ours else multiple, weight_decay
-
-    def _stack_key(self, name: str) -> Any:
-        parameter = self.parameters[name]
-        gap = parameter.array.size % ALIGNMENT  # which breaks a stack
-        return self.rates(name), name if gap else parameter.shape
+    def usual_rates(self, name: str) -> tuple[float, float]:
+        """Muon's matrices follow the same schedule, up to a peak of their own."""
+        multiple, weight_decay = super().usual_rates(name)
+        if not self.takes(name, self.parameters[name]):
+            multiple = self.config.muon_lr / (self.config.lr or 1)
+        return multiple, weight_decay
 
     def update(self, scale: Array) -> None:
         super().update(scale)
-        beta = self.config.momentum
+        for _, stack in itertools.groupby(self.matrices, self._stack_key):
+            self._update_stack(list(stack), scale)
 
-        def nesterov(g: Any, momentum: Any, scale: Any) -> Any:
+    def _stack_key(self, name: str) -> Any:
+        """Neighbours with equal keys form one array (count, rows, columns) in the flat buffers."""
+        parameter = self.parameters[name]
+        is_padded = parameter.numel() % ALIGNMENT != 0  # the gap after it would break the stack
+        return self.rates(name), name if is_padded else parameter.shape
+
+    def _update_stack(self, names: list[str], scale: Array) -> None:
+        rows, columns = self.parameters[names[0]].shape[-2:]
+        start = self.flat.spans[names[0]].start
+        part = slice(start, start + sum(self.parameters[name].numel() for name in names))
+        beta, (multiple, weight_decay) = self.config.momentum, self.rates(names[0])
+        stretch = math.sqrt(max(1, rows / columns))  # a tall matrix would otherwise move less
+
+        def nesterov(g: Value, momentum: Value, scale: Value) -> tuple[Value, Value]:
             momentum = beta * momentum + (1 - beta) * scale * g
             return momentum, beta * momentum + (1 - beta) * scale * g
 
-        def descend(w: Any, _: Any, direction: Any, lr: Any, *numbers: float) -> Any:
-            stretch, multiple, weight_decay = numbers
+        def descend(w: Value, _: Value, direction: Value, lr: Value) -> Value:
             lr = lr * multiple
             return w * (1 - lr * weight_decay) - lr * stretch * direction
 
-        for (rates, _), stack in itertools.groupby(self.matrices, self._stack_key):
-            names = list(stack)
-            rows, columns = self.parameters[names[0]].shape[-2:]
-            start = self.spans[names[0]].start
-            part = slice(start, start + sum(self.parameters[name].array.size for name in names))
-            grads, momentum = self.grads[part], self.momentum[part]
-            dtype = backend.current().dtype  # fp16 holds a small gradient only once it is scaled up
-            x = backend.empty(grads.shape, bfloat16 if dtype == bfloat16 else float32)
-            out = momentum, x
-            backend.elementwise(nesterov, grads, momentum, scale, out=out, unless=self._blocked)
-            x = x.reshape(-1, rows, columns)
-            direction = orthogonalize(_of_norm_one(x, dtype) if dtype == float16 else x).reshape(-1)
-            stretch = math.sqrt(max(1, rows / columns))
-            self.apply(descend, [], direction, self.lr, stretch, *rates, part=part)
+        grads, momentum, dtype = self.grads[part], self.momentum[part], backend.current().dtype
+        x = backend.empty(grads.shape, bfloat16 if dtype == bfloat16 else float32)
+        out = momentum, x
+        backend.elementwise(nesterov, grads, momentum, scale, out=out, unless=self.blocked)
+        x = x.reshape(-1, rows, columns)
+        if dtype == float16:  # which can hold so small a gradient only once it is scaled up
+            x = _of_norm_one(x, float16)
+        self.apply(descend, [], orthogonalize(x).reshape(-1), self.lr, part=part)
 
 
-def _of_norm_one(x: Array, dtype: Any) -> Array:
-    """Each matrix of a stack, over the root of the sum of its squares."""
+def _of_norm_one(x: Array, dtype: np.dtype) -> Array:
+    """Each matrix of a stack, divided by its Frobenius norm."""
     squares = backend.reduce("squares", x, (1, 2))[:, None, None]
     return backend.elementwise(
         lambda x, squares: x / np.maximum(np.sqrt(squares), 1e-7), x, squares, dtype=dtype

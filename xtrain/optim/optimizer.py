@@ -1,49 +1,70 @@
-"""What every optimizer does: clip, update, and stop when training diverges.
+"""What every optimizer does: clip the gradient, update the weights, and stop if training diverges.
 
-All parameters lie side by side in one flat buffer, and so do their gradients, their bf16 copies and
-each kind of optimizer state. An update is then one formula over one array, whatever the model.
+Every number that changes from step to step is an array on the device, even the learning rate. The
+host then never has to wait for a GPU, and a replayed step sees the new values.
 """
 
+import contextlib
+import itertools
 import math
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from xtrain import backend
-from xtrain.backend.types import Array, Destination
+from xtrain.backend.choices import is_turing
+from xtrain.backend.types import EXACT, Array, CaptureError, Value, float32
 from xtrain.config import OptimConfig
 from xtrain.errors import XtrainError
-from xtrain.nn import Module
-from xtrain.optim import divergence
-from xtrain.optim.buffers import FlatBuffers
-from xtrain.tensor import Tensor
+from xtrain.nn import Module, Parameter
+from xtrain.nn.module import check_shapes
+from xtrain.optim.flat import FlatParameters
 
 
-class Optimizer(FlatBuffers):
-    """Clips, and refuses to update once anything is not finite.
+class Group(NamedTuple):
+    """What a parameter group has of its own. None means the optimizer's usual value."""
 
-    A subclass makes its state with `new_state` and writes `update`.
-    """
+    lr: float | None = None
+    weight_decay: float | None = None
+
+
+class Optimizer:
+    """A subclass makes its state with `new_state`, and writes `update`."""
 
     def __init__(self, model: Module, config: OptimConfig | None = None) -> None:
         if not isinstance(model, Module):
             raise TypeError(f"an optimizer takes the model itself, not a {type(model).__name__}")
-        super().__init__(model)
         self.config = config or OptimConfig()
+        trained = [(name, p) for name, p in model.named_parameters() if p.requires_grad]
+        self.parameters = dict(sorted(trained, key=lambda item: self.order(*item)))
+        self.flat = FlatParameters(self.parameters)
+        self.weights, self.grads = self.flat.weights, self.flat.grads
+        self.groups: dict[str, Group] = {}  # by parameter name; `set_groups` fills it
+        self.state: dict[str, tuple[Array, list[str]]] = {}  # by kind: the array, and whose it is
 
-        # What changes from step to step lives on the device, where a replayed graph finds it.
-        self._clock = backend.array(np.array([self.config.lr, 0], np.float32))
-        self.lr, self.step_number = self._clock[0, ...], self._clock[1, ...]
-        self.grad_norm, self.failed_at, self._skipped = (backend.full((), 0) for _ in range(3))
-        self._steps, self._blocked = 0, self.failed_at  # begun; a flag that holds updates back
+        self._clock = backend.array(np.array([self.config.lr, 0], float32))
+        self.lr = self._clock[0, ...]  # "..." makes it a view, and not a copy
+        self.step_number = self._clock[1, ...]  # counted from 1
+        self.steps_begun = 0  # the host's own count
+        self._config_lr = self.config.lr  # to notice if somebody changes it
+        self.grad_norm = backend.full((), 0)
+        self.failed_at = backend.full((), 0)  # the number of the step that diverged, or 0
+        self._steps_since_failure = backend.full((), 0)
+        self.blocked = self.failed_at  # while this is not 0, `apply` writes nothing
+        self._update_asks_for_rates = False
+
+    def order(self, name: str, parameter: Parameter) -> Any:
+        """Parameters are laid out in this key's order: matrices, which decay, then the rest."""
+        return parameter.ndim < 2
 
     def span(self, names: list[str]) -> slice:
-        """The part of a flat buffer that covers these neighbours."""
-        return slice(self.spans[names[0]].start, self.spans[names[-1]].stop) if names else slice(0)
+        """The part of a flat array that covers these neighbouring parameters."""
+        if not names:
+            return slice(0)
+        return slice(self.flat.spans[names[0]].start, self.flat.spans[names[-1]].stop)
 
-    def rates(self, name: str) -> tuple[float, float]:
-        """A parameter's multiple of `self.lr`, and its weight decay. A group may set others."""
-        return 1.0, self.config.weight_decay * (self.parameters[name].ndim > 1)
+    # ---- A step ----
 
     def zero_grad(self) -> None:
         """No memory is touched: the next gradient overwrites instead of adding."""
@@ -51,66 +72,172 @@ class Optimizer(FlatBuffers):
             parameter.grad = None
 
     def flat_grads(self) -> Array:
-        """The gradient buffer, with zeros for the parameters that backward did not reach."""
-        for name, p in self.parameters.items():
-            if p.array is not self._weight_views[name]:
-                raise XtrainError(
-                    f"{name} has left this optimizer: another optimizer was made for it, or its "
-                    "`data` was replaced. Keep to one optimizer, and change values with `assign`"
-                )
-            if not p.requires_grad:
-                raise XtrainError(f"{name} was frozen too late: do that before making an optimizer")
-            if p.grad is None:
-                p.grad = Tensor(backend.elementwise(lambda: 0, out=p._grad_storage))
-            elif p.grad.array is not p._grad_storage:  # it was set by hand
-                p.grad = Tensor(backend.deposit(p.grad.array, Destination(p._grad_storage)))
-        return self.grads
+        """All the gradients in one array, with zeros for parameters that backward did not reach."""
+        return self.flat.gather_grads()
 
     def set_clock(self, steps: int, lr: float) -> None:
         """Before a step: how many came before it, and its learning rate."""
         backend.write(self._clock, [lr, steps])
-        self._steps = steps
+        self.steps_begun, self._config_lr = steps, self.config.lr
 
-    def _raise_if_failed(self, every: int) -> None:
-        """To look is to wait for a GPU, so there we look only every so many steps."""
-        if self.failed_at if backend.current().device == "cpu" else self._steps % every == 0:
-            divergence.check(self)
-
-    def step(self, loss: Array = 0.0) -> None:
-        """Clip and update. After a loss or a gradient that is not finite, `failed_at` holds that
-        step's number, no update happens again, and a later step raises."""
-        self._raise_if_failed(every=16)
-        clip, scale = self.config.clip or math.inf, backend.empty((), np.float32)
-
-        def norm_and_scale(squares: Any, loss: Any, failed_at: Any, number: Any, skips: Any) -> Any:
-            norm = np.sqrt(squares)
-            failed_at = np.where((failed_at != 0) | np.isfinite(norm + loss), failed_at, number)
-            return norm, failed_at, skips + (failed_at != 0), np.minimum(clip / (norm + 1e-6), 1)
-
-        self._steps += 1
+    def step(self, loss: Array = 0.0, unless: Array = None) -> None:
+        """Clip and update. If the scalar array `unless` is given, it takes the place of `failed_at`
+        in deciding whether to leave the weights alone."""
+        self.raise_if_diverged(every=16)
+        if self.config.lr != self._config_lr:
+            self._config_lr = self.config.lr
+            backend.write(self.lr, self.config.lr)
+        self.steps_begun += 1
         backend.elementwise(lambda number: number + 1, self.step_number, out=self.step_number)
+        scale = self._clipping_scale(loss)
+        self.blocked = self.failed_at if unless is None else unless
+        if self.groups:
+            self._update_groups(scale)
+        else:
+            self.update(scale)
+
+    def _clipping_scale(self, loss: Array) -> Array:
+        """What the gradient is multiplied by, so that its norm is at most `config.clip`.
+
+        The same kernel notes the first step whose loss or gradient is not finite.
+        """
+        clip = self.config.clip or math.inf
+
+        def formula(
+            squares: Value, loss: Value, number: Value, failed_at: Value, since: Value
+        ) -> tuple[Value, ...]:
+            norm = np.sqrt(squares)
+            scale = np.minimum(clip / (norm + 1e-6), 1)
+            is_first_failure = (failed_at == 0) & ~np.isfinite(norm + loss)
+            failed_at = np.where(is_first_failure, number, failed_at)
+            return norm, scale, failed_at, since + (failed_at != 0)
+
         squares = backend.reduce("squares", self.flat_grads(), (0,))
-        state = self.failed_at, self.step_number, self._skipped
-        out = self.grad_norm, self.failed_at, self._skipped, scale
-        backend.elementwise(norm_and_scale, squares, loss, *state, out=out)
-        self.update(scale)
+        scale = backend.empty((), float32)
+        failure = self.failed_at, self._steps_since_failure
+        out = self.grad_norm, scale, *failure
+        backend.elementwise(formula, squares, loss, self.step_number, *failure, out=out)
+        return scale
 
     def update(self, scale: Array) -> None:
         """Change the weights, by `apply`. To clip, use `scale` times the gradient."""
         raise NotImplementedError
 
     def apply(
-        self, formula: Any, state: list[Array], *scalars: Any, part: slice = slice(None)
+        self,
+        formula: Callable[..., Value],
+        state: list[Array],
+        *scalars: Array | float,
+        part: slice = slice(None),
     ) -> None:
         """(weights, *state) = formula(weights, grads, *state, *scalars), in one pass over `part`
-        of the buffers, which also writes the bf16 copy."""
-        copies = [] if self.bf16 is None else [self.bf16]
-        targets = [x[part] for x in (self.weights, *state, *copies)]
+        of the flat arrays. In mixed precision the same pass writes the weights' 16-bit copy."""
+        half = self.flat.half_weights
+        weights, state = self.weights[part], [x[part] for x in state]
+        copies = [] if half is None else [half[part]]
 
-        def with_copy(*args: Any) -> Any:
+        def with_copy(*args: Value) -> tuple[Value, ...]:
             results = formula(*args)
-            results = results if isinstance(results, tuple) else (results,)
-            return results if self.bf16 is None else (*results, results[0])
+            if not isinstance(results, tuple):
+                results = (results,)
+            return (*results, results[0]) if copies else results
 
-        inputs = targets[0], self.grads[part], *targets[1 : 1 + len(state)], *scalars
-        backend.elementwise(with_copy, *inputs, out=tuple(targets), unless=self._blocked)
+        inputs = weights, self.grads[part], *state, *scalars
+        backend.elementwise(with_copy, *inputs, out=(weights, *state, *copies), unless=self.blocked)
+
+    # ---- Each parameter's learning rate and weight decay ----
+
+    def rates(self, name: str) -> tuple[float, float]:
+        """A parameter's multiple of `self.lr`, and its weight decay."""
+        self._update_asks_for_rates = True
+        multiple, weight_decay = self.usual_rates(name)
+        group = self.groups.get(name, Group())
+        if group.lr is not None:
+            multiple = self._multiple_of(group.lr)
+        if group.weight_decay is not None:
+            weight_decay = group.weight_decay
+        return multiple, weight_decay
+
+    def usual_rates(self, name: str) -> tuple[float, float]:
+        """Without a group. Only matrices decay: not biases, nor the gains of norms."""
+        is_matrix = self.parameters[name].ndim > 1
+        return 1.0, self.config.weight_decay if is_matrix else 0.0
+
+    def _multiple_of(self, lr: float) -> float:
+        return lr / (self.config.lr or 1)
+
+    def _update_groups(self, scale: Array) -> None:
+        """A user's `update` may never ask for `rates`. Its step is in proportion to the learning
+        rate, so a group's step is then stretched after it has been taken."""
+        before = []
+        if not self._update_asks_for_rates:
+            for group, names in itertools.groupby(self.parameters, self.groups.get):
+                if group and group.lr is not None:
+                    part = self.span(list(names))
+                    old = backend.elementwise(lambda w: w, self.weights[part])
+                    before.append((part, old, self._multiple_of(group.lr)))
+        self.update(scale)
+        if self._update_asks_for_rates:
+            return
+        if any(group.weight_decay is not None for group in self.groups.values()):
+            raise XtrainError(
+                f"{type(self).__name__}.update cannot give a group its weight_decay, "
+                "unless it takes each parameter's from self.rates(name)"
+            )
+        for part, old, multiple in before:
+            self.apply(lambda new, _, old, m: old + m * (new - old), [], old, multiple, part=part)
+
+    # ---- State, for checkpoints ----
+
+    def new_state(self, kind: str, names: list[str] | None = None, flat: Array = None) -> Array:
+        """A flat array of zeros, whose parts for `names` (default: all) go into checkpoints.
+
+        Two kinds of state for different parameters can share one array, given as `flat`.
+        """
+        if flat is None:
+            flat = backend.full(self.weights.shape, 0)
+        self.state[kind] = flat, list(self.parameters) if names is None else names
+        return flat
+
+    def state_dict(self) -> dict[str, np.ndarray]:
+        return {name: backend.to_numpy(x) for name, x in self._state_views().items()}
+
+    def load_state_dict(self, state: Mapping[str, np.ndarray]) -> None:
+        """The count of steps is not part of the state: give it to `set_clock`."""
+        views = self._state_views()
+        check_shapes(state, views, "the optimizer's values")
+        for name, x in views.items():
+            backend.write(x, state[name])
+
+    def _state_views(self) -> dict[str, Array]:
+        return {
+            f"{kind}.{name}": self.flat.view(flat, name)
+            for kind, (flat, names) in self.state.items()
+            for name in names
+        }
+
+    # ---- Divergence ----
+
+    def raise_if_diverged(self, every: int = 1) -> None:
+        """To look at `failed_at` is to wait for a GPU, so there it is only done every so often."""
+        if backend.current().device == "cuda" and self.steps_begun % every != 0:
+            return
+        with contextlib.suppress(CaptureError):  # a step that is being captured cannot look
+            if backend.to_numpy(self.failed_at):
+                raise self.divergence(self.steps_begun)
+
+    def divergence(self, steps: int) -> XtrainError:
+        """The error to raise after `steps` steps."""
+        step = int(backend.to_numpy(self.failed_at)) or steps
+        if step >= EXACT:  # float32 may have rounded it, so count back from the present
+            step = steps + 1 - int(backend.to_numpy(self._steps_since_failure))
+        return diverged(self.config, step, "the loss or its gradient")
+
+
+def diverged(config: OptimConfig, step: int, what: str) -> XtrainError:
+    key = "optim.lr or optim.muon_lr" if config.name == "muon" else "optim.lr"
+    problem = f"training diverged at step {step}: {what} is not finite. Try a lower {key}"
+    if backend.current().precision == "fp16":
+        wider = "fp32" if is_turing(backend.current()) else "bf16"
+        problem += f'. If the model\'s activations pass 65,504, use compute.precision = "{wider}"'
+    return XtrainError(problem)

@@ -1,9 +1,8 @@
 """Stochastic gradient descent, with momentum."""
 
 import itertools
-from typing import Any
 
-from xtrain.backend.types import Array
+from xtrain.backend.types import Array, Value
 from xtrain.config import OptimConfig
 from xtrain.nn import Module
 from xtrain.optim.optimizer import Optimizer
@@ -17,10 +16,11 @@ class SGD(Optimizer):
         self.momentum = self.new_state("momentum")
 
     def update(self, scale: Array) -> None:
-        def sgd(w: Any, g: Any, momentum: Any, scale: Any, lr: Any, *rates: float) -> Any:
-            multiple, weight_decay = rates
+        def sgd(w: Value, g: Value, momentum: Value, lr: Value, *rates: float) -> Value:
+            scale, lr, multiple, weight_decay = numbers
             momentum = self.config.momentum * momentum + (scale * g + weight_decay * w)
             return w - lr * multiple * momentum, momentum
 
         for rates, names in itertools.groupby(self.parameters, self.rates):
-            self.apply(sgd, [self.momentum], scale, self.lr, *rates, part=self.span(list(names)))
+            part = self.span(list(names))
+            self.apply(sgd, [self.momentum], scale, self.lr, *rates, part=part)

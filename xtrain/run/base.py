@@ -20,7 +20,7 @@ class Base:
     def rest_of(self, model: nn.Module) -> dict[str, np.ndarray]:
         """See that the file is there, and return the part of `state_dict` that it lacks. That
         includes a frozen weight that has since been given other values."""
-        saved = model._saved()
+        saved = model.saved_tensors()
         if not (frozen := {name: x for name, x in saved.items() if isinstance(x, Frozen)}):
             return model.state_dict()
         if not self._seen or self._seen != self._stamp():  # it may have been deleted meanwhile

@@ -7,7 +7,7 @@ import numpy as np
 
 from xtrain import backend, optim
 from xtrain.models.experts import Experts
-from xtrain.optim import divergence
+from xtrain.optim.optimizer import diverged
 from xtrain.scoring import Score
 from xtrain.tensor import Tensor
 
@@ -19,10 +19,9 @@ def of_last_step(trainer: "Trainer") -> dict[str, Any]:
     with backend.use(trainer.settings):
         scalars = trainer._loss, trainer.optimizer.grad_norm, trainer.optimizer.failed_at
         loss, grad_norm, failed_at = (Tensor(x).item() for x in scalars)
-        loss = sum(trainer.world.gather(loss))
         if failed_at or not math.isfinite(loss):
-            raise divergence.of_optimizer(trainer.optimizer, trainer.steps)
-        scaling = trainer._loss_scale.figures() if trainer._loss_scale else {}
+            raise trainer.optimizer.divergence(trainer.steps)
+        scaling = trainer._loss_scale.metrics() if trainer._loss_scale else {}
     schedule = trainer.hooks.schedule or optim.learning_rate
     lr = schedule(trainer.config.optim, max(trainer.steps - 1, 0))
     line = {"step": trainer.steps, "loss": loss, "lr": lr, "grad_norm": grad_norm}
@@ -34,7 +33,7 @@ def of_validation(trainer: "Trainer", mine: Score) -> dict[str, float]:
     score = sum(parts[1:], parts[0])
     if not math.isfinite(score.loss):
         with backend.use(trainer.settings):
-            raise divergence.error(trainer.config.optim, trainer.steps, "the validation loss")
+            raise diverged(trainer.config.optim, trainer.steps, "the validation loss")
     return {"val_loss": score.loss, "val_bits_per_byte": score.bits_per_byte}
 
 

@@ -57,7 +57,7 @@ def describe(trainer: Trainer, more_remarks: Sequence[str] = ()) -> list[str]:
     if trainer.own_model and (settings.attention, settings.device) != ("auto", "cpu"):
         attention = settings.attention  # its heads need not be the config's, so each call decides
     else:
-        attention = settings.attention_for(model.head_width, model.dropout > 0)
+        attention = backend.attention_for(settings, model.head_width, model.dropout > 0)
     gemm, world = getattr(settings.gemm, "__name__", settings.gemm), trainer.world
     kernels = f"gemm {gemm}, attention {attention}"
     if settings.cpu == "numba":

@@ -9,11 +9,11 @@ from typing import Any
 
 from xtrain.checkpoint import Checkpoint
 from xtrain.config import Config, apply_overrides, config_to_dict, load_config
+from xtrain.config.family import file_of
 from xtrain.data.cache import digest
 from xtrain.data.sources import BUILTIN, find_files, is_url
 from xtrain.errors import XtrainError
 from xtrain.run import folder
-from xtrain.user_model import own
 
 # What a checkpoint's tensors and tokenizer depend on. Every other key may change.
 FIXED = ("model.", "optim.name", "data.tokenizer", "data.vocab_size", "train.seed")
@@ -65,7 +65,7 @@ def anchored(config: Config) -> Config:
         elif key in _DATA and not is_url(path):  # a glob, but not by the brackets of where we are
             pattern = os.path.join(glob.escape(os.getcwd()), path)
             changes.append(f"{key}={os.path.normpath(pattern)}")
-    if file := own.file_of(family := config.model.family):
+    if file := file_of(family := config.model.family):
         changes.append(f"model.family={file}:{family.rpartition(':')[2]}")
     return apply_overrides(config, changes)
 

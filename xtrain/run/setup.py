@@ -14,12 +14,11 @@ from xtrain.backend.types import round_up
 from xtrain.config import Config, ModelConfig, config_to_dict
 from xtrain.data import Corpus, Tokenizer, prepare
 from xtrain.errors import XtrainError
-from xtrain.models import build_model
+from xtrain.models import build
 from xtrain.ops import fp8
-from xtrain.optim.groups import freeze
-from xtrain.optim.loss_scale import LossScale
 from xtrain.pretrained import Pretrained, read_model
 from xtrain.tuning import frozen, lora
+from xtrain.tuning.freeze import freeze
 from xtrain.user_model import own
 
 OPTIMIZERS = {"adamw": optim.AdamW, "muon": optim.Muon, "sgd": optim.SGD}
@@ -29,7 +28,7 @@ class Plan:
     """Which model is to be made, and with what weights. It is settled before the corpus is read."""
 
     def __init__(
-        self, config: Config, factory: own.Factory | None, tokenizer: Tokenizer | None
+        self, config: Config, factory: build.Factory | None, tokenizer: Tokenizer | None
     ) -> None:
         self.config, self.tokenizer = config, tokenizer
         self.remarks: list[str] = []
@@ -38,12 +37,12 @@ class Plan:
             self._read_start(config.model, factory)
         model = self.config.model
         self.own_model = factory is not None or not model.is_stock
-        self.factory = factory or (build_model if model.is_stock else own.find(model.family))
+        self.factory = factory or build.factory_for(model.family)
         if not self.own_model:
             options: Any = model.options
             options.refuse_unread()
 
-    def _read_start(self, asked: ModelConfig, factory: own.Factory | None) -> None:
+    def _read_start(self, asked: ModelConfig, factory: build.Factory | None) -> None:
         world = parallel.world()
         self.start = start = world.in_turn(lambda: read_model(asked.init))
         start.allowed = world.first(lambda: start.allowed)  # other machines have no say
@@ -54,7 +53,7 @@ class Plan:
         self, config: Config, optimizer: Any, groups: Sequence[dict[str, Any]] | None
     ) -> tuple[nn.Module, optim.Optimizer]:
         with frozen.building_on_host(bool(config.model.lora or config.model.freeze)):
-            model = own.construct(self.factory, config.model)
+            model = build.construct(self.factory, config.model)
         if self.start:
             self.remarks += filter(None, [own.changed_sources(model, self.start.sources)])
             model.load_state_dict(self.start.weights)
@@ -95,7 +94,7 @@ def choose_compute(plan: Plan, gemm: Callable[..., None] | None) -> tuple[Settin
     # of a user's class need not be the config's, so a size that suits every form stands in.
     head_size = 64 if plan.own_model else config.model.head_width
     if settings.attention != "auto":
-        settings.attention_for(head_size, config.model.dropout > 0)
+        backend.attention_for(settings, head_size, config.model.dropout > 0)
     if config.model.experts:
         with backend.use(settings):
             if not groups_on_device(settings.dtype):
@@ -104,10 +103,6 @@ def choose_compute(plan: Plan, gemm: Callable[..., None] | None) -> tuple[Settin
     if all_reduce == "mpi":
         settings = without_replay(settings, "gradients pass through the host on their way to MPI")
     return settings, all_reduce, free
-
-
-def loss_scale(optimizer: optim.Optimizer, all_reduce: str) -> LossScale | None:
-    return LossScale(optimizer, all_reduce) if backend.current().precision == "fp16" else None
 
 
 def without_replay(settings: Settings, obstacle: str, warn: bool = False) -> Settings:

@@ -12,7 +12,7 @@ import numpy as np
 
 from xtrain import backend, nn
 from xtrain.backend.types import HALVES, Array, float32
-from xtrain.ops import state
+from xtrain.nn.parameter import placement
 from xtrain.tensor import Tensor
 
 
@@ -48,18 +48,15 @@ class OnHost(nn.Parameter):
 
 @contextlib.contextmanager
 def building_on_host(wanted: bool) -> Iterator[None]:
-    def keep(parameter: Tensor) -> None:
+    def keep(parameter: nn.Parameter) -> None:
         if type(parameter) is nn.Parameter:
             _become(parameter, OnHost, array=parameter.array.copy())
         else:
             usual(parameter)
 
-    usual = state.place
-    state.place = keep if wanted and _card_in_16_bits() else usual
-    try:
+    usual = placement.get()
+    with placement.using(keep if wanted and _card_in_16_bits() else usual):
         yield
-    finally:
-        state.place = usual
 
 
 class Frozen(nn.Parameter):

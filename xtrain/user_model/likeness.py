@@ -7,7 +7,6 @@ import numpy as np
 from xtrain import backend, nn
 from xtrain.config import ModelConfig
 from xtrain.models import FAMILIES
-from xtrain.ops import initial
 from xtrain.tensor import Tensor
 from xtrain.tuning import frozen, lora
 
@@ -18,7 +17,7 @@ def is_stock(model: nn.Module, config: ModelConfig) -> bool:
     """Its weights may have any values, and any of them may be frozen or have adapters."""
     if type(model) is not FAMILIES.get(config.family):
         return False
-    with backend.use(device="cpu"), initial.blank_weights():
+    with backend.use(device="cpu"), nn.blank_weights():
         twin = FAMILIES[config.family](config)
     # One that is shared is listed once.
     theirs = [

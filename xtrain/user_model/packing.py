@@ -5,35 +5,23 @@ The layout is left here and not passed down, so that `forward(ids)` and a block'
 """
 
 import contextlib
-import dataclasses
 from collections.abc import Callable, Iterator
 
 import numpy as np
 
 from xtrain import backend, nn
 from xtrain.autograd import no_grad
-from xtrain.models.mode import Evaluating
+from xtrain.forward_pass import Batch, ForwardPass
+from xtrain.nn import Evaluating
 from xtrain.tensor import Tensor, tensor
 
 TOLERANCE = 1e-3  # of a logit plus a typical one. Rounding in float32 stays well below it
 
 
-@dataclasses.dataclass
-class Layout:
-    positions: Tensor | None = None  # (B, T): from 0 in each example
-    documents: Tensor | None = None  # (B, T): equal within an example
-
-
-packed: Layout = Layout()  # of the ids that a model is being called on
-
-
 def with_layout(model: nn.Module, positions: Tensor, documents: Tensor) -> Callable[..., Tensor]:
     def forward(ids: Tensor) -> Tensor:
-        packed.positions, packed.documents = positions, documents
-        try:
+        with ForwardPass(Batch(ids, ids, positions, documents)):
             return model(ids)
-        finally:
-            packed.positions = packed.documents = None
 
     return forward
 

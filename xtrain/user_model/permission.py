@@ -11,11 +11,11 @@ from pathlib import Path
 
 import msgspec
 
+from xtrain.config.family import file_of
 from xtrain.data.cache import digest, identify
 from xtrain.errors import XtrainError
 from xtrain.files import replace_atomically
 from xtrain.run import folder
-from xtrain.user_model import own
 
 
 class _Note(msgspec.Struct):
@@ -58,7 +58,7 @@ def _place(run: Path) -> Path:
 
 def _seal(run: Path, family: str) -> str:
     """Code inside the folder could be replaced along with the rest, so it is sealed too."""
-    home, code = Path(os.path.realpath(run)), own.file_of(family)
+    home, code = Path(os.path.realpath(run)), file_of(family)
     inside = code and Path(os.path.realpath(code.parent)).is_relative_to(home)
     sources = sorted(code.parent.glob("*.py")) if code and inside else []
     return digest(identify([home / folder.ORIGIN, *sources]))

@@ -88,12 +88,10 @@ def test_running_ahead_changes_no_bit(device, threads, name, monkeypatch):
             trainer.step()
         return trainer.model.state_dict()
 
-    monkeypatch.setattr(writes, "unguarded", type(writes.unguarded)())  # without other tests'
-    monkeypatch.setattr(writes, "gradients", type(writes.gradients)())
-    monkeypatch.setattr(writes.lend, "__defaults__", (writes.unguarded,))
+    monkeypatch.setattr(writes, "handed_out", writes.Readers())  # without other tests'
     queued = weights()
     assert max(lengths) >= {"gpt2": 8, "bf16": 1}.get(name, 2)  # NumPy rounds each bf16 result
-    monkeypatch.setattr(ahead, "_is_patient", lambda *args: False)
+    monkeypatch.setattr(ahead, "may_queue", lambda: False)
     lengths.clear()
     assert_same_bits(queued, weights())
     assert max(lengths) == 1
@@ -109,5 +107,5 @@ def test_an_error_leaves_nothing_in_the_queue(device):
         raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
-        xtrain.backend.replayable(step)()
+        xtrain.backend.replay(step)()
     np.testing.assert_allclose(results[0].array[0], layer.weight.numpy().sum(1), atol=1e-6)

@@ -8,10 +8,16 @@ import torch
 import torch.nn.functional as F
 
 from tests.core import test_ops
-from tests.support.helpers import assert_close, check, switched, toy_config, toy_corpus
+from tests.support.helpers import (
+    assert_close,
+    check,
+    dropout_pass,
+    switched,
+    toy_config,
+    toy_corpus,
+)
 from xtrain import backend, bfloat16, float32, ops, tensor
 from xtrain.backend import cpu
-from xtrain.ops import randomness
 from xtrain.trainer import Trainer
 
 pytestmark = pytest.mark.usefixtures("device")
@@ -123,7 +129,7 @@ def test_attention(length, heads, kv_heads, size, dtype):
 def test_attention_drops_what_its_twin_drops(options):
     def run(kind):
         qkv = [tensor(normal(2, 70, n, 8, seed=n), requires_grad=True) for n in (4, 2, 2)]
-        with switched(cpu=kind), randomness.dropout_noise(backend.array(np.int32([7])), 3):
+        with switched(cpu=kind), dropout_pass(np.int32([7]), 3):
             y = ops.attention(*qkv, 0.3, **options)
             y.backward(tensor(normal(*y.shape)))
         return [y.numpy(), *[x.grad.numpy() for x in qkv]]

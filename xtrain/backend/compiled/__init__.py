@@ -6,7 +6,7 @@ a formula becomes one. Small arrays and float64 go to the twin.
 
 from xtrain.backend import cpu
 from xtrain.backend.compiled.twin import *  # noqa: F403
-from xtrain.backend.compiled.ahead import replayable
+from xtrain.backend.compiled.ahead import replayable, sync
 from xtrain.backend.compiled.formulas import apply_formula, rowwise
 from xtrain.backend.compiled.layers import (
     add_rows, attention, cross_entropy, dropout, reduce, softmax, softmax_backward,
@@ -17,4 +17,5 @@ from xtrain.backend.compiled.matmuls import gemm, gemm_groups
 __all__ = [
     *cpu.__all__, "add_rows", "apply_formula", "attention", "cross_entropy", "dropout", "empty",
     "gemm", "gemm_groups", "reduce", "replayable", "rowwise", "softmax", "softmax_backward",
+    "sync",
 ]  # fmt: skip

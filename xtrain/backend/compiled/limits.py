@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from xtrain.backend import writes
+from xtrain.backend.settings import sync
 from xtrain.backend.types import Array, float32
 
 ELEMENTS = 1 << 13
@@ -23,5 +23,5 @@ def rows(x: Array) -> Array:
 
 
 def copy(x: Array, order: Any = "C") -> Array:
-    writes.wait()
+    sync()
     return np.array(x, float32, order=order)

@@ -1,4 +1,4 @@
-"""The one pool of threads, which runs products and everything else.
+"""The one pool of threads, which runs matmuls and everything else.
 
 Two pools would each spin on the cores that the other needs. So nothing large goes to BLAS, whose
 threads then sleep. `kernels/threads.py` is the other half of this file.
@@ -11,11 +11,12 @@ import os
 import struct
 import sys
 import threading
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from xtrain.backend import cpu, writes
+from xtrain.backend import cpu
 from xtrain.backend.compiled import limits, native
 from xtrain.backend.cpu.measuring import usable_cores
 from xtrain.backend.types import Array, Shape
@@ -63,7 +64,9 @@ class Pool:
         self.board[GIVE_WAY] = ctypes.cast(give_way, ctypes.c_void_p).value
         self.post, self.work = _load("post", ctypes.c_char_p), _load("work", ctypes.c_int64)
         self.queue: list[Any] = []  # the jobs and their arrays, which must outlive the work
-        self.bytes, self.may_lag = 0, False  # `ahead.py` decides that for each op
+        self.bytes = 0  # of the arrays in the queue
+        # Whether a job may stay in the queue after `run` returns. `ahead.py` sets this in a step.
+        self.may_queue: Callable[[], bool] | None = None
         self.asleep: list[threading.Lock] = []  # each sleeping helper's alarm
         for thread in range(1, threads):
             threading.Thread(target=self._help, args=[thread], daemon=True).start()
@@ -88,7 +91,7 @@ class Pool:
             self.queue.append((job, arrays))
             if tasks:
                 self.post(self.address, job, tasks)
-            if self.may_lag and writes.ops_running == 1:
+            if self.may_queue and self.may_queue():
                 self.bytes += sum([x.nbytes for x in arrays if x is not None])
                 if len(self.queue) < LONGEST and self.bytes < MOST_BYTES:
                     return

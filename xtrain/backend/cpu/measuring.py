@@ -12,11 +12,11 @@ from typing import Any
 
 import psutil
 
-from xtrain import parallel
 from xtrain.backend.cpu import memory
 
 _CGROUP = Path("/sys/fs/cgroup")
 _CORE_BYTES = 1 << 27  # what libraries reserve for each core and hardly touch: BLAS buffers
+local_ranks = 1  # the processes of this run that share the machine. `parallel.py` sets it
 
 
 @dataclasses.dataclass
@@ -91,9 +91,7 @@ def usable_cores() -> int:
             if quota > 0:
                 allowed, machine = (min(n, quota // period) for n in (allowed, machine))
     asked = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
-    joined = parallel.world.cache_info().currsize  # a trainer joins the ranks, and this must not
-    ranks = parallel.world().local_size if joined else 1
-    share = int(asked) if asked.isdecimal() else machine // ranks
+    share = int(asked) if asked.isdecimal() else machine // local_ranks
     return max(1, min(allowed, share))
 
 

@@ -43,11 +43,16 @@ def to_numpy(x: Array) -> np.ndarray:
     return np.array(x, order="C")
 
 
-def replayable(function: Callable[[], None]) -> Callable[[], None]:
-    """A faster way to call `function` many times, if `compute.graph` allows one.
+def sync() -> None:
+    """Wait until Python may read and write arrays directly, and not only through primitives.
 
-    It must do the same work each time, and leave its results in arrays made beforehand.
+    NumPy computes at once, and Python cannot touch a GPU's arrays at all. So only the compiled
+    backend, which queues kernels on NumPy's arrays, has anything to wait for.
     """
+
+
+def replayable(function: Callable[[], None], optional: bool) -> Callable[[], None]:
+    """A faster way to call `function` many times, if there is one. `replay.py` has the rules."""
     return function
 
 

@@ -3,6 +3,7 @@
 `xtrain.backend.cpu` documents what they mean.
 """
 
+from xtrain.backend.cpu import sync
 from xtrain.backend.cuda.arrays import array, empty, to_numpy, write
 from xtrain.backend.cuda.driver import mark, seconds_between
 from xtrain.backend.cuda.formulas import apply_formula
@@ -30,5 +31,5 @@ __all__ = [
     "free_memory", "gemm", "gemm_groups", "launch", "mark", "measure_memory", "overlap", "put_rows",
     "reduce", "replayable", "rowwise", "running_sums", "seconds_between", "softmax",
     "softmax_backward", "sorted_places", "spread_rows", "sum_rows", "sum_rows_backward",
-    "take_along", "take_rows", "to_numpy", "top_columns", "trim", "write",
+    "sync", "take_along", "take_rows", "to_numpy", "top_columns", "trim", "write",
 ]  # fmt: skip

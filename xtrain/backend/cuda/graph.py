@@ -1,4 +1,4 @@
-"""Run a step's Python once, and replay its kernels ever after.
+"""Capturing a function's kernels as a CUDA graph, for `backend/replay.py`.
 
 Launching a kernel from Python costs tens of microseconds, and a step has hundreds. A CUDA graph
 holds the launches with their arguments, addresses included, and replays them in one call.
@@ -14,23 +14,22 @@ from xtrain.backend.settings import current
 from xtrain.backend.types import CaptureError
 
 
-class Replay:
+class CapturedCall:
     """The first call runs eagerly, which loads kernels and fills the pool. The second is captured.
 
     There is no separate warm-up that could change any state: each call does the work exactly once.
     """
 
-    def __init__(self, function: Callable[[], None], required: bool, quiet: bool = False) -> None:
-        self.function, self.required, self.quiet = function, required, quiet
+    def __init__(self, function: Callable[[], None], optional: bool) -> None:
+        self.function, self.optional = function, optional
+        self.required = current().graph is True and not optional
         self.warm, self.capturable = False, True
         self.graph: driver.Graph | None = None
         self.written: weakref.WeakSet[memory.Block] = weakref.WeakSet()  # by the function
 
     def __call__(self) -> None:
-        _settle()
-        for reader in list(writes.readers.values()):  # a replay announces nothing itself
-            for block in list(self.written):
-                reader._before_write(block)
+        writes.flush()  # a lazy op from outside must not become a part of the graph
+        writes.before_write(list(self.written))  # a replay announces nothing itself
         if self.warm and self.capturable and not self._is_current():
             self._capture()
         if self.graph is None:
@@ -40,16 +39,9 @@ class Replay:
             self.graph.launch()
 
     def _run(self) -> None:
-        writes.readers[-id(self)] = self  # to hear what is written
-        try:
+        with writes.written.using(self.written):
             self.function()
-        finally:
-            del writes.readers[-id(self)]
-        _settle()  # a tensor that the step keeps must be made by the graph too
-
-    def _before_write(self, block: object) -> None:
-        if isinstance(block, memory.Block):
-            self.written.add(block)
+        writes.flush()  # a tensor that the step keeps must be made by the graph too
 
     def _is_current(self) -> bool:
         """The graph's temporaries lie in idle blocks of the pool, which others may borrow between
@@ -71,22 +63,12 @@ class Replay:
             if self.required:
                 raise CaptureError(f"compute.graph = true, but {error}") from None
             self.capturable = False
-            if not self.quiet:
+            if not self.optional:
                 warnings.warn(f"running without graph replay: {error}", stacklevel=1)
         finally:
             pool.taken = None
             memory.Block.captured.clear()
 
 
-def _settle() -> None:
-    for reader in list(writes.readers.values())[::-1]:
-        reader._before_write(None)
-
-
-def replayable(function: Callable[[], None]) -> Callable[[], None]:
-    return Replay(function, required=current().graph is True) if current().graph else function
-
-
-def replayable_if_possible(function: Callable[[], None]) -> Callable[[], None]:
-    """For work that is no step, so that nobody need hear if it cannot be captured."""
-    return Replay(function, required=False, quiet=True) if current().graph else function
+def replayable(function: Callable[[], None], optional: bool) -> Callable[[], None]:
+    return CapturedCall(function, optional) if current().graph else function

@@ -1,25 +1,25 @@
-"""PyTorch's everyday mathematics, as pointwise rules and short compositions. So all of it fuses.
+"""More of PyTorch's mathematics. Each is a pointwise rule or a short composition, so all fuse.
 
 Where a slope is a matter of convention, as at a bound or a tie, it is PyTorch's.
 """
 
+import functools
 import math
-from typing import Any
 
 import numpy as np
 
-from xtrain.backend.types import accumulator, int32
-from xtrain.ops import arithmetic
-from xtrain.ops.arithmetic import Operand, Rule, exp, log, pointwise, sigmoid, where
-from xtrain.ops.reductions import _axes
+from xtrain.backend.types import Value, accumulator, int32
+from xtrain.ops.arithmetic import Operand, Rule, exp, log, pointwise, sigmoid, unary, where
+from xtrain.ops.reductions import axes_of
 from xtrain.tensor import Axes, Tensor
 
 
-def _share(grad: Any, loses: Any, ties: Any) -> Any:
+def _share(grad: Value, loses: Value, ties: Value) -> Value:
+    """The winner of a comparison gets the gradient, and in a tie each side gets half."""
     return np.where(loses, 0, np.where(ties, grad * 0.5, grad))
 
 
-def _for_the_exponent(grad: Any, a: Any, b: Any, y: Any) -> Any:
+def _for_the_exponent(grad: Value, a: Value, b: Value, y: Value) -> Value:
     with np.errstate(all="ignore"):  # the base may be a plain 0, whose log the host takes
         return np.where((a == 0) & (b >= 0), 0, grad * y * np.log(a))
 
@@ -52,42 +52,66 @@ POWER = Rule(
     [lambda grad, a, b: np.where(b == 0, 0, grad * b * np.power(a, b - 1)), _for_the_exponent],
 )
 
-sin, cos, rsqrt = map(arithmetic._unary, [SIN, COS, RSQRT])
+sin = unary(SIN)
+cos = unary(COS)
+rsqrt = unary(RSQRT)
 
 
-def _whole(*operands: Any) -> np.dtype | None:
+def _integer_type(*operands: Operand) -> np.dtype | None:
     """The type of a result that is one of its operands, if those are all integers."""
-    whole = (x.dtype == int32 if isinstance(x, Tensor) else _is_integer(x) for x in operands)
-    return int32 if all(whole) else None
+    return int32 if all(map(_is_integer, operands)) else None
 
 
-def _is_integer(x: Any) -> bool:
-    return isinstance(x, int | np.integer)
+def _is_integer(x: Operand) -> bool:
+    return x.dtype == int32 if isinstance(x, Tensor) else isinstance(x, int | np.integer)
 
 
 def abs(x: Tensor) -> Tensor:
-    return pointwise(ABS, x, dtype=_whole(x))
+    return pointwise(ABS, x, dtype=_integer_type(x))
 
 
 def maximum(x: Operand, other: Operand) -> Tensor:
-    return pointwise(MAXIMUM, x, other, dtype=_whole(x, other))
+    return pointwise(MAXIMUM, x, other, dtype=_integer_type(x, other))
 
 
 def minimum(x: Operand, other: Operand) -> Tensor:
-    return pointwise(MINIMUM, x, other, dtype=_whole(x, other))
+    return pointwise(MINIMUM, x, other, dtype=_integer_type(x, other))
 
 
 def clamp(x: Tensor, min: Operand | None = None, max: Operand | None = None) -> Tensor:
-    if not (bounds := [bound for bound in (min, max) if bound is not None]):
+    bounds = [bound for bound in (min, max) if bound is not None]
+    if not bounds:
         raise ValueError("clamp needs `min`, `max` or both")
-    low, high = -math.inf if min is None else min, math.inf if max is None else max
-    return pointwise(CLAMP, x, low, high, dtype=_whole(x, *bounds))
+    low = -math.inf if min is None else min
+    high = math.inf if max is None else max
+    return pointwise(CLAMP, x, low, high, dtype=_integer_type(x, *bounds))
 
 
 def power(x: Operand, exponent: Operand) -> Tensor:
     if isinstance(x, Tensor) and not isinstance(exponent, Tensor):
-        return arithmetic.power(x, exponent)
+        return pointwise(_constant_power(float(exponent)), x)
     return pointwise(POWER, x, exponent)
+
+
+@functools.lru_cache(maxsize=64)
+def _constant_power(n: float) -> Rule:
+    def gradient(grad: Value, x: Value) -> Value:
+        if n == 0:
+            return np.where(False, grad, 0)  # zeros, even where `grad * 0` would be NaN
+        return grad * n * _raised(x, n - 1)
+
+    return Rule("power", lambda x: _raised(x, n), [gradient])
+
+
+def _raised(x: Value, n: float) -> Value:
+    """Multiplications and square roots cost a tenth of what a general power does."""
+    if n in (1, 2, 3, 4):
+        return functools.reduce(np.multiply, [x] * int(n))
+    if n == 0.5:
+        return np.sqrt(x)
+    if n in (-0.5, -1, -2):
+        return 1 / _raised(x, -n)
+    return x**n
 
 
 def silu(x: Tensor) -> Tensor:
@@ -97,11 +121,11 @@ def silu(x: Tensor) -> Tensor:
 def softplus(x: Tensor, beta: float = 1.0, threshold: float = 20.0) -> Tensor:
     """log(1 + exp(beta * x)) / beta, and x itself where beta * x is above the threshold."""
 
-    def value(x: Any) -> Any:
+    def value(x: Value) -> Value:
         z = x * beta
         return np.where(z > threshold, x, (np.maximum(z, 0) + np.log1p(np.exp(-np.abs(z)))) / beta)
 
-    def gradient(grad: Any, x: Any) -> Any:
+    def gradient(grad: Value, x: Value) -> Value:
         return np.where(x * beta > threshold, grad, grad / (1 + np.exp(x * -beta)))
 
     return pointwise(Rule("softplus", value, [gradient]), x)
@@ -109,8 +133,9 @@ def softplus(x: Tensor, beta: float = 1.0, threshold: float = 20.0) -> Tensor:
 
 def _largest(x: Tensor, dim: Axes) -> Tensor:
     """Subtracted from the exponents, it keeps their powers finite."""
-    constant = x.detach()
-    return (constant.amax if math.prod(x.shape) else constant.sum)(dim, keepdim=True)
+    if x.numel() == 0:  # which has no maximum
+        return x.detach().sum(dim, keepdim=True)
+    return x.detach().amax(dim, keepdim=True)
 
 
 def _dropping(axes: tuple[int, ...], y: Tensor) -> Tensor:
@@ -129,12 +154,12 @@ def logsumexp(x: Tensor, dim: Axes, keepdim: bool = False) -> Tensor:
     top = _largest(x, dim)
     top = where(abs(top) == math.inf, 0, top)  # inf - inf would be NaN
     y = log(exp(x - top).sum(dim, keepdim=True)) + top
-    return y if keepdim else _dropping(_axes(x, dim), y)
+    return y if keepdim else _dropping(axes_of(x, dim), y)
 
 
 def var(
     x: Tensor,
-    dim: Any = None,
+    dim: Axes = None,
     unbiased: bool = True,
     keepdim: bool = False,
     *,
@@ -143,8 +168,10 @@ def var(
     """The summed squared deviations, over their number less `correction`: 1 if unbiased."""
     if isinstance(dim, bool):  # PyTorch's var(unbiased)
         dim, unbiased = None, dim
-    x, axes = x.to(accumulator(x.dtype)), _axes(x, dim)
+    x, axes = x.to(accumulator(x.dtype)), axes_of(x, dim)
     count = math.prod(x.shape[axis] for axis in axes)
-    freedom = max(0, count - (unbiased if correction is None else correction))
+    if correction is None:
+        correction = 1 if unbiased else 0
+    freedom = max(0, count - correction)
     y = ((x - x.mean(dim, keepdim=True)) ** 2).sum(dim, keepdim=True) / freedom
     return y if keepdim else _dropping(axes, y)

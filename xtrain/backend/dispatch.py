@@ -1,0 +1,188 @@
+"""The primitives that ops are made of, on whichever backend is in use.
+
+`backend.softmax` calls `cpu.softmax`, `compiled.softmax` or `cuda.softmax`. The three take the same
+arguments, and `cpu` is the reference implementation: read it for what a primitive means.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_tuple
+from numpy.typing import ArrayLike, DTypeLike
+
+from xtrain.backend import cpu, writes
+from xtrain.backend.settings import current, lock, package, primitives
+from xtrain.backend.types import (
+    Array,
+    Destination,
+    Shape,
+    Value,
+    bfloat16,
+    float16,
+    float32,
+    float64,
+)
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def dispatched(reference: Function) -> Function:
+    """A function that calls the primitive of the same name in the backend in use."""
+    name = reference.__name__
+
+    @functools.wraps(reference)
+    def call(*args: Any, **options: Any) -> Any:
+        with lock:
+            return getattr(primitives(), name)(*args, **options)
+
+    return call  # type: ignore[return-value]
+
+
+# Arrays
+empty = dispatched(cpu.empty)
+array = dispatched(cpu.array)
+to_numpy = dispatched(cpu.to_numpy)
+# Layers
+softmax = dispatched(cpu.softmax)
+softmax_backward = dispatched(cpu.softmax_backward)
+dropout = dispatched(cpu.dropout)
+cross_entropy = dispatched(cpu.cross_entropy)
+rowwise = dispatched(cpu.rowwise)
+# Indexing
+take_rows = dispatched(cpu.take_rows)
+add_rows = dispatched(cpu.add_rows)
+put_rows = dispatched(cpu.put_rows)
+take_along = dispatched(cpu.take_along)
+add_along = dispatched(cpu.add_along)
+top_columns = dispatched(cpu.top_columns)
+running_sums = dispatched(cpu.running_sums)
+# Routing tokens to experts
+sorted_places = dispatched(cpu.sorted_places)
+spread_rows = dispatched(cpu.spread_rows)
+sum_rows = dispatched(cpu.sum_rows)
+sum_rows_backward = dispatched(cpu.sum_rows_backward)
+# Memory and time
+free_memory = dispatched(cpu.free_memory)
+measure_memory = dispatched(cpu.measure_memory)
+trim = dispatched(cpu.trim)
+mark = dispatched(cpu.mark)
+seconds_between = dispatched(cpu.seconds_between)
+
+
+def elementwise(
+    formula: Callable[..., Value],
+    *args: Array | float,
+    out: Array | tuple[Array, ...] = None,
+    dtype: DTypeLike | None = None,
+    unless: Array = None,
+) -> Array:
+    """Apply a formula, written for NumPy, to arrays and numbers that broadcast together.
+
+    It is computed in float32 (float64 if given that) and rounded once. On a GPU it becomes one
+    kernel. A formula with several results needs a tuple as `out`. Nothing is written if the
+    scalar array `unless` is not zero.
+    """
+    with lock:
+        if out is None:
+            arrays: list[Array] = [x for x in args if hasattr(x, "shape")]
+            shape = np.broadcast_shapes(*(x.shape for x in arrays))
+            out = primitives().empty(shape, dtype or result_type(arrays))
+        else:
+            writes.announce(out)
+        outs = out if isinstance(out, tuple) else (out,)
+        primitives().apply_formula(formula, args, outs, unless)
+    return out
+
+
+def reduce(
+    kind: str, x: Array, axes: int | Sequence[int], into: Destination | None = None
+) -> Array:
+    """The "sum", the "max" or the sum of "squares" over `axes`, which are dropped."""
+    if kind not in ("sum", "max", "squares"):
+        raise ValueError(f'a reduction is "sum", "max" or "squares", not {kind!r}')
+    with lock:
+        writes.announce(into)
+        return primitives().reduce(kind, x, normalize_axis_tuple(axes, x.ndim), into)
+
+
+def write(x: Array, values: ArrayLike) -> None:
+    """Copy host values into a contiguous array."""
+    with lock:
+        writes.announce(x)
+        primitives().write(x, values)
+
+
+def launch(kernel: Callable[..., None], grid: int | Shape, block: int | Shape, *args: Any) -> None:
+    """Start a numba CUDA kernel of your own."""
+    with lock:
+        writes.announce(*args)
+        primitives().launch(kernel, grid, block, *args)
+
+
+# ---- Shorthands ----
+
+
+def full(shape: Shape, value: float, dtype: DTypeLike = float32) -> Array:
+    return elementwise(lambda: value, out=empty(shape, dtype))
+
+
+def cast(x: Array, dtype: DTypeLike) -> Array:
+    return x if x.dtype == dtype else elementwise(lambda x: x, x, dtype=dtype)
+
+
+def deposit(x: Array | float, into: Destination) -> Array:
+    """Copy x to a destination, or add it there."""
+    if into.add:
+        return elementwise(np.add, into.array, x, out=into.array)
+    return elementwise(lambda x: x, x, out=into.array)
+
+
+def reshape(x: Array, shape: Sequence[int]) -> Array:
+    """`x.reshape(shape)`. Where NumPy has to copy, the kernel that writes x must be done."""
+    if isinstance(x, np.ndarray) and not x.flags.c_contiguous:
+        primitives().sync()
+    return x.reshape(shape)
+
+
+def result_type(arrays: Sequence[Array]) -> np.dtype:
+    """The widest float type among them. As in PyTorch, a scalar does not widen an array."""
+    scalars = [x for x in arrays if not isinstance(x, np.generic)]
+    deciding = [x for x in arrays if x.shape] or scalars or arrays
+    dtypes = {x.dtype for x in deciding}
+    for dtype in (float64, float32, bfloat16, float16):
+        if dtype in dtypes:
+            return dtype
+    return float32
+
+
+def on_device(x: Array) -> Array:
+    """x itself, once it is known not to be a host array while a GPU is in use."""
+    if isinstance(x, np.ndarray) and current().device != "cpu":
+        raise TypeError("this tensor is on the CPU; call `xtrain.use` before making it")
+    return x
+
+
+# ---- Constants. Each is made once for a device and then shared, so never write to one ----
+
+constants: dict[tuple[str, Shape], Array] = {}
+
+
+def arange(count: int) -> Array:
+    """0, 1, 2, ... in float32."""
+    capacity = 1 << max(count - 1, 1).bit_length()  # a power of two, so that few are ever made
+    return _constant((capacity,), lambda: np.arange(capacity, dtype=float32))[:count]
+
+
+def one() -> Array:
+    """The gradient that backward starts from. An op that is given it need not multiply by it."""
+    return _constant((), lambda: np.ones((), float32))
+
+
+def _constant(shape: Shape, values: Callable[[], np.ndarray]) -> Array:
+    device = current().device
+    with lock:
+        if (device, shape) not in constants:
+            constants[device, shape] = package(device).array(values())
+    return constants[device, shape]

@@ -1,0 +1,158 @@
+"""What a layer may need to know about the forward pass that it is a part of.
+
+Dropout needs a random key, and attention needs to know where the documents of a packed sequence
+begin. Handing those from layer to layer would clutter every model, so the training step leaves them
+here, and a layer asks `current()`.
+"""
+
+import copy
+import dataclasses
+from collections.abc import Iterable
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from xtrain import backend
+from xtrain.backend.types import Array, Mask, int32
+from xtrain.context import Variable
+from xtrain.tensor import Tensor
+
+
+class Batch(NamedTuple):
+    """B sequences of T tokens: a whole batch, or a micro-batch that was split from one."""
+
+    inputs: Tensor  # (B, T) ids
+    targets: Tensor  # (B, T): the id that follows each input, or -1 where nothing is to be learnt
+    # If several examples are packed into one sequence:
+    positions: Tensor | None = None  # (B, T), from 0 in each example
+    documents: Tensor | None = None  # (B, T), equal within an example
+    # A micro-batch divides its losses by the whole batch's counts, so that gradients just add up.
+    total_targets: Tensor | None = None  # those that are not -1. None: count them here
+    total_sequences: Tensor | int | None = None  # None: B
+    # Dropout's masks depend on these two alone, and so not on how the batch is split.
+    dropout_key: Array = None  # from `dropout_key`. None: follow `manual_seed`
+    first_sequence: int = 0  # the index of row 0 in the whole batch
+
+    def with_totals(self) -> "Batch":
+        """With both totals filled in."""
+        targets, sequences = self.total_targets, self.total_sequences
+        if targets is None:
+            targets = (self.targets >= 0).sum().clamp(min=1)
+        if sequences is None:
+            sequences = len(self.inputs)
+        return self._replace(total_targets=targets, total_sequences=sequences)
+
+    def split(self, parts: int) -> list["Batch"]:
+        """Micro-batches for gradient accumulation, whose sizes differ by one at most."""
+        whole, size = self.with_totals(), len(self.inputs)
+        return [whole._rows(size * i // parts, size * (i + 1) // parts) for i in range(parts)]
+
+    def _rows(self, start: int, stop: int) -> "Batch":
+        return self._replace(
+            inputs=self.inputs[start:stop],
+            targets=self.targets[start:stop],
+            positions=None if self.positions is None else self.positions[start:stop],
+            documents=None if self.documents is None else self.documents[start:stop],
+            first_sequence=self.first_sequence + start,
+        )
+
+
+@dataclasses.dataclass
+class Generator:
+    """Random numbers that depend on the seed alone: not on the device, the threads or the ranks."""
+
+    seeds: np.random.SeedSequence  # for initial weights
+    key: Array = None  # for dropout, or None to take one from `seeds`
+    first_sequence: int = 0
+    dropouts: int = 0  # so far. Each gets another mask
+
+    def next_mask(self, p: float, rows_per_sequence: int) -> Mask | None:
+        """The mask of a dropout with rate `p`, or None if that drops nothing."""
+        if not 0 <= p < 1:
+            raise ValueError(f"a dropout rate is from 0 to below 1, not {p}")
+        if p == 0:
+            return None
+        key = self.key
+        if key is None:
+            key = backend.array(self.seeds.generate_state(1).view(int32))
+        self.dropouts += 1
+        first_row = self.first_sequence * rows_per_sequence
+        return Mask(key, self.dropouts, first_row, threshold=int(p * 2**32), scale=1 / (1 - p))
+
+
+class ForwardPass:
+    """Call a model inside `with ForwardPass(batch, model.modules()):`.
+
+    A module adds to the loss by leaving a sum over its sequences in its attribute `extra_loss`, as
+    a mixture of experts does for its balance loss. The pass collects those of `modules`.
+    """
+
+    def __init__(
+        self,
+        batch: Batch | None = None,
+        modules: Iterable[object] = (),
+        random: Generator | None = None,
+    ) -> None:
+        self.batch = batch
+        self.positions = batch.positions if batch else None
+        self.documents = batch.documents if batch else None
+        self.token_weights: Tensor | None = None  # `models/padding.py` keeps its result here
+        self.random: Generator = random or current().random
+        if batch and batch.dropout_key is not None:
+            self.random = Generator(self.random.seeds, batch.dropout_key, batch.first_sequence)
+        self._before = [(module, vars(module).get("extra_loss")) for module in modules]
+
+    def __enter__(self) -> Self:
+        self._entered = _current.using(self)
+        self._entered.__enter__()
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._entered.__exit__(None, None, None)
+        del self._entered
+
+    def extra_losses(self) -> list[Tensor | float]:
+        """The modules' terms, as this micro-batch's share of means over the whole batch."""
+        terms = [term for term in self.declared_losses() if term is not None]
+        if not (terms and self.batch):
+            return []
+        sequences = self.batch.total_sequences
+        if sequences is None:
+            sequences = len(self.batch.inputs)
+        return [(x.reshape(()) if isinstance(x, Tensor) else x) / sequences for x in terms]
+
+    def declared_losses(self) -> list[Tensor | float | None]:
+        """For each module that has an `extra_loss`, that term, or None if this pass has none."""
+        terms = []
+        for module, before in self._before:
+            if hasattr(module, "extra_loss"):
+                term = module.extra_loss
+                # What an earlier pass computed has been through backward already.
+                is_stale = term is before and isinstance(term, Tensor) and term.origin is not None
+                terms.append(None if is_stale else term)
+        return terms
+
+    def snapshot(self) -> "ForwardPass":
+        """A pass that will draw the random numbers that this one is about to draw."""
+        again = copy.copy(self)
+        again.random = dataclasses.replace(self.random, seeds=copy.copy(self.random.seeds))
+        return again
+
+
+def seeded(seed: int) -> ForwardPass:
+    """A pass with no batch, which is what a model is in outside any other."""
+    return ForwardPass(random=Generator(np.random.SeedSequence(seed)))
+
+
+_current = Variable("forward_pass", seeded(0))
+current = _current.get
+
+
+def manual_seed(seed: int) -> None:
+    """Seed initial weights, and any dropout outside a trainer."""
+    _current.set(seeded(seed))
+
+
+def dropout_key(seed: int, step: int) -> np.ndarray:
+    """One int32 for `Batch.dropout_key`, so that a resumed run draws the same masks."""
+    return np.random.SeedSequence([seed, step, 1]).generate_state(1).view(int32)

@@ -1,0 +1,37 @@
+"""Initial weights."""
+
+import contextlib
+import math
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+
+from xtrain import forward_pass
+from xtrain.backend.types import Shape, float32
+from xtrain.context import Variable
+
+CHUNK = 1 << 18  # elements
+_blank = Variable("blank_weights", False)
+
+
+def normal(shape: Shape, std: float) -> np.ndarray:
+    """Normally distributed host values, which follow `manual_seed`."""
+    if _blank.get():
+        return np.zeros(shape, float32)
+    # Each chunk has its own generator, so that threads can share the work.
+    values = np.empty(math.prod(shape), float32)
+    chunks = [values[start : start + CHUNK] for start in range(0, len(values), CHUNK)]
+    seeds = forward_pass.current().random.seeds.spawn(len(chunks))
+
+    def fill(chunk: np.ndarray, seed: np.random.SeedSequence) -> None:
+        np.random.default_rng(seed).standard_normal(dtype=float32, out=chunk)
+        chunk *= std
+
+    with ThreadPoolExecutor() as threads:
+        list(threads.map(fill, chunks, seeds))
+    return values.reshape(shape)
+
+
+def blank_weights() -> contextlib.AbstractContextManager[None]:
+    """`normal` gives zeros, which is quicker for weights that are about to be loaded."""
+    return _blank.using(True)

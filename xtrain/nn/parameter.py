@@ -1,0 +1,111 @@
+"""The two kinds of tensor that a module owns: parameters are trained, and buffers are not."""
+
+from collections.abc import Callable, Iterable
+from typing import Self
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from xtrain import backend
+from xtrain.backend.types import HALVES, Array, Destination, float32
+from xtrain.context import Variable
+from xtrain.tensor import Tensor
+
+
+def _to_device(parameter: "Parameter") -> None:
+    parameter.array = backend.array(parameter.array)
+
+
+# What is done with a new parameter's host values. Fine-tuning puts off the copy of a large model.
+placement: Variable[Callable[["Parameter"], None]] = Variable("placement", _to_device)
+
+
+class Parameter(Tensor):
+    """A float32 tensor that is trained, made from host values."""
+
+    def __init__(self, values: ArrayLike) -> None:
+        super().__init__(np.asarray(values, float32), requires_grad=True)
+        placement.get()(self)
+
+    def assign(self, values: ArrayLike) -> None:
+        """Replace the values."""
+        backend.write(self.array, values)
+        if self.half_copy is not None:
+            backend.deposit(self.array, Destination(self.half_copy))
+
+
+def keep_half_copies(parameters: Iterable[Parameter]) -> None:
+    """In mixed precision, round weights that no optimizer looks after once, not in every pass."""
+    dtype = backend.current().dtype
+    for parameter in parameters:
+        if dtype in HALVES and parameter.dtype != dtype:
+            parameter.half_copy = backend.cast(parameter.array, dtype)
+
+
+class Buffer(Tensor):
+    """A tensor that a module keeps and does not train, such as a running mean.
+
+    Its array stays at one address, where a replayed step finds it. So new values are copied in.
+    """
+
+    def __init__(self, array: Array, persistent: bool = True) -> None:
+        super().__init__(array)
+        self.persistent = persistent  # whether `state_dict` has it
+
+    def assign(self, values: Tensor | ArrayLike) -> Self:
+        if isinstance(values, Tensor):
+            if np.broadcast_shapes(values.shape, self.shape) != self.shape:
+                raise ValueError(f"shape {values.shape} does not fit a buffer of {self.shape}")
+            # By way of a copy, since the values may be a view of this very array.
+            backend.deposit(copy_of(values), Destination(self.array))
+        elif isinstance(values, int | float | np.number):
+            backend.deposit(float(values), Destination(self.array))
+        else:
+            backend.write(self.array, values)
+        return self
+
+    def replaced_by(self, name: str, values: object) -> "Buffer":
+        """For `module.name = values`. The array passes on to the buffer that is returned, and
+        whoever still holds this one keeps the old values."""
+        if values is self:
+            return self
+        if not isinstance(values, Tensor) or values.shape != self.shape:
+            given = values.shape if isinstance(values, Tensor) else type(values).__name__
+            raise ValueError(f"buffer {name} takes a tensor of shape {self.shape}, not {given}")
+        old_values = copy_of(self)
+        new = Buffer(self.array, self.persistent).assign(values)
+        self.array = old_values
+        return new
+
+    # PyTorch's in-place operations.
+
+    copy_ = assign
+
+    def add_(self, other: Tensor | float, *, alpha: float = 1) -> Self:
+        return self.assign(self + other * alpha)
+
+    def mul_(self, other: Tensor | float) -> Self:
+        return self.assign(self * other)
+
+    def __iadd__(self, other: Tensor | float) -> Tensor:
+        return self._updated(self + other)
+
+    def __isub__(self, other: Tensor | float) -> Tensor:
+        return self._updated(self - other)
+
+    def __imul__(self, other: Tensor | float) -> Tensor:
+        return self._updated(self * other)
+
+    def __itruediv__(self, other: Tensor | float) -> Tensor:
+        return self._updated(self / other)
+
+    def _updated(self, result: Tensor) -> Tensor:
+        """A result that has a gradient stays a new tensor, since a buffer has none."""
+        return result if result.requires_grad else self.assign(result)
+
+
+def copy_of(x: Tensor) -> Array:
+    array = backend.on_device(x.array)
+    with backend.lock:
+        backend.sync()
+        return array.copy()
