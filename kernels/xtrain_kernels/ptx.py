@@ -61,9 +61,6 @@ def asm(
     return Vec([call]) if kinds else None
 
 
-_asm = asm
-
-
 def _result_type(kinds: list[ir.Type]) -> ir.Type:
     if len(kinds) > 1:
         return ir.LiteralStructType(kinds)

@@ -17,7 +17,7 @@ from numba import cuda
 from xtrain_kernels import ptx
 from xtrain_kernels.compiler import Kernel, kernel
 from xtrain_kernels.elementwise import Program, offset_of, position_of
-from xtrain_kernels.ptx import _asm, reinterpret
+from xtrain_kernels.ptx import asm, reinterpret
 from xtrain_kernels.registers import I64, Index, Pointer, Vector, convert, inline, join, when
 from xtrain_kernels.rowwise import Layout, Share, Values, reader
 from xtrain_kernels.vectors import (
@@ -57,7 +57,7 @@ def scale_for(top: Vector, kind: Format) -> Vector:
 def larger(top: Vector, x: Vector) -> Vector:
     """The largest size so far. A NaN stays."""
     for value in x:
-        top = _asm("{ .reg .f32 t; abs.f32 t, $2; max.NaN.f32 $0, $1, t; }", "f", top, value)
+        top = asm("{ .reg .f32 t; abs.f32 t, $2; max.NaN.f32 $0, $1, t; }", "f", top, value)
     return top
 
 
@@ -66,14 +66,14 @@ def pack(x: Vector, kind: Format) -> Vector:
     round_two = f"cvt.rn.satfinite.{kind.name}x2.f32"
     halves = f"{round_two} low, $2, $1; {round_two} high, $4, $3;"
     text = f"{{ .reg .b16 low, high; {halves} mov.b32 $0, {{low, high}}; }}"
-    return join(_asm(text, "r", x[i : i + 4]) for i in range(0, len(x), 4))
+    return join(asm(text, "r", x[i : i + 4]) for i in range(0, len(x), 4))
 
 
 def transpose(rows: list[Vector]) -> list[Vector]:
     """Four words, as a 4 x 4 matrix of bytes. Each hex digit picks one of two words' 8 bytes."""
 
     def pick(digits: int, first: Vector, second: Vector) -> Vector:
-        return _asm(f"prmt.b32 $0, $1, $2, {digits};", "r", first, second)
+        return asm(f"prmt.b32 $0, $1, $2, {digits};", "r", first, second)
 
     pairs = [(pick(half, *rows[:2]), pick(half, *rows[2:])) for half in (0x5140, 0x7362)]
     return [pick(half, *pair) for pair in pairs for half in (0x5410, 0x7632)]
@@ -99,7 +99,7 @@ def offer(kept: Pointer, top: Vector) -> None:
     """A maximum is the same in any order, so an atomic keeps a run's bits."""
     launch = convert(load_words(kept, LAUNCHES, 1), I64)
     both = (launch << 32) | convert(reinterpret(top), I64)
-    _asm("red.global.max.u64 [$0], $1;", "", kept + TOP, both, ordered=True)
+    asm("red.global.max.u64 [$0], $1;", "", kept + TOP, both, ordered=True)
 
 
 @functools.cache

@@ -213,7 +213,7 @@ def add_matmul(
 ) -> Vector:
     """total + a @ b, for `a` in registers and a shared tile `b`.
 
-    The layout of a matmul is also the layout of a left operand, so `a` never leaves the thread.
+    A matmul's result has the layout of a left operand, so `a` never leaves the thread.
     """
     left = ptx.pack(a, half)
     if hopper:

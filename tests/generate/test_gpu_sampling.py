@@ -21,13 +21,13 @@ OPTIONS = [(1, 0, 1), (0.6, 0, 1), (1.5, 12, 1), (1, 0, 0.8), (1.4, 20, 0.9), (1
 
 def draw(logits, points, options, ends=(), ended=0):
     """The results (3, B), and the next step's ids and positions."""
-    rows, kernels = len(logits), primitives(".draw")
+    rows, kernels = len(logits), primitives(".sampling")
     there = kernels.empty_logits(logits.shape, logits.dtype)
     backend.deposit(tensor(logits).array, Destination(there))
     state = [
         tensor(x).array for x in ([7] * rows, [7] * rows, np.full(rows, ended), np.zeros((3, rows)))
     ]
-    kernels.draw(there, tensor(points).array, *options, ends, tuple(state))
+    kernels.sample(there, tensor(points).array, *options, ends, tuple(state))
     return backend.to_numpy(state[3]), np.array([backend.to_numpy(x) for x in state[:2]])
 
 

@@ -38,7 +38,7 @@ class Draws:
         count: int,
     ) -> Iterator[tuple[list[int], list[float]]]:
         """After the prompts, and up to `count` times: each row's token and log-probability."""
-        logits, draw = step.logits.array[:, : how.vocab], primitives(".draw").draw
+        logits, draw = step.logits.array[:, : how.vocab], primitives(".sampling").sample
         options = how.temperature, how.top_k, how.top_p, ends
         state = step.ids, step.positions, self.ended
 

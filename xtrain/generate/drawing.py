@@ -1,6 +1,6 @@
 """From logits (B, V) to a token for each row, on the host and in float64.
 
-This is the twin of `xtrain_kernels/draw.py`: the same random number gives the same token.
+This is the twin of `xtrain_kernels/sampling.py`: the same random number gives the same token.
 """
 
 from collections.abc import Sequence

@@ -35,7 +35,7 @@ class Logits:
         if self.array is None and backend.current().device == "cpu":
             self.array = backend.empty(result.shape, float32)
         elif self.array is None:
-            self.array = primitives(".draw").empty_logits(result.shape, result.dtype)
+            self.array = primitives(".sampling").empty_logits(result.shape, result.dtype)
         backend.deposit(result, Destination(self.array))
 
     def numpy(self) -> np.ndarray:

@@ -36,7 +36,7 @@ class Variant(Fixed):
     b_transposed: bool  # stored as (k, n)
     wide: bool  # whether the result is float32
     add: bool  # to a float32 result that is there
-    # A formula of the matmul, then a bias if any, then the same element of `extra` if any.
+    # A formula of a @ b, then a bias if any, then the same element of `extra` if any.
     epilogue: Program
     extra: bool
 

@@ -59,7 +59,7 @@ def attend(
     inputs = [[_with_plain_rows(x) for x in trace.inputs] for trace in traces]
     arrays = [*cache, out, *(x for some in inputs for x in some)]
     piece, vector, _ = _pieces(traces, [x.shape[-1] for x in arrays], arrays, k.dtype)
-    lanes, few = min(32, _power_of_two(piece // vector)), batch * heads <= driver.multiprocessors()
+    lanes, few = min(32, _power_of_two(piece // vector)), batch * heads <= driver.sm_count()
     layout = Layout(piece, vector, ceil_div(piece, vector * lanes), lanes, 256 if few else 128, 1)
     sources = tuple(
         attention_kernels.Source(trace.program(False), tuple(x.shape[-1] for x in some))
@@ -90,7 +90,7 @@ def _splits(blocks: int, slots: int) -> int:
     """Enough to fill the card twice, if the cache is long enough for that."""
     if slots <= 2 * SPLIT_SLOTS:
         return 1
-    wanted = min(ceil_div(slots, SPLIT_SLOTS), 2 * driver.multiprocessors() // blocks, MOST_SPLITS)
+    wanted = min(ceil_div(slots, SPLIT_SLOTS), 2 * driver.sm_count() // blocks, MOST_SPLITS)
     return _power_of_two(max(wanted, 1))
 
 

@@ -114,10 +114,6 @@ def sm_count() -> int:
     return _device().properties.multiprocessor_count
 
 
-def multiprocessors() -> int:
-    return sm_count()
-
-
 def synchronize() -> None:
     _core(_streams[stream()].sync)
 

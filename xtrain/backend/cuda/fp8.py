@@ -77,7 +77,7 @@ def rowwise(
     partials = tuple(empty((blocks, into.array.size), float32) for into in sums)
     arguments = count, given.shape, (given.sources, targets, given.constants), partials
     run(kernel, (tiles, blocks), *arguments, 0)
-    full_card = ceil_div(driver.multiprocessors() * layout.resident, tiles)
+    full_card = ceil_div(driver.sm_count() * layout.resident, tiles)
     run(kernel, (tiles, min(blocks, full_card)), *arguments, 1)  # it checks the guess
     add_up(partials, sums)
     return True

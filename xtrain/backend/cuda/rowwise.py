@@ -51,7 +51,7 @@ def rowwise(
     given = Operands(formula, rows, args, outs, sums)
     layout = given.layout(bool(sums))
     tiles, blocks = ceil_div(layout.piece, layout.tile), ceil_div(math.prod(rows), layout.rows)
-    full_card = ceil_div(driver.multiprocessors() * layout.resident, tiles)
+    full_card = ceil_div(driver.sm_count() * layout.resident, tiles)
     blocks = min(blocks, full_card if sums else MOST_BLOCKS)
     partials = tuple(empty((blocks, into.array.size), float32) for into in sums)
     kernel = kernels.rowwise(given.program, given.widths, given.early, layout)
