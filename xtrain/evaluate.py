@@ -4,7 +4,7 @@ import argparse
 import json
 import math
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,16 +12,10 @@ import numpy as np
 from tqdm import tqdm
 
 from xtrain import backend, cli, memory, nn, tasks
-from xtrain.backend.types import round_up
 from xtrain.config import DataConfig
-from xtrain.data import Tokenizer, windows
-from xtrain.data.chat import encode_conversations
-from xtrain.data.examples import Conversations, Examples
+from xtrain.data import Reader, Tokenizer, evaluation_batches
 from xtrain.data.selection import select
 from xtrain.data.sources import find_files
-from xtrain.data.splits import Batch
-from xtrain.data.streaming import encode_texts
-from xtrain.data.text import Text
 from xtrain.errors import XtrainError
 from xtrain.likelihood import TOKENS_AT_ONCE, Likelihood
 from xtrain.pretrained import load_model
@@ -29,8 +23,6 @@ from xtrain.scoring import Score, Scorer
 from xtrain.user_model.own import longest_of
 
 __all__ = ["evaluate"]
-
-_Tokens = Iterable[tuple[np.ndarray, bool]]  # ids, and whether they end a document
 
 
 def evaluate(
@@ -45,14 +37,14 @@ def evaluate(
     """A task's accuracies, if the rows have `prompt`, `choices` and `answer`, or a text's loss."""
     context = context_for(model, context)
     found = select(str(path), "TEXT")
-    text = Text(found.files, DataConfig(encoding=encoding).encoding, text_field, source=str(path))
-    if shard := next((file for file in text.files if file.suffix == ".bin"), None):
+    reader = Reader(found.files, DataConfig(encoding=encoding).encoding, text_field, str(path))
+    if shard := next((file for file in reader.files if file.suffix == ".bin"), None):
         raise XtrainError(f"{shard} is a token shard: expected text or JSON Lines")
-    for note in found.notes + text.misnamed():
+    for note in found.notes + reader.misnamed():
         warnings.warn(note, stacklevel=2)
-    if not tasks.is_task(text):
-        return _of_text(model, tokenizer, text, context)
-    questions, notes = tasks.read_task(text.files, tokenizer, context, text.encoding)
+    if not tasks.is_task(reader):
+        return _of_text(model, tokenizer, reader, context)
+    questions, notes = tasks.read_task(reader.files, tokenizer, context, reader.encoding)
     for note in notes:
         warnings.warn(note, stacklevel=2)
     return tasks.accuracies(tasks.mark(questions, Likelihood(model, tokenizer.vocab_size)))
@@ -66,7 +58,9 @@ def context_for(model: nn.Module, asked: int) -> int:
     return asked or longest
 
 
-def _of_text(model: nn.Module, tokenizer: Tokenizer, text: Text, context: int) -> dict[str, float]:
+def _of_text(
+    model: nn.Module, tokenizer: Tokenizer, reader: Reader, context: int
+) -> dict[str, float]:
     """Predict every token but each document's first, once, in consecutive windows of `context`."""
     scorers: dict[tuple[int, int], Scorer] = {}
 
@@ -78,17 +72,12 @@ def _of_text(model: nn.Module, tokenizer: Tokenizer, text: Text, context: int) -
             return scorers[shape](inputs, targets)
 
     total, rows = Score(0.0, 0, 0), max(1, TOKENS_AT_ONCE // context)
-    if text.has_conversations:
-        batches = _conversations(tokenizer, text, rows, context)
-    else:
-        tokens = encode_texts(tokenizer, text.pieces(), text.has_examples)
-        batches = (_pairs if text.has_examples else _stretches)(tokens, rows, context)
     with tqdm(unit=" tokens", unit_scale=True, disable=None, leave=False, delay=1) as bar:
-        for inputs, targets in batches:
+        for inputs, targets in evaluation_batches(tokenizer, reader, rows, context):
             total += score(inputs, targets)
             bar.update(total.tokens - bar.n)
     if not total.tokens:
-        raise XtrainError(f"{text.source} has nothing to predict: a text needs at least 2 tokens")
+        raise XtrainError(f"{reader.source} has nothing to predict: a text needs at least 2 tokens")
     if not total.loss < 700:  # its exponential would not be finite
         raise XtrainError(f"the loss is {total.loss}: the model's weights are damaged")
     return {
@@ -97,45 +86,6 @@ def _of_text(model: nn.Module, tokenizer: Tokenizer, text: Text, context: int) -
         "bits_per_byte": total.bits_per_byte,
         "tokens": total.tokens,
     }
-
-
-def _window(tokens: int, context: int) -> int:
-    """A short text gets a short window. Rounding keeps the shapes few, so that they replay."""
-    return min(context, round_up(max(tokens - 1, 1), 64))
-
-
-def _stretches(tokens: _Tokens, rows: int, context: int) -> Iterator[Batch]:
-    """Up to `rows` windows each. Within a document, one's last token is the next's first."""
-    held, most = np.zeros(0, np.int32), rows * context
-    for more, last in tokens:
-        held = np.concatenate([held, more])
-        while len(held) > (1 if last else most):
-            yield windows(held[: most + 1], _window(len(held), context))
-            held = held[most:]
-        held = held[:0] if last else held
-
-
-def _pairs(tokens: _Tokens, rows: int, context: int) -> Iterator[Batch]:
-    """Each completion after as much of its prompt as fits, in the rows that training uses."""
-    held, ends = [], []
-    for more, last in tokens:
-        held.append(more)
-        ends += [sum(map(len, held))] * last
-        if len(ends) == 2:
-            yield from _rows_of(Examples(np.concatenate(held), np.array([ends])), rows, context)
-            held, ends = [], []
-
-
-def _conversations(tokenizer: Tokenizer, text: Text, rows: int, context: int) -> Iterator[Batch]:
-    """The assistant's turns, likewise."""
-    for ids, turns in encode_conversations(tokenizer, text.conversations()):
-        yield from _rows_of(Conversations(ids, np.insert(turns, 0, 0, axis=1)), rows, context)
-
-
-def _rows_of(example: Examples, rows: int, context: int) -> Iterator[Batch]:
-    inputs, targets = example.windows(_window(len(example), context))
-    for at in range(0, len(inputs), rows):
-        yield inputs[at : at + rows], targets[at : at + rows]
 
 
 def _table(result: dict[str, Any]) -> Iterator[str]:

@@ -10,8 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from xtrain.data import Tokenizer, formats
-from xtrain.data.text import Text
+from xtrain.data import Reader, Tokenizer, formats
 from xtrain.errors import XtrainError
 from xtrain.likelihood import Ending, Likelihood
 
@@ -26,13 +25,13 @@ class Question(NamedTuple):
     answer: int
 
 
-def is_task(text: Text) -> bool:
+def is_task(reader: Reader) -> bool:
     """The first record decides. One that can be read as text is text."""
-    path = text.files[0]
-    if text.kinds[path] == formats.JSON_LINES:
+    path = reader.files[0]
+    if reader.file_formats[path] == formats.JSON_LINES:
         with contextlib.suppress(XtrainError):  # the reader of text says what is wrong with it
-            for _, record in formats.records(path, text.encoding, formats.JSON_LINES):
-                as_text = record.keys() & {text.text_field, "completion", "messages"}
+            for _, record in formats.records(path, reader.encoding, formats.JSON_LINES):
+                as_text = record.keys() & {reader.text_field, "completion", "messages"}
                 return len(record.keys() & FIELDS) >= 2 and not as_text
     return False
 

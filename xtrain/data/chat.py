@@ -198,14 +198,3 @@ def _encode(tokenizer: Tokenizer, text: str) -> tuple[np.ndarray, np.ndarray]:
             lost = text[start:stop].replace(BREAK, "")
             raise XtrainError(f"the tokenizer cannot write {lost[:40]!r} as plain text")
     return ids, offsets
-
-
-def encode_conversations(
-    tokenizer: Tokenizer, conversations: Iterator[tuple[str, Messages]]
-) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """For evaluate.py, until it uses `evaluation_batches`."""
-    for where, messages in conversations:
-        try:
-            yield encode_conversation(tokenizer, messages)
-        except (XtrainError, RecursionError) as error:
-            raise XtrainError(f"{where}: {error}") from None

@@ -9,7 +9,7 @@ so neighbouring chunks overlap, and each gives up the half of the overlap that i
 
 import re
 from collections.abc import Iterable, Iterator
-from itertools import chain, groupby
+from itertools import groupby
 from operator import itemgetter
 from typing import NamedTuple
 
@@ -108,25 +108,3 @@ def _encode_batch(batch: list[_Chunk]) -> Iterator[tuple[int, np.ndarray]]:
         ids = ids[chunk.skip : len(ids) - chunk.drop]
         chunk.tokenizer.refuse_unknown(chunk.text, ids, chunk.skip)
         yield chunk.text_number, ids
-
-
-def encode_texts(
-    tokenizer: Tokenizer, pieces: Iterable[str | None], pairs: bool
-) -> Iterator[tuple[np.ndarray, bool]]:
-    """For evaluate.py, until it uses `evaluation_batches`."""
-
-    def texts() -> Iterator[tuple[Tokenizer, Iterable[str]]]:
-        rest = iter(pieces)
-        for first in rest:
-            yield tokenizer, chain([first or ""], iter(rest.__next__, None))
-            if pairs:
-                yield tokenizer.continuing if first else tokenizer, iter(rest.__next__, None)
-
-    for number, chunks in enumerate(encode_stream(texts())):
-        ids = next(chunks)
-        if not (pairs and number % 2):
-            ids = tokenizer.with_begin_tokens(ids)
-        for following in chunks:
-            yield ids, False
-            ids = following
-        yield ids, True
