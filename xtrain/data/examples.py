@@ -68,12 +68,6 @@ class Examples(Split):
         targets[first - start - 1 : length] = self._targets(first, stop)
         return length
 
-    # These two are for run/sequences.py, until it uses `Corpus.describe_rows`.
-    _rows = rows
-
-    def count_cut(self, context: int) -> tuple[int, int, int]:
-        return len(self.index), self.count_cut_examples(context), self.count_cut_prompts(context)
-
     def _example_starts(self) -> np.ndarray:
         return np.concatenate([[0], self.index[:, 1]])[:-1]
 

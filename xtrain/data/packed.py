@@ -34,9 +34,6 @@ class Packed(Split):
     def epochs(self, rows: int, context: int) -> float:
         return rows / len(self.sequences)
 
-    def _rows(self, context: int) -> np.ndarray:  # for run/sequences.py
-        return self.sequences
-
     def _join(self, rows: np.ndarray, sequences: np.ndarray, context: int) -> Batch:
         inputs, targets = padding(len(sequences), context)
         positions, documents = np.zeros_like(inputs), np.zeros_like(inputs)
@@ -57,10 +54,6 @@ class PackedText(Split):
         inputs, targets = super().windows(context, limit)
         positions = np.tile(np.arange(context, dtype=np.int32), (len(inputs), 1))
         return inputs, targets, positions, np.zeros_like(inputs)
-
-
-def Whole(text: Split) -> Split:  # for run/sequences.py, until it uses `Corpus.packed`
-    return PackedText(*text.parts)
 
 
 def pack(rows: np.ndarray, context: int) -> tuple[np.ndarray, np.ndarray]:

@@ -1,11 +1,8 @@
 """Whether a run's examples share sequences, and how full those are."""
 
-from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from xtrain.data import Corpus
-from xtrain.data.examples import Conversations, Examples
-from xtrain.data.packed import Packed, Whole, lengths
+from xtrain.data import Conversations, Corpus, Examples
 from xtrain.errors import XtrainError
 from xtrain.user_model import packing
 
@@ -23,10 +20,7 @@ def packed(trainer: "Trainer") -> Corpus | None:
             raise XtrainError(f"data.pack = true, but {obstacle}")
         trainer.remarks.append(f"conversations are padded, and not packed: {obstacle}")
         return None
-    val = corpus.val
-    if val is not None:
-        val = Packed(val, context) if isinstance(val, Examples) else Whole(val)
-    return replace(corpus, train=Packed(corpus.train, context), val=val)
+    return corpus.packed(context)
 
 
 def _obstacle(trainer: "Trainer") -> str:
@@ -39,13 +33,4 @@ def _obstacle(trainer: "Trainer") -> str:
 
 def describe(trainer: "Trainer") -> list[str]:
     """A line for the run's header, unless the data is running text."""
-    split, context = trainer.corpus.train, trainer.config.model.context
-    if not isinstance(split, Examples):
-        return []
-    (total, cut, _), rows = split.count_cut(context), split._rows(context)
-    shared = trainer._packed and trainer._packed.train
-    how, count = "padded to", len(rows)
-    if isinstance(shared, Packed):
-        how, count = "packed into", len(shared._rows(context))
-    full = lengths(rows).sum() / (count * context)
-    return [f"{total:,} examples, {cut:,} of them cut, {how} {count:,} sequences, {full:.0%} full"]
+    return (trainer._packed or trainer.corpus).describe_rows(trainer.config.model.context)

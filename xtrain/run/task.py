@@ -3,7 +3,7 @@
 import numpy as np
 
 from xtrain import backend, tasks
-from xtrain.data.formats import Undecodable
+from xtrain.data import Undecodable
 from xtrain.data.selection import select
 from xtrain.errors import XtrainError
 from xtrain.likelihood import TOKENS_AT_ONCE, Likelihood
@@ -25,8 +25,7 @@ class Task:
         try:
             questions, notes = tasks.read_task(found.files, tokenizer, config.model.longest)
         except Undecodable as error:  # data.encoding is the corpus's, so its advice does not hold
-            cause = str(error).partition(". Set data.encoding")[0]
-            raise XtrainError(f"train.task: {cause}. Save it as UTF-8") from None
+            raise XtrainError(f"train.task: {error.cause}. Save it as UTF-8") from None
         except XtrainError as error:
             raise XtrainError(f"train.task: {error}") from None
         return questions, found.notes + notes
