@@ -155,7 +155,7 @@ def test_damaged_weights_get_no_accuracy(tmp_path):
 def spelt(tokenizer, prompt, choices, context=20):
     """For each choice: the tokens that are only read, and those that are scored."""
     endings, notes = tasks.encode_choices(tokenizer, prompt, choices, context)
-    name, result = tokenizer._backend.id_to_token, []
+    name, result = tokenizer.backend.id_to_token, []
     for inputs, targets in endings:
         assert inputs[len(inputs) - len(targets) + 1 :] == targets[:-1]
         read = inputs[: len(inputs) - len(targets) + 1]

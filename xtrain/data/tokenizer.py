@@ -73,25 +73,6 @@ class Tokenizer:
     def end_of_text(self, index: int | None) -> None:
         self.end_tokens = () if index is None else (index,)
 
-    # ---- For hub/, until it uses the public names ----
-
-    _backend = property(lambda self: self.backend)
-    _vocab = property(lambda self: self.vocab)
-
-    @property
-    def _template_tokens(self) -> dict[str, str]:
-        return self.template_tokens
-
-    @_template_tokens.setter
-    def _template_tokens(self, tokens: dict[str, str]) -> None:
-        self.template_tokens = tokens
-
-    def _roles(self) -> dict[str, str]:
-        return self.special_token_roles()
-
-    def _json_with(self, nothing: dict) -> str:
-        return self.to_json(chat=False)
-
     # ---- Making and storing one ----
 
     @classmethod

@@ -39,7 +39,7 @@ def roles(tokenizer: Tokenizer, settings: dict[str, Any]) -> dict[str, str]:
     """What a chat template means by `bos_token` and its kin, as far as the vocabulary has them."""
     entries = {role: settings.get(role) for role in _ROLES}
     names = {role: x["content"] if isinstance(x, dict) else x for role, x in entries.items()}
-    return {role: x for role, x in names.items() if isinstance(x, str) and x in tokenizer._vocab}
+    return {role: x for role, x in names.items() if isinstance(x, str) and x in tokenizer.vocab}
 
 
 def _special(settings: dict[str, Any]) -> dict[str, dict[str, Any]]:

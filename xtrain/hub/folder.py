@@ -109,7 +109,7 @@ def _read_tokenizer(folder: Path, rows: int) -> Tokenizer:
         except (AttributeError, KeyError, TypeError) as error:
             raise XtrainError(f"its tokens are not as transformers writes them ({error})") from None
     tokenizer.chat_template = _read_template(folder, settings.get("chat_template"))
-    tokenizer._template_tokens = roles(tokenizer, settings) if tokenizer.chat_template else {}
+    tokenizer.template_tokens = roles(tokenizer, settings) if tokenizer.chat_template else {}
     return tokenizer
 
 
@@ -221,7 +221,7 @@ def write_folder(folder: Path, config: ModelConfig, weights: Weights, tokenizer:
         # A model's own class would rebuild the tokenizer, rather than take the JSON as it is.
         "tokenizer_class": "PreTrainedTokenizerFast",
         "eos_token": None,
-        **tokenizer._roles(),
+        **tokenizer.special_token_roles(),
         "model_max_length": config.longest,
         "model_input_names": ["input_ids", "attention_mask"],
         "clean_up_tokenization_spaces": False,
@@ -233,7 +233,7 @@ def write_folder(folder: Path, config: ModelConfig, weights: Weights, tokenizer:
         fields["bos_token_id"] = tokenizer.begin_tokens[0]
     if tokenizer.chat_template:
         settings["chat_template"] = tokenizer.chat_template
-    texts = {TOKENIZER: tokenizer._json_with({}), SETTINGS: json.dumps(settings, indent=2)}
+    texts = {TOKENIZER: tokenizer.to_json(chat=False), SETTINGS: json.dumps(settings, indent=2)}
     if tokenizer.generation_config:  # transformers then takes the end tokens from this file alone
         ids = {key: fields.get(key) for key in ("bos_token_id", "eos_token_id")}
         texts[GENERATION] = json.dumps(tokenizer.generation_config | ids, indent=2)
