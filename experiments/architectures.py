@@ -34,8 +34,8 @@ class SpeedrunBlock(nn.Module):
         B, T, C = x.shape
         qkv = self.qkv(self.attention_norm(x)).reshape(B, T, 3 * self.heads, -1)
         q, k, v = ops.split(qkv, [self.heads] * 3, 2)
-        qkv = ops.rope(ops.cat([self.q_norm(q), self.k_norm(k), v], 2), self.heads, cos, sin)
-        x = x + self.out(ops.attention(qkv, self.heads).reshape(B, T, C))
+        q, k = ops.rotate(self.q_norm(q), cos, sin), ops.rotate(self.k_norm(k), cos, sin)
+        x = x + self.out(ops.attention(q, k, v).reshape(B, T, C))
         return x + self.down(ops.relu(self.up(self.mlp_norm(x))) ** 2)
 
 

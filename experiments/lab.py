@@ -212,3 +212,12 @@ def comparison(runs: list[Json]) -> list[str]:
     """The table for what `compare` returns."""
     rows = [run | {"speedup": runs[0]["ms"] / run["ms"], "loss_gap": run["gap"]} for run in runs]
     return table(rows, label="", ms=",.2f", tokens_per_s=",.0f", speedup=",.2f", loss_gap=".1e")
+
+
+def replayed(work):
+    """`work` as a graph to time. Its results are dropped, since a replay would copy them."""
+
+    def run():
+        work()
+
+    return backend.replay(run)

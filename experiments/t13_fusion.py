@@ -34,7 +34,7 @@ def epilogue_seconds(rows, width):
     }
     two, one = (backend.to_numpy(way()[:256]) for way in ways.values())
     lab.check("the epilogue", one, two, tolerance=2**-6)  # up to three roundings to bf16
-    replays = {label: backend.replayable(way) for label, way in ways.items()}
+    replays = {label: lab.replayed(way) for label, way in ways.items()}
     for replay in [*replays.values()] * 2:  # run once, then captured
         replay()
     return {label: lab.seconds(replay) for label, replay in replays.items()}

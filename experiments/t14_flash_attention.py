@@ -28,7 +28,7 @@ def engine(kind, backward, compute, qkv):
     """The engine's attention. Returns its output, and if asked, the gradient as well."""
     with xtrain.use(**compute | {"attention": kind}):
         x = xtrain.Tensor(qkv.data, requires_grad=backward)
-        y = ops.attention(x, qkv.shape[2] // 3)
+        y = ops.attention(*x.chunk(3, 2))
         if backward:
             y.backward(y.detach())
     return [y.detach(), x.grad] if backward else [y]
@@ -87,7 +87,7 @@ def measure(compute, heads, lengths, tile):
             expected = expected or outputs
             for found, wanted in zip(outputs, expected, strict=True):
                 lab.check(f"{label} at {length}", found, wanted, 2**-5 if flash else 1e-5)
-            replay = backend.replayable(partial(way, qkv))
+            replay = lab.replayed(partial(way, qkv))
             replay(), replay()  # run once, then captured
             ms[label].append(1e3 * lab.seconds(replay))
             mib[label].append(held / 2**20)

@@ -200,8 +200,9 @@ def _send(edge: Edge, grad: Array, queue: _Queue) -> None:
 
 def _first_gradient(root: Tensor, grad: Tensor | None) -> Array:
     if grad is not None:
-        # `x.backward(p.grad)` must not read an array that backward is adding to.
-        return grad.array.copy() if writes.is_gradient(grad.array) else grad.array
+        if writes.is_gradient(grad.array):  # as in `x.backward(p.grad)`: backward may add to it
+            return grad.array.copy()
+        return grad.array[...]  # a view, so that `_send` never takes it for a leaf's own array
     if math.prod(root.shape) != 1:
         raise RuntimeError(
             f"backward() needs a scalar or a gradient, and the shape is {root.shape}"

@@ -11,9 +11,9 @@ from collections.abc import Callable, Sequence
 
 from xtrain import __version__, backend
 from xtrain.config import Config, apply_overrides, config_to_dict
+from xtrain.config.family import came_from_users_code
 from xtrain.errors import XtrainError
 from xtrain.run import unused
-from xtrain.user_model.own import came_from_users_code
 
 COMMANDS = ("train", "sample", "chat", "evaluate", "export", "compare", "info")
 Main = Callable[[Sequence[str] | None], None]

@@ -111,15 +111,16 @@ class ForwardPass:
         self._entered.__exit__(None, None, None)
         del self._entered
 
-    def extra_losses(self) -> list[Tensor | float]:
-        """The modules' terms, as this micro-batch's share of means over the whole batch."""
-        terms = [term for term in self.declared_losses() if term is not None]
-        if not (terms and self.batch):
-            return []
+    def with_extra_losses(self, loss: Tensor) -> Tensor:
+        """`loss` plus the modules' terms, each divided by the whole batch's number of sequences."""
+        assert self.batch is not None
         sequences = self.batch.total_sequences
         if sequences is None:
             sequences = len(self.batch.inputs)
-        return [(x.reshape(()) if isinstance(x, Tensor) else x) / sequences for x in terms]
+        for term in self.declared_losses():
+            if term is not None:
+                loss = loss + (term.reshape(()) if isinstance(term, Tensor) else term) / sequences
+        return loss
 
     def declared_losses(self) -> list[Tensor | float | None]:
         """For each module that has an `extra_loss`, that term, or None if this pass has none."""

@@ -34,7 +34,7 @@ def train_step(
             batch = loss_scaler.scale(batch)
         with ForwardPass(batch, model.modules()) as this:  # dropout key, positions, extra losses
             loss = objective(model, batch)
-        sum(this.extra_losses(), start=loss).backward()
+        this.with_extra_losses(loss).backward()
         losses.append(loss.detach())
     loss = sum(losses[1:], start=losses[0])
 

@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from xtrain import backend, forward_pass, nn, ops, optim
+from xtrain import backend, forward_pass, nn, ops, optim, parallel
 from xtrain.config import Config, ModelConfig, OptimConfig
 from xtrain.data import Corpus, Tokenizer
 from xtrain.memory import Budget
 from xtrain.run import hooks, metrics, ranks, sequences, setup
 from xtrain.scoring import Scorer
-from xtrain.step import parallel, train_step
+from xtrain.step import train_step
 from xtrain.tensor import Tensor
 
 __all__ = ["Trainer"]

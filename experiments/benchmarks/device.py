@@ -31,7 +31,7 @@ def replayed(call: Callable[[], object], calls: int, replays: int = 1) -> Contes
         for _ in range(calls):
             call()
 
-    replay = backend.replayable(repeat)
+    replay = backend.replay(repeat)
     replay()  # compiles
     replay()  # captures
 

@@ -34,7 +34,7 @@ def _check_rotate(rotate, shape, speeds):
         paired: _halves(neighbours),
         f"{paired}, in the result too": neighbours.view(float),
     }
-    with without(ops, "rotate", "rope", why=_REPLACED):
+    with without(ops, "rotate", why=_REPLACED):
         found = rotate(mine := tensor(x, requires_grad=True), tensor(turn.real), tensor(turn.imag))
     given = f"x = 1, 2, 3, ... of shape {shape}, and angles of t * {speeds} at position t"
     hint = "cut and join along the last axis, however many come before it: x[..., :half]"

@@ -101,11 +101,11 @@ def test_reading_on_the_host_stops_a_capture(cuda):
         backend.to_numpy(count)
 
     with switched(graph=True):
-        strict = backend.replayable(step)
+        strict = backend.replay(step)
     strict()
     with pytest.raises(CaptureError, match="reads a tensor on the host"):
         strict()
-    lenient = backend.replayable(step)
+    lenient = backend.replay(step)
     with pytest.warns(UserWarning, match="without graph replay"):
         for _ in range(3):
             lenient()
@@ -114,7 +114,7 @@ def test_reading_on_the_host_stops_a_capture(cuda):
 
 def test_a_replay_does_not_overwrite_arrays_made_after_its_capture(cuda):
     total = backend.full((3000,), 0)
-    replay = backend.replayable(
+    replay = backend.replay(
         lambda: backend.deposit(backend.full((3000,), 1), Destination(total, True))
     )
     replay(), replay()
@@ -164,7 +164,7 @@ def test_work_alongside_comes_after_what_went_before_and_before_what_follows():
                 alongside(backend.deposit, x[::-1], Destination(copy))
             backend.elementwise(lambda t, a, b: t + a + b, total, copy[0], copy[-1], out=total)
 
-        for run in [step] * 3 + [backend.replayable(step)] * 4:
+        for run in [step] * 3 + [backend.replay(step)] * 4:
             run()
         assert backend.to_numpy(total) == 2 * sum(range(1, 8))
 
@@ -246,7 +246,7 @@ def test_a_replay_reserves_the_place_of_an_array_that_its_step_once_kept(cuda):
         kept[:] = [backend.full((4,), 1)]
 
     with switched(graph=True):
-        replay = backend.replayable(step)
+        replay = backend.replay(step)
     replay()
     replay()
     kept.clear()

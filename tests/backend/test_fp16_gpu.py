@@ -200,7 +200,7 @@ def test_recomputed_attention_drops_what_the_stored_one_does(turing, fused):
     def results(attention):
         xtrain.manual_seed(0)
         *inputs, grad = (tensor(x, float16, True) for x in test_flash.draw(2, 24, 4, 2, 8, float16))
-        with switched(attention=attention, fused=fused):
+        with switched(attention=attention):
             y = ops.attention(*inputs, 0.25)
             y.backward(grad.detach())
         return y.numpy(), *(x.grad.numpy() for x in inputs)
@@ -209,9 +209,8 @@ def test_recomputed_attention_drops_what_the_stored_one_does(turing, fused):
         assert_close(ours, twin, SIXTEEN_ROUNDINGS)
 
 
-@pytest.mark.parametrize("fused", [True, False])
 @pytest.mark.parametrize("size, option", [(64, ""), (64, "mask"), (8, ""), (8, "documents")])
-def test_turing_keeps_no_weights_for_backward(turing, size, option, fused, monkeypatch):
+def test_turing_keeps_no_weights_for_backward(turing, size, option, monkeypatch):
     monkeypatch.setattr("xtrain.backend.cuda.launcher.start", lambda *args: None)  # sizes will do
     length, heads = 512, 4
     ones = tensor(np.ones((1, length), np.int32))
@@ -219,8 +218,8 @@ def test_turing_keeps_no_weights_for_backward(turing, size, option, fused, monke
 
     def kept(attention):
         qkv = tensor(np.ones((1, length, 3 * heads, size)), float16, requires_grad=True)
-        with switched(attention=attention, fused=fused), backend.measure_memory(2**30) as usage:
-            y = ops.attention(qkv, heads, **options)
+        with switched(attention=attention), backend.measure_memory(2**30) as usage:
+            y = ops.attention(*qkv.chunk(3, 2), **options)
             assert y.array.shape == (1, length, heads, size)
         return usage.kept
 

@@ -101,11 +101,11 @@ def test_nothing_to_attend_to(device, shape):
         assert y.shape == q.grad.shape == k.grad.shape == v.grad.shape == shape
 
 
-def test_positions_keep_the_window_and_packed_inputs_take_options():
+def test_positions_keep_the_window():
     qkv = tensor(np.random.default_rng(0).standard_normal((1, 6, 3, 4)))
     q, k, v = ops.split(qkv, [1, 1, 1], 2)
     late = ops.attention(q[:, 3:5], k, v, window=2, positions=tensor([3, 4]))
-    np.testing.assert_allclose(late, ops.attention(qkv, 1, window=2)[:, 3:5], atol=1e-6)
+    np.testing.assert_allclose(late, ops.attention(q, k, v, window=2)[:, 3:5], atol=1e-6)
 
 
 @pytest.mark.parametrize(

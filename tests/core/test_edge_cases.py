@@ -30,7 +30,7 @@ def test_an_optimizers_step_does_not_reach_an_earlier_tape(device, dtype, fused)
 def test_nor_does_a_replayed_one(cuda):
     w, tapes = nn.Parameter([2.0]), []
     with switched(graph=True):
-        step = backend.replayable(lambda: backend.elementwise(np.add, w.array, 1, out=w.array))
+        step = backend.replay(lambda: backend.elementwise(np.add, w.array, 1, out=w.array))
         for _ in range(4):
             tapes.append((x := tensor([1.0], requires_grad=True), (w * x).sum()))
             step()

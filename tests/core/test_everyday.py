@@ -236,7 +236,7 @@ def test_a_replayed_step_gives_what_an_eager_one_does(cuda):
         kept[:] = y, x.grad
 
     with switched(graph=True):
-        replay = backend.replayable(step)
+        replay = backend.replay(step)
         for seed in range(4):
             values = np.random.default_rng(seed).standard_normal((3, 4))
             backend.write(x.data, values)

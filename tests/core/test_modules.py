@@ -71,7 +71,7 @@ def test_buffers_follow_every_call_of_a_replayed_step(device, fused):
 
     mean, total = np.ones(2), np.zeros(2)
     with switched(fused=fused, graph=device == "cuda"):
-        replay = backend.replayable(step)
+        replay = backend.replay(step)
         for n in range(5):
             backend.write(x.array, values := np.array([n, -2.0 * n]))
             replay()

@@ -164,7 +164,7 @@ def test_bias_gelu(width, fused, dtype):
     with switched(fused=fused):
         check(
             [(3, 23, width), (width,)],
-            ops.bias_gelu,
+            lambda x, bias: ops.gelu(x + bias.to(x.dtype)),
             lambda x, b: F.gelu(x + b, approximate="tanh"),
             dtype,
             masters=[1],
@@ -178,9 +178,12 @@ def test_gelu_mlp(rows, width, hidden, fused, dtype):
     def theirs(x, up, up_bias, down, down_bias):
         return F.linear(F.gelu(F.linear(x, up, up_bias), approximate="tanh"), down, down_bias)
 
+    def ours(x, up, up_bias, down, down_bias):
+        return ops.linear(ops.gelu(ops.linear(x, up, up_bias)), down, down_bias)
+
     shapes = [(1, rows, width), (hidden, width), (hidden,), (width, hidden), (width,)]
     with switched(fused=fused):
-        check(shapes, ops.gelu_mlp, theirs, dtype, ops=2, masters=(1, 2, 3, 4))
+        check(shapes, ours, theirs, dtype, ops=2, masters=(1, 2, 3, 4))
 
 
 @both_types
@@ -258,8 +261,8 @@ def test_add_norm_with_dropout(fused, dtype):
     shape = (3, 7, 40)
 
     def ours(x, branch, weight, bias):
-        total, normed = ops.add_norm(x, branch, weight, bias, p=0.25)
-        return total + normed
+        total = (x + ops.dropout(branch, 0.25)).to(x.dtype)
+        return total + ops.layer_norm(total, weight, bias)
 
     def theirs(x, branch, weight, bias):
         total = x + branch * keep_mask(shape, 0.25)
@@ -302,6 +305,10 @@ def test_cross_entropy_spares_the_logits_unless_told_and_survives_no_targets():
 def test_rope(fused, dtype):
     angles = np.random.default_rng(0).uniform(0, 6, (5, 8))
 
+    def ours(x):
+        (q, k, v), cos, sin = x.split([2, 1, 1], 2), tensor(np.cos(angles)), tensor(np.sin(angles))
+        return ops.cat([ops.rotate(q, cos, sin), ops.rotate(k, cos, sin), v], 2)
+
     def theirs(x):
         turned = (
             torch.complex(x[:, :, :3, :8], x[:, :, :3, 8:])
@@ -312,7 +319,7 @@ def test_rope(fused, dtype):
     with switched(fused=fused):
         check(
             [(2, 5, 4, 16)],
-            lambda x: ops.rope(x, 2, tensor(np.cos(angles)), tensor(np.sin(angles))),
+            ours,
             theirs,
             dtype,
         )
@@ -337,7 +344,7 @@ def test_attention(kind, fused, length, heads, kv_heads, p, dtype):
         shape = (2, length, heads + 2 * kv_heads, 8)
         check(
             [shape],
-            lambda x: ops.attention(x, heads, p),
+            lambda x: ops.attention(*x.split([heads, kv_heads, kv_heads], 2), p),
             lambda x: attention_in_torch(x, heads, p),
             dtype,
             ops=2,
@@ -365,7 +372,7 @@ def test_one_tensor_as_a_norms_weight_and_bias_gets_both_gradients():
 
 def test_rope_refuses_heads_of_odd_size():
     with pytest.raises(ValueError, match="even size"):
-        ops.rope(tensor(np.ones((1, 2, 3, 5))), 1, *[tensor(np.ones((2, 2)))] * 2)
+        ops.rotate(tensor(np.ones((1, 2, 3, 5))), *[tensor(np.ones((2, 2)))] * 2)
 
 
 def test_the_reduce_primitive_takes_negative_axes_and_names_its_kinds():

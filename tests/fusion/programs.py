@@ -110,7 +110,8 @@ class Program:
         weight, bias = self.leaf(x.shape[-1:]), self.leaf(x.shape[-1:])
         if self.rng.random() < 0.5:
             return [ops.rms_norm(x, weight, 0.1)]
-        return list(ops.add_norm(x, self.like(x), weight, bias, self.pick([0, 0.25]), 0.1))
+        total = (x + ops.dropout(self.like(x), self.pick([0, 0.25]))).to(x.dtype)
+        return [total, ops.layer_norm(total, weight, bias, 0.1)]
 
     def linear(self, x, width=0):
         width = width or self.pick([x.shape[-1], 8, 5])
@@ -141,7 +142,7 @@ class Program:
     def attend(self, x):
         if x.ndim == 4:
             parts = [x, self.like(x).to(x.dtype), self.like(x).to(x.dtype)]
-            return [ops.attention(ops.cat(parts, 2), x.shape[2])]
+            return [ops.attention(*ops.cat(parts, 2).chunk(3, 2))]
 
     def loss(self, x):
         [logits] = self.linear(x, 8)

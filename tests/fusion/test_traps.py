@@ -95,7 +95,7 @@ def test_a_tensor_that_a_replayed_step_keeps_is_made_by_every_replay(cuda):
         kept[:] = [x * 2 + 1]
 
     with switched(graph=True):
-        replay = backend.replayable(step)
+        replay = backend.replay(step)
         for n in range(4):
             backend.write(x.data, n)
             replay()

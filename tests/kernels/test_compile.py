@@ -47,12 +47,12 @@ def launches(precision, capability=CARD.capability):
     with emulated_card(), pytest.MonkeyPatch.context() as patch, np.errstate(all="ignore"):
         patch.setattr(launcher, "start", note)
         patch.setattr("tests.emulator.driver.CARD", CARD._replace(capability=capability))
-        patch.setattr("xtrain.optim.divergence.check", lambda optimizer: None)  # nothing has run
+        patch.setattr("xtrain.optim.Optimizer.raise_if_diverged", lambda *_, **__: None)  # none ran
         step(dict(gemm="tiled"), bias=True)
         step({}, family="llama", heads=1)
         with xtrain.use(device="cuda", precision=precision):
             qkv = tensor(np.ones((1, 8, 3, 64)), requires_grad=True)
-            ops.attention(qkv, 1).sum().backward()
+            ops.attention(*qkv.chunk(3, 2)).sum().backward()
             ops.cross_entropy(tensor(np.ones((1, 50304)), requires_grad=True), tensor([0]))
             for x in qkv.to(xtrain.backend.current().dtype), tensor([1, 2]):
                 best = x.topk(1).values.cumsum(0)

@@ -333,7 +333,7 @@ def test_a_replay_follows_new_documents(cuda):
         backend.elementwise(lambda x: x, result, out=out)
 
     with switched(graph=True):
-        replay = backend.replayable(step)
+        replay = backend.replay(step)
     for lengths in [[64, 66], [130], [100, 30]]:  # eager, captured, replayed
         backend.write(ids, runs(lengths))
         replay()

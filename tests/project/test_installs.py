@@ -191,8 +191,6 @@ def test_cudnn_beside_another_toolkit(environment):
         (file,) = made.place.glob(f"venv/lib/*/site-packages/nvidia/{name}/lib/{library}")
         (made.place / library).symlink_to(file)  # where the loader looks, as a system's toolkit is
     assert made.works()
-    said = made.python(
-        "-c", "import xtrain; print(xtrain.backend.attention_for(xtrain.backend.choose(), 96, 0))"
-    )
+    said = made.python("-c", "from xtrain.backend import *; print(attention_for(choose(), 96, 0))")
     assert "using batched attention: cuDNN does not run where both" in said
     assert said.endswith("\nbatched\n")

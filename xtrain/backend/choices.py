@@ -136,7 +136,9 @@ def is_turing(settings: Settings) -> bool:
 
 def without_flash(settings: Settings) -> str:
     """Turing GPUs have little memory, and no cuDNN attention for what our kernels do not take."""
-    return "recomputed" if is_turing(settings) and settings.precision == "fp16" else "batched"
+    if is_turing(settings) and settings.precision == "fp16" and settings.fused:
+        return "recomputed"
+    return "batched"
 
 
 def attention_for(settings: Settings, head_size: int, dropout: bool) -> str:

@@ -38,14 +38,14 @@ def profile(trainer: Trainer, repeats: int = 10) -> list[Entry]:
     """The median of several steps, slowest entry first. The trainer does take these steps."""
     recorder, before, runs = Recorder(), (trainer.settings, trainer._update), []
 
-    def learn() -> None:
+    def learn(*inputs: Any) -> Any:
         recorder.start()
-        trainer._learn()
+        return trainer._learn(*inputs)
 
     try:
         trainer.settings = dataclasses.replace(trainer.settings, profiler=recorder)
         with backend.use(trainer.settings):
-            trainer._update = backend.replayable(learn)
+            trainer._update = backend.replay(learn)
             for _ in range(repeats + 2):
                 trainer.step()
                 runs.append(_entries(recorder))

@@ -85,7 +85,7 @@ class HeadByHead(Op):
     asynchronous = True
 
     def forward(self, q: Array, k: Array, v: Array, bias: Array, options: Options) -> Array:
-        self.inputs = q, k, v, bias, options.for_kernel(), options.dropout
+        self.inputs: tuple[Array, ...] = q, k, v, bias, options.for_kernel(), options.dropout
         y = backend.empty(q.shape, q.dtype)
         backend.primitives().attention(*self.inputs, y)
         return y

@@ -61,7 +61,9 @@ def drop(x: Tensor, mask: Mask) -> Tensor | None:
 def standardize(x: Tensor, eps: float, centre: bool) -> Tensor | None:
     if not (x.ndim and 1 < x.shape[-1] <= WIDEST and math.prod(x.shape)):
         return None
-    rule = RowRule("norm", standardize, [True, None, None])  # `rules.standardize` has its steps
+    rule = RowRule(
+        "norm", standardize, [standardize, None, None]
+    )  # `rules.standardize` has its steps
     return Norm(None, [x, eps, centre], x.shape, accumulator(x.dtype), rule).pending()
 
 

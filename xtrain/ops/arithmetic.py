@@ -71,7 +71,7 @@ class Pointwise(Op):
         return y
 
     def backward(self, grad: Array) -> list[Array]:
-        grads = []
+        grads: list[Array] = []
         for index, gradient in enumerate(self.rule.gradients):
             if gradient is None or index not in self.saved:
                 grads.append(None)

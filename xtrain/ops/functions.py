@@ -167,7 +167,7 @@ def var(
 ) -> Tensor:
     """The summed squared deviations, over their number less `correction`: 1 if unbiased."""
     if isinstance(dim, bool):  # PyTorch's var(unbiased)
-        dim, unbiased = None, dim
+        return var(x, None, dim, keepdim, correction=correction)
     x, axes = x.to(accumulator(x.dtype)), axes_of(x, dim)
     count = math.prod(x.shape[axis] for axis in axes)
     if correction is None:

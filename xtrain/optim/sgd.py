@@ -16,7 +16,7 @@ class SGD(Optimizer):
         self.momentum = self.new_state("momentum")
 
     def update(self, scale: Array) -> None:
-        def sgd(w: Value, g: Value, momentum: Value, lr: Value, *rates: float) -> Value:
+        def sgd(w: Value, g: Value, momentum: Value, *numbers: Value) -> Value:
             scale, lr, multiple, weight_decay = numbers
             momentum = self.config.momentum * momentum + (scale * g + weight_decay * w)
             return w - lr * multiple * momentum, momentum
