@@ -28,12 +28,12 @@ ROUNDS = 5  # of timing
 # ---- The machine ----
 
 
-def gpu() -> hardware.Card | None:
-    return hardware.find_card()[0]
+def gpu() -> hardware.GPU | None:
+    return hardware.find_gpu()[0]
 
 
 def why_no_gpu() -> str:
-    return hardware.find_card()[1]
+    return hardware.find_gpu()[1]
 
 
 def has_bf16() -> bool:

@@ -36,7 +36,7 @@ def compiled(kernel: Any) -> Any:
 def beside_cublas(kernel: Any, tile: tuple[int, int], block: Any, transposed: bool = False) -> str:
     """A line for a check's verdict. A block computes `tile`, (rows, columns), of the result.
     If `transposed`, the kernel multiplies by the transpose of its second matrix."""
-    if hardware.find_card()[1]:
+    if hardware.find_gpu()[1]:
         return ""
     try:
         with backend.use(device="cuda", precision="fp32", gemm="cublas"):

@@ -34,7 +34,7 @@ def pytest_collection_finish():
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and (reason := hardware.find_card()[1]):
+    if item.get_closest_marker("gpu") and (reason := hardware.find_gpu()[1]):
         (pytest.fail if item.config.getoption("--require-gpu") else pytest.skip)(reason)
 
 
@@ -45,9 +45,9 @@ def on(name):
         return
     if not (importlib.util.find_spec("numba_cuda") and importlib.util.find_spec("nvmath")):
         pytest.skip("compiling kernels needs the cu12 or cu13 extra")
-    from tests.emulator.driver import emulated_card
+    from tests.emulator.driver import emulated_gpu
 
-    with emulated_card(), xtrain.use(device="cuda", precision="fp32"):
+    with emulated_gpu(), xtrain.use(device="cuda", precision="fp32"):
         yield "cuda"
 
 

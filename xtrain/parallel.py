@@ -122,7 +122,7 @@ class World:
 
     # ---- Gradients ----
 
-    def choose_card(self) -> None:
+    def choose_gpu(self) -> None:
         """The ranks of a machine take its cards in turn. Call it before any card is used."""
         if self.mpi and (card := hardware.ask_driver()[0]):
             hardware.ordinal = self.local_rank % card.visible

@@ -17,25 +17,28 @@ from experiments.benchmarks.device import COMPUTE, noise, replayed
 from experiments.benchmarks.harness import Json, race
 from xtrain import backend, bfloat16
 from xtrain.backend import hardware, matmuls
-from xtrain.backend.types import Attending, Shape
+from xtrain.backend.types import AttentionParams, Shape
 
 LONG = (1, 8192, 12, 64)  # B, T, heads, size
 EIGHT = [700, 1500, 333, 1200, 2000, 459, 1100, 900]  # lengths that do not end with a tile
 RULES = {
-    "causal": (LONG, Attending()),
-    "window of 1024": (LONG, Attending(window=1024)),
-    "one document": (LONG, Attending(documents=np.zeros((1, 8192), np.int32))),
-    "8 documents": (LONG, Attending(documents=np.arange(8, dtype=np.int32).repeat(EIGHT)[None])),
-    "not causal": (LONG, Attending(causal=False)),
-    "heads of 128": ((2, 8192, 6, 128), Attending()),
-    "short, heads of 64": ((16, 1024, 12, 64), Attending()),
-    "short, heads of 128": ((16, 1024, 6, 128), Attending()),
+    "causal": (LONG, AttentionParams()),
+    "window of 1024": (LONG, AttentionParams(window=1024)),
+    "one document": (LONG, AttentionParams(documents=np.zeros((1, 8192), np.int32))),
+    "8 documents": (
+        LONG,
+        AttentionParams(documents=np.arange(8, dtype=np.int32).repeat(EIGHT)[None]),
+    ),
+    "not causal": (LONG, AttentionParams(causal=False)),
+    "heads of 128": ((2, 8192, 6, 128), AttentionParams()),
+    "short, heads of 64": ((16, 1024, 12, 64), AttentionParams()),
+    "short, heads of 128": ((16, 1024, 6, 128), AttentionParams()),
 }
 ROUNDS = 9
 COLUMNS = {"case": "", "shape": "", "ms": ".3f", "tflops": ".0f", "cudnn_ms": ".3f"}
 
 
-def forward_and_backward(kind: str, shape: Shape, options: Attending) -> Callable[[], None]:
+def forward_and_backward(kind: str, shape: Shape, options: AttentionParams) -> Callable[[], None]:
     """On sections of one array, as a single projection leaves them."""
     flash = matmuls.flash_attention(kind)
     batch, length, heads, size = shape
@@ -51,7 +54,7 @@ def forward_and_backward(kind: str, shape: Shape, options: Attending) -> Callabl
     return call
 
 
-def flops(shape: Shape, options: Attending) -> int:
+def flops(shape: Shape, options: AttentionParams) -> int:
     batch, length, heads, size = shape
     documents = [length] if options.documents is None else np.bincount(options.documents[0])
     earlier = np.concatenate([np.arange(n) for n in documents])  # keys before each query
@@ -60,7 +63,7 @@ def flops(shape: Shape, options: Attending) -> int:
     return 7 * 2 * size * batch * heads * pairs
 
 
-def compare(case: str, shape: Shape, options: Attending, rounds: int) -> Json:
+def compare(case: str, shape: Shape, options: AttentionParams, rounds: int) -> Json:
     kinds = ["flash"]
     has_cudnn = importlib.util.find_spec("cudnn") and not hardware.cudnn_problem()
     if has_cudnn and not options.window and options.documents is None:

@@ -46,9 +46,9 @@ def assembled_for(present, kernel, kinds, capability, shared_bytes):
 @pytest.fixture
 def turing(cuda, request, monkeypatch):
     """The card passes for a T4. A real one runs the PTX for 7.5, assembled for itself."""
-    present = hardware.find_card()[0]
+    present = hardware.find_gpu()[0]
     t4 = present._replace(name="Tesla T4", capability=(7, 5))
-    monkeypatch.setattr(hardware, "find_card", lambda: (t4, ""))
+    monkeypatch.setattr(hardware, "find_gpu", lambda: (t4, ""))
     if request.node.get_closest_marker("gpu"):
         load = functools.partial(assembled_for, present.capability)
         monkeypatch.setattr("xtrain.backend.cuda.launcher.load", load)
@@ -64,7 +64,7 @@ def either(cuda, request):
 
 def set_scale(trainer, scale):
     with backend.use(trainer.settings):
-        backend.write(trainer._loss_scale.scale, scale)
+        backend.write(trainer._loss_scale.factor, scale)
 
 
 # ---- Numbers ----
@@ -260,7 +260,9 @@ def test_a_replay_skips_an_overflow(turing):
     assert trainer.settings.precision == "fp16"
     set_scale(trainer, 1024)
     check_gradients(trainer, SIXTEEN_ROUNDINGS)
-    before, graph = state_after(trainer, 1), trainer._update.graph
+    before = state_after(trainer, 1)
+    assert trainer._update.captured
+    trainer.model.forward = None  # from here on only the graph may run
     set_scale(trainer, 2**30)
     assert_same_bits(state_after(trainer, 1), before)
     found = trainer.metrics()
@@ -268,13 +270,12 @@ def test_a_replay_skips_an_overflow(turing):
     set_scale(trainer, 1024)
     after = state_after(trainer, 1)
     assert all(np.isfinite(x).all() and (x != before[k]).any() for k, x in after.items())
-    assert graph is not None and trainer._update.graph is graph
 
 
 @slow_to_emulate
 @pytest.mark.parametrize("name", ["adamw", "muon"])
 def test_runs_repeat_bit_for_bit_replayed_or_not(either, name, monkeypatch):
-    monkeypatch.setattr(loss_scale, "PATIENCE", 2)
+    monkeypatch.setattr(loss_scale, "GROWTH_INTERVAL", 2)
 
     def run(graph):
         sections = dict(model=dict(width=64, heads=1, dropout=0.1), optim=dict(name=name))
@@ -308,7 +309,7 @@ def test_a_run_resumes_to_the_same_bits_and_in_another_precision(
     cuda, tmp_path, monkeypatch, no_plot
 ):
     runs.furnish(tmp_path, monkeypatch, cuda)
-    monkeypatch.setattr(loss_scale, "PATIENCE", 2)
+    monkeypatch.setattr(loss_scale, "GROWTH_INTERVAL", 2)
     keys = "compute.precision=fp16", "compute.graph=true", "train.eval_tokens=16"
     train("tiny.toml", *keys, "run.dir=whole", "train.steps=10")
     train("tiny.toml", *keys, "run.dir=halves", "train.steps=5")

@@ -16,7 +16,7 @@ SUMS = 2.0**-10  # Hopper's tensor cores keep 14 bits of each term, counted from
 @pytest.mark.parametrize("out_dtype", [BF16, F16, F32])
 @pytest.mark.parametrize("dtypes", [(E4M3, E4M3), (E5M2, E4M3), (E4M3, E5M2)], ids=str)
 def test_a_matmul_with_scales(arena, dtypes, out_dtype):
-    if arena.driver and hardware.find_card()[0].capability < (8, 9):
+    if arena.driver and hardware.find_gpu()[0].capability < (8, 9):
         pytest.skip("FP8 needs compute capability 8.9")
     a, b = arena.random((23, 64), dtypes[0], pad=16), arena.random((64, 48), dtypes[1], True)
     c, scales = arena.random((23, 48), out_dtype), [arena.array([x], F32) for x in (0.3, 5)]

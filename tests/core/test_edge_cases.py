@@ -36,7 +36,7 @@ def test_nor_does_a_replayed_one(cuda):
             step()
     for _, y in tapes:
         y.backward()
-    assert [x.grad.item() for x, _ in tapes] == [2, 3, 4, 5] and step.graph is not None
+    assert [x.grad.item() for x, _ in tapes] == [2, 3, 4, 5] and step.captured
 
 
 def test_nor_does_a_write_reach_what_an_op_keeps_in_a_dict():

@@ -246,7 +246,7 @@ def test_a_replayed_step_gives_what_an_eager_one_does(cuda):
             (expected := top.cumsum(1) + top[:, :1]).sum().backward()
             assert_close(kept[0].numpy(), expected.detach(), 1e-6)
             assert_close(kept[1].numpy(), twin.grad, 1e-6)
-        assert replay.graph is not None
+        assert replay.captured
 
 
 @both_ways

@@ -5,7 +5,6 @@ import json
 import numpy as np
 import pytest
 import torch
-from xtrain.models.extra_loss import training_on
 
 import xtrain
 from experiments import peer
@@ -20,6 +19,7 @@ from tests.support.helpers import (
     toy_config,
 )
 from xtrain import XtrainError, bfloat16, float32, ops, tensor
+from xtrain.forward_pass import Batch, ForwardPass
 from xtrain.generate import _with_cache
 from xtrain.models.padding import token_weights
 from xtrain.ops import grouped
@@ -128,7 +128,7 @@ def check_replay(steps, **sections):
         lines = [trainer.step() or trainer.metrics() for _ in range(steps)]
         lines.append([trainer.evaluate(), trainer.evaluate()])
         if graph:
-            assert trainer._update.graph and trainer._scorer._forward.graph
+            assert trainer._update.captured and trainer._scorer._forward.captured
         return lines, state_after(trainer, 0)
 
     (eager, first), (replayed, second) = run(False), run(True)
@@ -205,7 +205,8 @@ def test_mixtral_in_bf16(cuda, tmp_path):
 
 
 def test_text_ends_with_the_last_target(device):
-    with training_on(tensor([[-1, 7, -1, -1], [0, -1, -1, 0], [-1, -1, -1, -1]])):
+    targets = tensor([[-1, 7, -1, -1], [0, -1, -1, 0], [-1, -1, -1, -1]])
+    with ForwardPass(Batch(targets, targets)):
         assert token_weights(3, 4).tolist() == [[0.5, 0.5, 0, 0], [0.25] * 4, [0] * 4]
         assert token_weights(1, 2).tolist() == [[0.5, 0.5]]
     assert token_weights(3, 4).tolist() == [[0.25] * 4] * 3

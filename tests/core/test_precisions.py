@@ -79,7 +79,7 @@ def test_an_overflow_skips_a_step_and_halves_the_scale(name):
 
 
 def test_the_scale_grows_again(monkeypatch):
-    monkeypatch.setattr(loss_scale, "PATIENCE", 3)
+    monkeypatch.setattr(loss_scale, "GROWTH_INTERVAL", 3)
     trainer, scales = make("cpu", compute=FP16), []
     set_scale(trainer, 4)
     for _ in range(7):
@@ -124,13 +124,18 @@ def test_the_optimizer_keeps_its_own_guard():
 def test_ranks_agree_on_an_overflow(on_cpu, no_plot, ranks):
     """Only rank 1's gradient overflows, in its third step."""
     spoil = f"""{runs.NO_PLOT}
-from xtrain.run import ranks
-def add_up(trainer, usual=ranks.add_up_gradients):
-    if (trainer.world.rank, trainer.steps) == (1, 2):
-        trainer.optimizer.flat_grads()[7] = float("inf")
-    usual(trainer)
-    print(f"\\nrank sees {{trainer.steps}} {{trainer._loss_scale.scale}}\\n", flush=True)
-ranks.add_up_gradients = add_up"""
+from xtrain import parallel
+steps = iter(range(5))
+def all_reduce(world, x, by, usual=parallel.World.all_reduce):
+    if x.ndim and (world.rank, next(steps)) == (1, 2):  # the gradients, and not the loss
+        x[7] = float("inf")
+    usual(world, x, by)
+parallel.World.all_reduce = all_reduce
+from xtrain.optim import LossScaler
+def step(scaler, optimizer, loss, usual=LossScaler.step):
+    print(f"\\nrank sees {{optimizer.steps_begun}} {{scaler.factor}}\\n", flush=True)
+    return usual(scaler, optimizer, loss)
+LossScaler.step = step"""
     keys = "compute.precision=fp16", "train.steps=5", "run.dir=two"
     out = succeeds("tiny.toml", *keys, **ranks(2, before=spoil))
     assert [line["overflows"] for line in lines("two")] == [0, 0, 1, 1, 1]
@@ -139,7 +144,7 @@ ranks.add_up_gradients = add_up"""
 
 @pytest.mark.parametrize("precision", ["fp16", "fp8"])
 def test_a_run_resumes_to_the_same_bits(on_cpu, no_plot, monkeypatch, precision):
-    monkeypatch.setattr(loss_scale, "PATIENCE", 2)
+    monkeypatch.setattr(loss_scale, "GROWTH_INTERVAL", 2)
     keys = f"compute.precision={precision}", "model.width=128", "optim.lr=1e-3"
     train("tiny.toml", *keys, "run.dir=whole")
     train("tiny.toml", *keys, "run.dir=halves", "train.steps=5")

@@ -18,7 +18,7 @@ from xtrain.backend.cuda import driver, launcher, matmuls, memory
 from xtrain.backend.settings import package
 
 # The interpreter has no wgmma, which only compute capability 9.0 would use.
-CARD = hardware.Card("Emulated card", (8, 0), (13, 0), 1)
+CARD = hardware.GPU("Emulated card", (8, 0), (13, 0), 1)
 CAPACITY = 1 << 30
 parsed = functools.cache(Kernel)
 
@@ -136,7 +136,7 @@ def queued(function):
 
 
 @contextlib.contextmanager
-def emulated_card():
+def emulated_gpu():
     """Within this, device "cuda" is the pretend card."""
     with pytest.MonkeyPatch.context() as patch:
         cublas.install(patch)
@@ -154,5 +154,5 @@ def emulated_card():
         for name in ("gemm", "gemm_strided_batched", "gemm_grouped"):
             patch.setattr(blas, name, queued(getattr(blas, name)))
         patch.setattr(dispatch, "constants", {})
-        patch.setattr(hardware, "find_card", lambda: (CARD, ""))
+        patch.setattr(hardware, "find_gpu", lambda: (CARD, ""))
         yield card

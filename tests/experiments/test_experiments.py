@@ -26,7 +26,7 @@ ROOT = Path(__file__).parents[2]
 
 def pretend(monkeypatch, gpu):
     for module in (choices, hardware):
-        monkeypatch.setattr(module, "find_card", lambda: (gpu, "" if gpu else "there is none"))
+        monkeypatch.setattr(module, "find_gpu", lambda: (gpu, "" if gpu else "there is none"))
 
 
 @pytest.fixture
@@ -79,7 +79,7 @@ def test_on_the_emulated_gpu(cuda, monkeypatch, name):
 @pytest.mark.parametrize("cuda", ["emulated"], indirect=True)
 @pytest.mark.parametrize("name", ["t03", "t12", "t14", "speed_ladder"])
 def test_an_older_gpu_says_what_it_left_out(cuda, monkeypatch, name):
-    pretend(monkeypatch, hardware.Card("Older GPU", (7, 5), (13, 0), 1))
+    pretend(monkeypatch, hardware.GPU("Older GPU", (7, 5), (13, 0), 1))
     monkeypatch.setattr(lab, "ROUNDS", 1)
     assert "bf16" in run_and_show(name)["left_out"][0]
 
@@ -88,7 +88,7 @@ def test_an_older_gpu_says_what_it_left_out(cuda, monkeypatch, name):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", experiments.NAMES)
 def test_on_a_gpu(name):
-    assert run_and_show(name)["machine"] == hardware.find_card()[0].name
+    assert run_and_show(name)["machine"] == hardware.find_gpu()[0].name
 
 
 @pytest.mark.parametrize("file", sorted(experiments.RESULTS.glob("*.json")), ids=lambda f: f.stem)

@@ -27,8 +27,8 @@ def every_layer(monkeypatch, request):
     monkeypatch.setattr(ops.fp8, "BREAK_EVEN", 0)
     if "emulated" in request.node.name:
         driver = pytest.importorskip("tests.emulator.driver")
-        monkeypatch.setattr(driver, "CARD", hardware.Card("Emulated card", (8, 9), (13, 0), 1))
-    elif request.node.get_closest_marker("gpu") and hardware.find_card()[0].capability < (8, 9):
+        monkeypatch.setattr(driver, "CARD", hardware.GPU("Emulated card", (8, 9), (13, 0), 1))
+    elif request.node.get_closest_marker("gpu") and hardware.find_gpu()[0].capability < (8, 9):
         pytest.skip("FP8 needs compute capability 8.9")
 
 
@@ -242,9 +242,9 @@ def test_a_run_on_a_card_resumes_to_the_same_bits(tmp_path):
 
 
 def test_an_older_card_is_refused_by_name():
-    card = hardware.Card("A100", (8, 0), (13, 0), 1)
+    card = hardware.GPU("A100", (8, 0), (13, 0), 1)
     with (
-        mock.patch.object(backend.hardware, "find_card", lambda: (card, "")),
+        mock.patch.object(backend.hardware, "find_gpu", lambda: (card, "")),
         pytest.raises(XtrainError, match=r'"fp8" needs compute capability 8.9, and A100 has 8.0'),
     ):
         backend.choose(precision="fp8")

@@ -12,7 +12,7 @@ from tests.support.helpers import slow
 
 pytest.importorskip("numba_cuda")
 import xtrain
-from tests.emulator.driver import CARD, emulated_card
+from tests.emulator.driver import CARD, emulated_gpu
 from tests.support.helpers import toy_config, toy_corpus
 from xtrain import ops, tensor
 from xtrain.backend.cuda import launcher
@@ -44,7 +44,7 @@ def launches(precision, capability=CARD.capability):
         )
         Trainer(config, corpus=toy_corpus()).step()
 
-    with emulated_card(), pytest.MonkeyPatch.context() as patch, np.errstate(all="ignore"):
+    with emulated_gpu(), pytest.MonkeyPatch.context() as patch, np.errstate(all="ignore"):
         patch.setattr(launcher, "start", note)
         patch.setattr("tests.emulator.driver.CARD", CARD._replace(capability=capability))
         patch.setattr("xtrain.optim.Optimizer.raise_if_diverged", lambda *_, **__: None)  # none ran

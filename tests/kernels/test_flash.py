@@ -10,7 +10,7 @@ import xtrain
 from tests.support.helpers import ROUNDING, ROUNDINGS, assert_close, slow, switched
 from xtrain import backend, bfloat16, float16, tensor
 from xtrain.backend import cpu
-from xtrain.backend.types import Attending, Mask
+from xtrain.backend.types import AttentionParams, Mask
 from xtrain.errors import XtrainError
 
 # batch, length, heads, kv_heads, size, dropout
@@ -85,7 +85,7 @@ def on_device(kind, values, p=0.0, layouts=(sections, sections), **options):
     mask = dropout_mask(backend.array(KEY), p)
     if "documents" in options:
         options["documents"] = backend.array(options["documents"])
-    out, saved = module.forward(*layouts[0](*inputs), mask, Attending(**options))
+    out, saved = module.forward(*layouts[0](*inputs), mask, AttentionParams(**options))
     grads = layouts[1](*(np.full_like(x, np.nan) for x in inputs))
     module.backward(upload(dout), saved, *grads)
     return [backend.to_numpy(x) for x in (out, *grads)]
@@ -329,7 +329,7 @@ def test_a_replay_follows_new_documents(cuda):
     inputs, ids, out = separate(*values[:3]), backend.array(runs([130])), upload(values[3])
 
     def step():
-        result, _ = flash.forward(*inputs, None, Attending(documents=ids))
+        result, _ = flash.forward(*inputs, None, AttentionParams(documents=ids))
         backend.elementwise(lambda x: x, result, out=out)
 
     with switched(graph=True):

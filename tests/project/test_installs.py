@@ -15,13 +15,13 @@ from xtrain import backend, info
 from xtrain.backend import hardware
 from xtrain.errors import XtrainError
 
-CARD = hardware.Card("Some GPU", (8, 0), (13, 0), 1)
+CARD = hardware.GPU("Some GPU", (8, 0), (13, 0), 1)
 
 
 @pytest.fixture
 def card(monkeypatch):
     pytest.importorskip("numba_cuda")
-    monkeypatch.setattr(hardware, "find_card", lambda: (CARD, ""))
+    monkeypatch.setattr(hardware, "find_gpu", lambda: (CARD, ""))
 
 
 def test_info_compiles_a_kernel_before_it_says_yes(card, monkeypatch, capsys):

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 import xtrain
-from tests.emulator.driver import emulated_card
+from tests.emulator.driver import emulated_gpu
 from xtrain.config import DataConfig
 from xtrain.data import prepare
 from xtrain.generate import generate_ids
@@ -96,7 +96,7 @@ def shard_hashes(name):
 
 def launches(name):
     """The kernels and cuBLAS calls of a training step and of a sampled token, when emulated."""
-    with emulated_card() as card:
+    with emulated_gpu() as card:
         keys = "compute.device=cuda compute.precision=bf16 compute.graph=false"
         trainer = make_trainer(f"{keys} {GPU_RUNS[name]}")
 

@@ -94,15 +94,6 @@ def test_a_stored_run_opens(version, loss, on_cpu):
     assert evaluate(model, tokenizer, "text.txt")["loss"] == pytest.approx(loss, abs=1e-5)
 
 
-def test_a_stored_run_of_format_1_continues(on_cpu, no_plot):
-    """Without dropout, since the first release drew other masks."""
-    shutil.copytree(runs.ROOT / "tests/fixtures/run-format-1", "run")
-    keys = "data.path=text.txt compute.device=cpu model.dropout=0 train.log_every=1"
-    train("run", "train.steps=24", *keys.split())
-    losses = [line["loss"] for line in runs.lines("run")[2:]]
-    assert losses == pytest.approx([2.825635, 2.903378, 2.919529, 3.064433], abs=1e-5)
-
-
 def test_a_stored_run_with_a_frozen_base_continues(on_cpu, no_plot):
     shutil.copytree(runs.ROOT / "tests/fixtures/run-format-2", "run")
     train("run", "data.path=text.txt", "train.steps=24", "train.log_every=1")

@@ -430,7 +430,7 @@ def machine(monkeypatch):
 
     def pretend(capability=(9, 0), driver=(13, 0), toolkit=lambda: 13, missing=""):
         find = hardware.importlib.util.find_spec
-        card = hardware.Card("Some GPU", capability, driver, 1)
+        card = hardware.GPU("Some GPU", capability, driver, 1)
         monkeypatch.setattr(hardware, "ask_driver", lambda: (card, ""))
         monkeypatch.setattr(hardware, "_toolkit_major", toolkit)
         monkeypatch.setattr(hardware.np, "__version__", "2.4.0")
@@ -440,9 +440,9 @@ def machine(monkeypatch):
             lambda name, *more: name != missing if name in CUDA_PACKAGES else find(name, *more),
         )
 
-    hardware.find_card.cache_clear()
+    hardware.find_gpu.cache_clear()
     yield pretend
-    hardware.find_card.cache_clear()
+    hardware.find_gpu.cache_clear()
 
 
 def no_library():
@@ -485,7 +485,7 @@ def test_an_older_card_refuses_what_it_lacks(precision, on_cpu, machine):
 @pytest.mark.parametrize("cuda", ["emulated"], indirect=True)
 @pytest.mark.slow_to_emulate
 def test_an_older_card_trains_in_fp16_and_says_so(cuda, on_cpu, monkeypatch, capsys):
-    monkeypatch.setattr("tests.emulator.driver.CARD", hardware.Card("Tesla T4", (7, 5), (13, 0), 1))
+    monkeypatch.setattr("tests.emulator.driver.CARD", hardware.GPU("Tesla T4", (7, 5), (13, 0), 1))
     keys = "train.steps=1", "model.context=4", "train.eval_tokens=8"
     train("tiny.toml", "run.dir=cpu", *keys)
     train("tiny.toml", "run.dir=run", "compute.device=auto", "compute.precision=auto", *keys)

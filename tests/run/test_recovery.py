@@ -170,7 +170,7 @@ def test_a_lock_that_outlives_its_run_names_the_remedy(on_cpu, monkeypatch):
 @linux
 def test_a_wait_for_the_caches_lock_names_the_remedy(tmp_path, monkeypatch):
     without_flock(monkeypatch, errno.ENOSYS)
-    monkeypatch.setattr(cache, "PATIENCE", 0)
+    monkeypatch.setattr(cache, "QUIET_WAIT_SECONDS", 0)
     monkeypatch.setenv("XTRAIN_CACHE", str(tmp_path))
     (lock := tmp_path / "kind" / f"{cache.digest(1)[:24]}.lock").parent.mkdir()
     lock.write_text("1\nelsewhere\n")

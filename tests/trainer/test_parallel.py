@@ -251,7 +251,7 @@ def test_nccl_with_one_rank_changes_no_bit(precision, on_cpu):
     keys = "compute.device=cuda", "compute.graph=true", f"compute.precision={precision}"
     train("tiny.toml", "run.dir=plain", *keys)
     trainer = train("tiny.toml", "run.dir=nccl", "compute.all_reduce=nccl", *keys)
-    assert trainer.all_reduce == "nccl" and trainer._update.graph is not None
+    assert trainer.all_reduce == "nccl" and trainer._update.captured
     assert bits("nccl") == bits("plain") and lines("nccl") == lines("plain")
 
 

@@ -96,13 +96,13 @@ def check_gradients(keys, fused, device):
 def test_no_product_is_spent_on_a_frozen_weight_or_below_the_lowest_adapter(fused, monkeypatch):
     trainer = adapted(compute=dict(fused=fused), layers=2, freeze=["blocks.0"], hidden=40)
     assert all(name.startswith("blocks.1.") for name in trained(trainer))
-    made, matmul = [], backend.matmul
+    made, matmul = [], backend.cpu.gemm
 
     def counting(a, b, *args, **options):
         made.append((a.shape[-2], a.shape[-1], b.shape[-1]))
         return matmul(a, b, *args, **options)
 
-    monkeypatch.setattr(backend, "matmul", counting)
+    monkeypatch.setattr(backend.cpu, "gemm", counting)
     trainer.step()
     rows = 4 * 8
     gradients = [(m, n) for m, depth, n in made if depth == rows]

@@ -89,7 +89,7 @@ def test_a_packed_step_is_replayed(cuda):
     for _ in range(3):
         ours.step()
         expected.step()
-    assert ours._update.graph
+    assert ours._update.captured
     assert_alike(ours, expected, 1e-4)
 
 
@@ -201,7 +201,7 @@ class Whole(nn.Module):
 
     def forward(self, ids):
         x = self.table(ids)
-        x = x + ops.attention(self.qkv(x).reshape(*ids.shape, 6, 8), 2).reshape(x.shape)
+        x = x + ops.attention(*self.qkv(x).reshape(*ids.shape, 6, 8).chunk(3, 2)).reshape(x.shape)
         return ops.linear(x, self.table.weight)
 
 

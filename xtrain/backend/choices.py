@@ -38,7 +38,7 @@ def choose(
     asked = ComputeConfig(gemm="auto" if callable(gemm) else gemm, **keys)  # type: ignore[arg-type]
     if asked.device == "cpu":
         return _for_cpu(asked, gemm, remarks=[])
-    gpu, why_not = hardware.find_card()
+    gpu, why_not = hardware.find_gpu()
     if gpu:
         return _for_gpu(asked, gemm, gpu, scales_loss)
     if asked.device == "cuda":
@@ -47,7 +47,7 @@ def choose(
 
 
 def _for_gpu(
-    asked: ComputeConfig, gemm: str | Callable[..., None], gpu: hardware.Card, scales_loss: bool
+    asked: ComputeConfig, gemm: str | Callable[..., None], gpu: hardware.GPU, scales_loss: bool
 ) -> Settings:
     def needs(capability: str) -> str:
         major, minor = gpu.capability

@@ -8,26 +8,26 @@ from typing import NamedTuple
 
 import numpy as np
 
-ordinal = 0  # which of the visible cards this process uses; set it before the first use
+ordinal = 0  # which of the visible GPUs this process uses; set it before the first use
 _NO_DEVICE, _MAJOR, _MINOR = 100, 75, 76
 
 
-class Card(NamedTuple):
+class GPU(NamedTuple):
     name: str
     capability: tuple[int, int]
     driver: tuple[int, int]  # the newest CUDA that the driver supports
-    visible: int  # how many cards there are
+    visible: int  # how many GPUs there are
 
 
-def ask_driver() -> tuple[Card | None, str]:
-    """The card as the driver reports it, whatever packages are installed."""
+def ask_driver() -> tuple[GPU | None, str]:
+    """The GPU as the driver reports it, whatever packages are installed."""
     try:
         driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
     except OSError:
         return None, "no NVIDIA driver is installed"
     if status := driver.cuInit(0):
         broken = f"the NVIDIA driver fails to start (CUDA error {status}); try nvidia-smi"
-        return None, "the NVIDIA driver sees no card" if status == _NO_DEVICE else broken
+        return None, "the NVIDIA driver sees no GPU" if status == _NO_DEVICE else broken
 
     def ask(function: str, *args: int) -> int:
         answer = ctypes.c_int()
@@ -41,25 +41,25 @@ def ask_driver() -> tuple[Card | None, str]:
         ask("cuDeviceGetAttribute", _MINOR, ordinal),
     )
     supports = version // 1000, version % 1000 // 10
-    return Card(name.value.decode(), capability, supports, ask("cuDeviceGetCount")), ""
+    return GPU(name.value.decode(), capability, supports, ask("cuDeviceGetCount")), ""
 
 
 @functools.cache
-def find_card() -> tuple[Card | None, str]:
-    """The card, or None and the reason with its remedy."""
-    card, why_not = ask_driver()
-    if card and (problem := _problem(card)):
-        major, minor = card.driver
-        return None, f"{card.name} (driver for CUDA {major}.{minor}) is unusable: {problem}"
-    return card, why_not
+def find_gpu() -> tuple[GPU | None, str]:
+    """The GPU, or None and the reason with its remedy."""
+    gpu, why_not = ask_driver()
+    if gpu and (problem := _problem(gpu)):
+        major, minor = gpu.driver
+        return None, f"{gpu.name} (driver for CUDA {major}.{minor}) is unusable: {problem}"
+    return gpu, why_not
 
 
-def _problem(card: Card) -> str | None:
-    if card.capability < (7, 5):
-        return "it has compute capability {}.{}, and xtrain needs 7.5".format(*card.capability)
-    if card.driver[0] < 12:
+def _problem(gpu: GPU) -> str | None:
+    if gpu.capability < (7, 5):
+        return "it has compute capability {}.{}, and xtrain needs 7.5".format(*gpu.capability)
+    if gpu.driver[0] < 12:
         return "update the driver to one for CUDA 12 or later"
-    remedy = f'In xtrain\'s folder, run: pip install ".[cu{min(card.driver[0], 13)}]"'
+    remedy = f'In xtrain\'s folder, run: pip install ".[cu{min(gpu.driver[0], 13)}]"'
     if sys.version_info >= (3, 15) and not importlib.util.find_spec("numba_cuda"):
         return "numba-cuda, which compiles the kernels, needs Python 3.11 to 3.14"
     for module in ("numba_cuda", "nvmath"):
@@ -71,7 +71,7 @@ def _problem(card: Card) -> str | None:
         toolkit = _toolkit_major()
     except Exception as error:  # each library reports a missing file in its own way
         return f"a CUDA library does not load ({_first_line(error)}). {remedy}"
-    if toolkit > card.driver[0]:  # NVIDIA's loader takes the newest that it finds
+    if toolkit > gpu.driver[0]:  # NVIDIA's loader takes the newest that it finds
         return (
             f"the installed CUDA {toolkit} packages are newer than the driver, and are loaded even "
             "beside older ones. Update the driver, or activate a new virtual environment, without "

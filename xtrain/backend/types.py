@@ -40,7 +40,7 @@ class Mask(NamedTuple):
     scale: float  # multiplies the elements that are kept
 
 
-class Attending(NamedTuple):
+class AttentionParams(NamedTuple):
     """What an attention kernel is told: which keys a query sees, and how it scores them."""
 
     scale: Any = None  # multiplies the scores; None is 1 / √size

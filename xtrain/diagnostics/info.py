@@ -75,7 +75,7 @@ def show() -> None:
     for name in PACKAGES:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             print(f"  {name} {importlib.metadata.version(name)}")
-    card, why_not = hardware.find_card()
+    card, why_not = hardware.find_gpu()
     about = "GPU: {}, compute capability {}.{}, driver for CUDA {}.{}"
     problem = card and compile_problem(card.capability)
     if card:

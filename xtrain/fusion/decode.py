@@ -10,7 +10,7 @@ from typing import Any
 from xtrain import autograd, backend, ops
 from xtrain.backend import writes
 from xtrain.backend.settings import primitives
-from xtrain.backend.types import Array, Attending, Mask, bfloat16, float32, int32
+from xtrain.backend.types import Array, AttentionParams, Mask, bfloat16, float32, int32
 from xtrain.fusion.chain import Chain, Link
 from xtrain.fusion.nodes import Lens
 from xtrain.fusion.pending import Node, value_of, waiting
@@ -140,7 +140,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Tensor | None:
     return None
 
 
-def _one_query(q: Tensor, k: Tensor, v: Tensor, positions: Tensor, how: Attending) -> Tensor:
+def _one_query(q: Tensor, k: Tensor, v: Tensor, positions: Tensor, how: AttentionParams) -> Tensor:
     """It takes the formulas of the query and of the new key and value, and stores those two."""
     writing = [waiting(x, Stored) for x in (k, v)]
     if not all(node and value_of(node.inputs[1]).array is positions.array for node in writing):

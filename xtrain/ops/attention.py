@@ -17,7 +17,7 @@ import numpy as np
 from xtrain import backend, forward_pass
 from xtrain.autograd import Op, fusable
 from xtrain.backend.choices import without_flash
-from xtrain.backend.types import Array, Attending, Mask, Shape, Value, accumulator, int32
+from xtrain.backend.types import Array, AttentionParams, Mask, Shape, Value, accumulator, int32
 from xtrain.ops.activations import drop, softmax
 from xtrain.ops.arithmetic import where
 from xtrain.ops.joins import cat
@@ -37,8 +37,8 @@ class Options(NamedTuple):
     bias: Tensor | None = None  # added to the scores. It stands in for the four fields above
     dropout: Mask | None = None  # on the attention weights
 
-    def for_kernel(self) -> Attending:
-        return Attending(self.scale, self.causal, self.window, self.documents)
+    def for_kernel(self) -> AttentionParams:
+        return AttentionParams(self.scale, self.causal, self.window, self.documents)
 
 
 def attention(

@@ -81,7 +81,7 @@ def choose_compute(plan: Plan, gemm: Callable[..., None] | None) -> tuple[Settin
             f"of the {world.size} processes"
         )
     if config.compute.device != "cpu":
-        world.choose_card()
+        world.choose_gpu()
     keys = config_to_dict(config)["compute"] | ({"gemm": gemm} if gemm else {})
     settings = backend.choose(scales_loss=True, **keys)
     _same_on_every_rank("device", (settings.device, settings.precision, *settings.remarks))

@@ -69,7 +69,7 @@ def test_the_cores_that_may_be_used(asked, files, ranks, cores, tmp_path, monkey
     monkeypatch.setattr(measuring, "_CGROUP", tmp_path)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(12))
     monkeypatch.setattr(measuring.psutil, "cpu_count", lambda logical: 8)
-    monkeypatch.setattr(measuring.parallel.world(), "local_size", ranks)
+    monkeypatch.setattr(measuring, "local_ranks", ranks)
     monkeypatch.setenv("OMP_NUM_THREADS", asked)
     assert measuring.usable_cores() == cores
 

@@ -1,11 +1,11 @@
-"""The primitives compiled by numba, on every core. `cpu` is their twin, and supplies the rest.
+"""The primitives compiled by numba, on every core. `cpu` is the reference, and supplies the rest.
 
 Read `pool.py` and `native.py` for how a kernel runs, `ahead.py` for when, and `formulas.py` for how
-a formula becomes one. Small arrays and float64 go to the twin.
+a formula becomes one. Small arrays and float64 go to the reference.
 """
 
 from xtrain.backend import cpu
-from xtrain.backend.compiled.twin import *  # noqa: F403
+from xtrain.backend.compiled.reference import *  # noqa: F403
 from xtrain.backend.compiled.ahead import replayable, sync
 from xtrain.backend.compiled.formulas import apply_formula, rowwise
 from xtrain.backend.compiled.layers import (

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from xtrain.backend import formulas
-from xtrain.backend.compiled import limits, twin
+from xtrain.backend.compiled import limits
+from xtrain.backend.compiled import reference
 from xtrain.backend.compiled.pool import Kernel
 from xtrain.backend.compiled.source import FUNCTIONS, Source, piece_width
 from xtrain.backend.cpu.dropout import row_keys
@@ -30,7 +31,7 @@ def apply_formula(
 ) -> None:
     large = outs[0].size >= limits.ELEMENTS and (unless is None or unless == 0)
     if not (large and _ran(formula, None, args, outs, ())):
-        twin.apply_formula(formula, args, outs, unless)
+        reference.apply_formula(formula, args, outs, unless)
 
 
 def rowwise(
@@ -42,7 +43,7 @@ def rowwise(
 ) -> None:
     large = (outs[0] if outs else sums[0].array).size * (1 if outs else math.prod(rows))
     if not (large >= limits.ELEMENTS and _ran(formula, rows, args, outs, sums)):
-        twin.rowwise(formula, rows, args, outs, sums)
+        reference.rowwise(formula, rows, args, outs, sums)
 
 
 def _ran(formula: Any, rows: Any, args: Sequence[Any], outs: Sequence[Array], sums: Any) -> bool:
@@ -73,12 +74,12 @@ def _ran(formula: Any, rows: Any, args: Sequence[Any], outs: Sequence[Array], su
     launch.kernel(launch.tasks, arrays, *trace.constants, *noise)
     for out, result in zip(outs, results, strict=True):
         if result is not out:
-            twin.apply_formula(lambda x: x, [result], [out], None)
+            reference.apply_formula(lambda x: x, [result], [out], None)
     for into, parts in zip(sums, partial, strict=True):
         if into.array.dtype == float32 and into.array.flags.c_contiguous:
             _ADD_UP(1, (parts, into.array), into.add)
         else:
-            twin.reduce("sum", parts, (0,), into)
+            reference.reduce("sum", parts, (0,), into)
     return True
 
 

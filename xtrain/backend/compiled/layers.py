@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from xtrain.backend.compiled import limits, twin
+from xtrain.backend.compiled import limits
+from xtrain.backend.compiled import reference
 from xtrain.backend.compiled.formulas import apply_formula, rowwise
 from xtrain.backend.compiled.native import LANES
 from xtrain.backend.compiled.pool import Kernel, empty
@@ -13,7 +14,7 @@ from xtrain.backend.compiled.matmuls import PACKED
 from xtrain.backend.cpu.dropout import row_keys
 from xtrain.backend.rows import row_sum
 from xtrain.backend.types import (
-    Array, Attending, Destination, Mask, ceil_div, float32, float64, int32,
+    Array, AttentionParams, Destination, Mask, ceil_div, float32, float64, int32,
 )  # fmt: skip
 
 _SOFTMAX = Kernel("layers.softmax", 2, "fii")
@@ -38,7 +39,7 @@ def _by_rows(
 def softmax(x: Array, scale: float, causal: bool) -> Array:
     square = x.ndim >= 2 and x.shape[-2] == x.shape[-1]
     if _for_numpy(x) or (causal and not square):
-        return twin.softmax(x, scale, causal)
+        return reference.softmax(x, scale, causal)
     y = empty(x.shape, float32)
     _by_rows(_SOFTMAX, x.reshape(-1, x.shape[-1]), [y], scale, bool(causal))
     return y.astype(x.dtype, copy=False)
@@ -46,7 +47,7 @@ def softmax(x: Array, scale: float, causal: bool) -> Array:
 
 def softmax_backward(dy: Array, y: Array, scale: float) -> Array:
     if _for_numpy(y) or y.ndim < 2:
-        return twin.softmax_backward(dy, y, scale)
+        return reference.softmax_backward(dy, y, scale)
     dx = empty(y.shape, y.dtype)
     rowwise(lambda dy, y: (dy - row_sum(dy, y)) * y * scale, y.shape[:-1], [dy, y], [dx], [])
     return dx
@@ -54,7 +55,7 @@ def softmax_backward(dy: Array, y: Array, scale: float) -> Array:
 
 def dropout(x: Array, mask: Mask | None) -> Array:
     if mask is None or _for_numpy(x) or x.ndim < 2:
-        return twin.dropout(x, mask)
+        return reference.dropout(x, mask)
     y = empty(x.shape, x.dtype)
     rowwise(np.multiply, x.shape[:-1], [x, (mask, x.shape[-1])], [y], [])
     return y
@@ -63,7 +64,7 @@ def dropout(x: Array, mask: Mask | None) -> Array:
 def reduce(kind: str, x: Array, axes: tuple[int, ...], into: Destination | None = None) -> Array:
     """Only a sum over the rows, as for a bias, is worth a kernel."""
     if _for_numpy(x) or (kind, axes, x.ndim) != ("sum", (0,), 2):
-        return twin.reduce(kind, x, axes, into)
+        return reference.reduce(kind, x, axes, into)
     into = into or Destination(empty(x.shape[1:], float32))
     rowwise(lambda x: x, x.shape[:1], [x], [], [into])
     return into.array
@@ -73,7 +74,7 @@ def add_rows(rows: Array, ids: Array, into: Destination) -> None:
     table = into.array
     plain = table.dtype == float32 and table.flags.c_contiguous
     if _for_numpy(rows) or not (plain and 0 <= ids.min() <= ids.max() < len(table)):
-        return twin.add_rows(rows, ids, into)
+        return reference.add_rows(rows, ids, into)
     if not into.add:
         table[...] = 0
     arrays = limits.rows(rows.reshape(ids.size, -1)), np.ascontiguousarray(ids, int32), table
@@ -91,7 +92,7 @@ def cross_entropy(
 ) -> Array:
     fits = targets.shape == logits.shape[:1] and vocab <= logits.shape[1]
     if _for_numpy(logits) or not (fits and -1 <= targets.min() <= targets.max() < vocab):
-        return twin.cross_entropy(logits, targets, count, vocab, grad, formula)
+        return reference.cross_entropy(logits, targets, count, vocab, grad, formula)
     if formula:
         y, slope = (empty(logits.shape, float32) for _ in range(2))
         apply_formula(formula, [logits], (y, slope), None)
@@ -116,7 +117,7 @@ def attention(
     k: Array,
     v: Array,
     bias: Array,
-    options: Attending,
+    options: AttentionParams,
     mask: Mask | None,
     y: Array,
     *grads: Array,
@@ -147,4 +148,4 @@ def attention(
     _ATTENTION(batch * kv_heads, arrays, *numbers, scratch=PACKED + (2 * block + LANES) * keys)
     for out, result in zip(grads or [y], wide_grads or [wide_y], strict=True):
         if result is not out:
-            twin.write(out, result)
+            reference.write(out, result)

@@ -5,7 +5,8 @@ import math
 
 import numpy as np
 
-from xtrain.backend.compiled import limits, twin
+from xtrain.backend.compiled import limits
+from xtrain.backend.compiled import reference
 from xtrain.backend.compiled.native import LANES
 from xtrain.backend.compiled.pool import Kernel, pool
 from xtrain.backend.types import Array, Shape, ceil_div, float32, float64, round_up
@@ -23,7 +24,7 @@ _BLAS_IS_FASTER = "accelerate" in str(np.show_config("dicts").get("Build Depende
 def gemm(a: Array, b: Array, out: Array, alpha: float, beta: float, bias: Array) -> None:
     small = out.size * a.shape[-1] < limits.PRODUCT and b.size < limits.PRODUCT // 8
     if small or _BLAS_IS_FASTER or not _kernel_takes(a, b, out, bias):
-        twin.gemm(a, b, out, alpha, beta, bias)
+        reference.gemm(a, b, out, alpha, beta, bias)
     else:
         multiply(a, b, out, alpha, beta, bias)
 
@@ -55,7 +56,7 @@ def multiply(a: Array, b: Array, out: Array, alpha: float, beta: float, bias: Ar
         bias = limits.rows(bias)
     _GEMM(tasks, (a, b, c, bias), alpha, beta, height, width, scratch=PACKED)
     if c is not out:
-        twin.write(out, c)
+        reference.write(out, c)
 
 
 @functools.lru_cache(1024)

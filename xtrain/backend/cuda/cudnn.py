@@ -13,12 +13,12 @@ from xtrain.backend.cuda import driver
 from xtrain.backend.cuda.arrays import copy_into, empty, fill, packed
 from xtrain.backend.cuda.flash import DEFAULTS, readable, scale_of, writable
 from xtrain.backend.cuda.formulas import apply_formula
-from xtrain.backend.types import Array, Attending, Mask, float32, int32
+from xtrain.backend.types import Array, AttentionParams, Mask, float32, int32
 from xtrain.blas import View
 from xtrain.errors import XtrainError
 
 Tensors: TypeAlias = dict[str, View]  # under the names that cuDNN gives them
-Saved: TypeAlias = tuple[Tensors, Mask | None, Attending]
+Saved: TypeAlias = tuple[Tensors, Mask | None, AttentionParams]
 
 _TYPES = {
     "bfloat16": cudnn.data_type.BFLOAT16,
@@ -85,7 +85,9 @@ def _build(
     return graph
 
 
-def _execute(inputs: Tensors, outputs: Tensors, mask: Mask | None, options: Attending) -> None:
+def _execute(
+    inputs: Tensors, outputs: Tensors, mask: Mask | None, options: AttentionParams
+) -> None:
     driver.enter_context()
     shape = inputs["q"].shape
     dropout = mask.threshold / 2**32 if mask else 0.0
@@ -105,7 +107,7 @@ def _execute(inputs: Tensors, outputs: Tensors, mask: Mask | None, options: Atte
 
 
 def forward(
-    q: Array, k: Array, v: Array, mask: Mask | None, options: Attending = DEFAULTS
+    q: Array, k: Array, v: Array, mask: Mask | None, options: AttentionParams = DEFAULTS
 ) -> tuple[Array, Saved]:
     if options.window or options.documents is not None:
         raise XtrainError('compute.attention = "cudnn" takes no window and no document ids')

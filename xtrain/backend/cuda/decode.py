@@ -8,7 +8,7 @@ from xtrain.backend.cuda import driver
 from xtrain.backend.cuda.arrays import empty, packed
 from xtrain.backend.cuda.formulas import Trace
 from xtrain.backend.cuda.launcher import run
-from xtrain.backend.types import Array, Attending, bfloat16, ceil_div, float32
+from xtrain.backend.types import Array, AttentionParams, bfloat16, ceil_div, float32
 from xtrain_kernels import decode as attention_kernels
 from xtrain_kernels import matvec as product_kernels
 from xtrain_kernels.rowwise import Layout
@@ -47,7 +47,12 @@ def matvec(x: Formula, stored: Sequence[Array], weight: Array, bias: Array, out:
 
 
 def attend(
-    formulas: Sequence[Formula], k: Array, v: Array, positions: Array, how: Attending, out: Array
+    formulas: Sequence[Formula],
+    k: Array,
+    v: Array,
+    positions: Array,
+    how: AttentionParams,
+    out: Array,
 ) -> None:
     """out (B, heads, size), from a cache (B, slots, kv_heads, size) at `positions` (B,) or (1,).
 

@@ -10,7 +10,7 @@ from xtrain.backend.cuda import driver
 from xtrain.backend.cuda.arrays import copy_into, empty, packed
 from xtrain.backend.cuda.launcher import is_hopper, run
 from xtrain.backend.settings import current
-from xtrain.backend.types import Array, Attending, Mask, ceil_div, float16, float32, int32
+from xtrain.backend.types import Array, AttentionParams, Mask, ceil_div, float16, float32, int32
 from xtrain_kernels import flash as kernels
 from xtrain_kernels import visibility
 from xtrain_kernels.compiler import Kernel
@@ -20,7 +20,7 @@ from xtrain_kernels.vectors import LOG2_E
 Strided: TypeAlias = tuple[Array, int]  # (B, T, heads, size), and the stride of its positions
 Rule: TypeAlias = tuple[int | None, int | None, tuple[Array, Array] | None]
 
-DEFAULTS = Attending()
+DEFAULTS = AttentionParams()
 PAIRED_FROM = 2048  # positions. On fewer, starting and ending take too much of a paired block
 
 
@@ -32,7 +32,7 @@ class Saved(NamedTuple):
 
 
 def forward(
-    q: Array, k: Array, v: Array, mask: Mask | None, options: Attending = DEFAULTS
+    q: Array, k: Array, v: Array, mask: Mask | None, options: AttentionParams = DEFAULTS
 ) -> tuple[Array, Saved]:
     """q and the result are (B, T, heads, size), and k and v (B, T, kv_heads, size)."""
     batch, length, heads, size = q.shape
@@ -60,7 +60,7 @@ def backward(dout: Array, saved: Saved, dq: Array, dk: Array, dv: Array) -> None
         _run(kernels.flash_backward_keys, arguments, owned=dk, streamed=[qkv[0], *_strided(dout)])
 
 
-def scale_of(options: Attending, size: int) -> float:
+def scale_of(options: AttentionParams, size: int) -> float:
     """A hidden score is -inf and is scaled with the rest, so the scale must be positive."""
     scale = size**-0.5 if options.scale is None else float(options.scale)
     limits = np.finfo(float32)
@@ -69,7 +69,7 @@ def scale_of(options: Attending, size: int) -> float:
     return scale
 
 
-def _rule(options: Attending, batch: int, length: int) -> Rule:
+def _rule(options: AttentionParams, batch: int, length: int) -> Rule:
     """The options as `visibility` takes them."""
     if options.window < 0:
         raise ValueError(f"a window is a number of positions, or 0 for none, not {options.window}")

@@ -128,7 +128,7 @@ def _make_plan(a: Array, b: Array, out: Array, epilogue: str | None, name: str) 
 
 def _tuned_plan(make: Callable[..., blas.MatmulPlan], name: str, path: Path) -> blas.MatmulPlan:
     """The algorithm that the file has for this GPU and problem. A new one is timed and stored."""
-    gpu, _ = hardware.find_card()
+    gpu, _ = hardware.find_gpu()
     stored: dict[str, dict[str, int]] = {}
     try:
         if path.exists():

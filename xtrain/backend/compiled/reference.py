@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from xtrain.backend import cpu
-from xtrain.backend.compiled.ahead import sync
+from xtrain.backend.compiled import ahead
 
 if TYPE_CHECKING:
     from xtrain.backend.cpu import *  # noqa: F403
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 def _in_turn(primitive: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(primitive)
     def call(*args: Any, **options: Any) -> Any:
-        sync()
+        ahead.sync()
         return primitive(*args, **options)
 
     return call
