@@ -5,7 +5,7 @@ PYTHON ?= python3
 CUDA ?= $(shell $(PYTHON) -c "import ctypes as c; v = c.c_int(); \
 	c.CDLL('libcuda.so.1').cuDriverGetVersion(c.byref(v)); \
 	print({12: 'cu12', 13: 'cu13'}[min(v.value // 1000, 13)])" 2>/dev/null)
-# On Linux the tests compile and emulate the kernels even with no card, which needs the compiler.
+# On Linux the tests compile and emulate the kernels even with no GPU, which needs the compiler.
 TEST_CUDA = $(or $(CUDA),$(if $(filter Linux,$(shell uname)),cu13))
 # PyTorch 2.13 brings CUDA 13's libraries, which would be loaded in the place of CUDA 12's.
 TORCH = $(if $(filter cu12,$(TEST_CUDA)),2.9.1,2.13.0)
@@ -24,7 +24,7 @@ lessons: .venv/lessons-ready
 test: .venv-test/ready
 	$(PYTEST) $(ARGS)
 
-# The tests that need a card. Here one that would be skipped fails.
+# The tests that need a GPU. Here one that would be skipped fails.
 test-gpu: .venv-test/ready
 	$(PYTEST) -m "gpu and not slow" --require-gpu $(ARGS)
 
@@ -36,6 +36,7 @@ lint: .venv-test/ready
 	$(TEST)/ruff check .
 	$(TEST)/ruff format --check .
 	$(TEST)/mypy
+	$(TEST)/lint-imports --no-cache
 
 .venv/ready: pyproject.toml
 	$(PYTHON) -m venv .venv

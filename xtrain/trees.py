@@ -16,7 +16,13 @@ def leaves(tree: object) -> list[Any]:
     """Everything in the tree that is not itself a container."""
     if not isinstance(tree, CONTAINERS):
         return [tree]
-    return [leaf for _, child in children(tree) for leaf in leaves(child)]
+    found = []
+    for _, child in children(tree):
+        if isinstance(child, CONTAINERS):
+            found += leaves(child)
+        else:
+            found.append(child)
+    return found
 
 
 def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:

@@ -125,7 +125,10 @@ def launch(kernel: Callable[..., None], grid: int | Shape, block: int | Shape, *
 
 
 def full(shape: Shape, value: float, dtype: DTypeLike = float32) -> Array:
-    return elementwise(lambda: value, out=empty(shape, dtype))
+    with lock:
+        x = primitives().empty(shape, dtype)
+        primitives().apply_formula(lambda: value, (), (x,), None)
+    return x
 
 
 def cast(x: Array, dtype: DTypeLike) -> Array:

@@ -54,7 +54,7 @@ class Experts(nn.Module):
 
     def imbalance(self, choices: Tensor, probabilities: Tensor) -> Tensor:
         """Least when tokens and probability are both spread evenly. It is summed over sequences,
-        each on its own, so that it does not depend on how the batch is cut up."""
+        each on its own, so that it does not depend on how the batch is split."""
         B, T, E = choices.shape
         weights = token_weights(B, T).reshape(B, T, 1)  # for a mean that leaves padding out
         shares = (weights * choices).sum(1) / self.active  # (B, E)

@@ -35,8 +35,8 @@ class Llama(Transformer):
             return GatedMLP(config)
 
         super().__init__(config, lambda: nn.RMSNorm(config.width, config.norm_eps), mlp)
-        # Each pair of a head's elements turns at its own speed. The product of a query and a key
-        # then depends only on how far apart they are.
+        # Each pair of a head's elements turns at its own speed. The dot product of a query and a
+        # key then depends only on how far apart they are.
         size = config.head_width
         speeds = config.rope_base ** -(np.arange(0, size, 2) / size)
         # To reach past the context that it first learnt, Llama 3 slows the pairs that made few

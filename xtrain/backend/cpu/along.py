@@ -25,13 +25,14 @@ def top_columns(x: Array, count: int, largest: bool) -> Array:
         order = np.argsort(x, kind="stable")
     elif count == 1:
         order = x.argmax(-1, keepdims=True)
-    else:
+    else:  # sorted from the far end, so that reversing it puts the first of equals first
         order = x.shape[-1] - 1 - np.argsort(x[..., ::-1], kind="stable")[..., ::-1]
     return order[..., :count].astype(int32)
 
 
 @np.errstate(all="ignore")
 def running_sums(x: Array, backwards: bool) -> Array:
-    """Each element plus those before it, or after it. In float32, but for int32 and float64."""
-    way, dtype = -1 if backwards else 1, int32 if x.dtype == int32 else accumulator(x.dtype)
+    """Each element plus those before it, or after it. In float32, except for int32 and float64."""
+    way = -1 if backwards else 1
+    dtype = int32 if x.dtype == int32 else accumulator(x.dtype)
     return np.cumsum(x[..., ::way], -1, float64)[..., ::way].astype(dtype, order="C")

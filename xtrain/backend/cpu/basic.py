@@ -1,20 +1,20 @@
-"""Formulas, reductions, matrix products and row lookups in NumPy.
+"""Formulas, reductions, matmuls and row lookups in NumPy.
 
 16-bit floats are emulated as on a GPU: widened, worked on in float32, and rounded once.
 """
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 
-from xtrain.backend.types import Array, Destination, accumulator, float32
+from xtrain.backend.types import Array, Destination, Value, accumulator, float32
 
 BLOCK = 1 << 16  # elements: a formula's temporaries of this size stay in the cache
 
 
-def widen(x: Any) -> Any:
+def widen(x: Value) -> Value:
+    """An array in the type that it is computed in. A plain number stays as it is."""
     return x.astype(accumulator(x.dtype), copy=False) if isinstance(x, np.ndarray) else x
 
 
@@ -25,8 +25,9 @@ def put(values: np.ndarray, into: Destination) -> None:
 
 @np.errstate(all="ignore")  # overflow gives inf, as on a GPU, and the trainer looks for that
 def apply_formula(
-    formula: Callable[..., Any], args: Sequence[Any], outs: Sequence[Array], unless: Array
+    formula: Callable[..., Value], args: Sequence[Value], outs: Sequence[Array], unless: Array
 ) -> None:
+    """outs = formula(*args), unless the scalar array `unless` is not zero."""
     if unless is not None and unless != 0:
         return
     if isinstance(formula, np.ufunc) and outs[0].dtype == float32:  # it needs no temporary
@@ -36,13 +37,15 @@ def apply_formula(
         store(evaluate(formula, inputs, outputs), inputs, outputs)
 
 
-def evaluate(formula: Any, inputs: Sequence[Any], outputs: Sequence[Array]) -> tuple[Any, ...]:
+def evaluate(
+    formula: Callable[..., Value], inputs: Sequence[Value], outputs: Sequence[Array]
+) -> tuple[Value, ...]:
     options = {"out": outputs} if getattr(formula, "takes_out", False) else {}
     results = formula(*map(widen, inputs), **options)
     return results if isinstance(results, tuple) else (results,)
 
 
-def store(results: Sequence[Any], inputs: Sequence[Any], outputs: Sequence[Array]) -> None:
+def store(results: Sequence[Value], inputs: Sequence[Value], outputs: Sequence[Array]) -> None:
     # An input that is handed straight back may be overwritten before its turn comes.
     later = [np.array(y) if any(y is x for x in inputs) else y for y in results[1:]]
     for out, result in zip(outputs, [*results[:1], *later], strict=True):
@@ -50,18 +53,19 @@ def store(results: Sequence[Any], inputs: Sequence[Any], outputs: Sequence[Array
             out[...] = result
 
 
-def _blocks(args: Sequence[Any], outs: Sequence[Array]) -> list[tuple[Any, Any]]:
+def _blocks(args: Sequence[Value], outs: Sequence[Array]) -> list[tuple[Value, Value]]:
     """Cut large operands along their first axis, except where they are broadcast along it."""
     shape = outs[0].shape
     if math.prod(shape) <= 2 * BLOCK:
         return [(args, outs)]
     rows = max(1, BLOCK // math.prod(shape[1:]))
-    cut = [np.ndim(x) == len(shape) and len(x) > 1 for x in args]
-    pieces = [slice(at, at + rows) for at in range(0, shape[0], rows)]
-    return [
-        ([x[at] if yes else x for x, yes in zip(args, cut, strict=True)], [y[at] for y in outs])
-        for at in pieces
-    ]
+    is_cut = [np.ndim(x) == len(shape) and len(x) > 1 for x in args]
+    blocks = []
+    for start in range(0, shape[0], rows):
+        block = slice(start, start + rows)
+        inputs = [x[block] if cut else x for x, cut in zip(args, is_cut, strict=True)]
+        blocks.append((inputs, [y[block] for y in outs]))
+    return blocks
 
 
 @np.errstate(all="ignore")
@@ -74,8 +78,10 @@ def reduce(kind: str, x: Array, axes: tuple[int, ...], into: Destination | None 
             [x[at : at + BLOCK] @ x[at : at + BLOCK] for at in range(0, len(x), BLOCK)],
             dtype=x.dtype,
         )
+    elif kind == "squares":
+        result = (x * x).sum(axes)
     else:
-        result = x.max(axes) if kind == "max" else (x * x if kind == "squares" else x).sum(axes)
+        result = x.max(axes) if kind == "max" else x.sum(axes)
     if into is None:
         return np.asarray(result)
     put(np.asarray(result), into)
@@ -84,17 +90,18 @@ def reduce(kind: str, x: Array, axes: tuple[int, ...], into: Destination | None 
 
 @np.errstate(all="ignore")
 def gemm(a: Array, b: Array, out: Array, alpha: float, beta: float, bias: Array) -> None:
+    """out = alpha * a @ b + beta * out + bias."""
     a, b = widen(a), widen(b)
     if b.ndim > 2 and b.strides[-1] > b.strides[-2] and a.shape[-2] >= b.shape[-2]:
         b = b.copy()  # OpenBLAS is slow on small matrices when the right one is transposed
     direct = not beta and out.dtype == a.dtype
-    product = np.matmul(a, b, out=out if direct else None)
+    result = np.matmul(a, b, out=out if direct else None)
     if alpha != 1:
-        product *= alpha
+        result *= alpha
     if bias is not None:
-        product += widen(bias)
+        result += widen(bias)
     if not direct:
-        out[...] = product + beta * widen(out) if beta else product
+        out[...] = result + beta * widen(out) if beta else result
 
 
 def take_rows(table: Array, ids: Array) -> Array:

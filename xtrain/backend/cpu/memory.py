@@ -58,5 +58,5 @@ def replayable(function: Callable[[], None], optional: bool) -> Callable[[], Non
 
 def overlap() -> contextlib.AbstractContextManager[Callable[..., Any]]:
     """Gives `alongside(primitive, *args)`, a call that may run at the same time as the rest of the
-    `with` block. Neither may write what the other uses, and the call is no matrix product."""
+    `with` block. Neither may write what the other uses, and the call is no matmul."""
     return contextlib.nullcontext(operator.call)

@@ -1,0 +1,27 @@
+"""`backend.replay`: host arrays in, one graph for each shape."""
+
+import numpy as np
+
+from tests.support.helpers import switched
+from xtrain import backend
+
+
+def test_each_shape_and_constant_has_a_graph_and_sees_new_values(device):
+    python_ran = []
+
+    def scaled_sums(x, factor):
+        python_ran.append((x.shape, factor))
+        y = backend.elementwise(lambda x: x * factor, x)
+        return y, backend.reduce("sum", y, 0)
+
+    replay = backend.replay(scaled_sums)
+    with switched(graph=device == "cuda"):
+        for turn in range(5):
+            for size, factor in (3, 2), (300, 2), (3, 5):
+                x = np.arange(size, dtype=np.float32) + turn
+                y, total = map(backend.to_numpy, replay(x, factor))
+                assert np.array_equal(y, x * factor) and total == x.sum() * factor
+            if turn == 2:
+                python_ran.clear()
+    assert replay.captured == (device == "cuda")
+    assert len(python_ran) == (0 if device == "cuda" else 6)
