@@ -117,7 +117,7 @@ def store(cache: KVCache, name: Any, new: Tensor, positions: Tensor) -> Tensor |
         return None
 
     def twin(new: Tensor, positions: Tensor) -> Tensor:
-        return KVCache._store.__wrapped__(cache, name, new, positions)  # type: ignore[attr-defined]
+        return KVCache.store.__wrapped__(cache, name, new, positions)  # type: ignore[attr-defined]
 
     node = Stored(twin, [new, positions], shape, new.dtype)
     node.table = table.reshape(shape)

@@ -55,7 +55,7 @@ PATTERNS: dict[Callable[..., Any], Callable[..., Any]] = {
     # For one new token, it takes the rotations and the writes to the KV cache, and reads only the
     # slots that are filled. A long prompt gets flash attention.
     attend: _first_of(decode.attend, attention.attend),
-    KVCache._store: decode.store,
+    KVCache.store: decode.store,
     # The loss takes the head, and whatever pointwise ops follow it, a few thousand rows at a time.
     loss.mean_loss: head.mean_loss,
     # A loss for each token needs all the logits, but is still one pass each way.

@@ -1,14 +1,14 @@
-"""The keys and values of the text so far, so that a new token costs one position's work."""
+"""The KV cache: the keys and values of the text so far, so that a new token needs only its own."""
 
 from collections import Counter
-from typing import Any
+from collections.abc import Hashable
 
 import numpy as np
 
 from xtrain import backend
 from xtrain.autograd import fusable
 from xtrain.backend import writes
-from xtrain.backend.types import Array, Destination, int32
+from xtrain.backend.types import Array, Destination, Value, int32
 from xtrain.tensor import Tensor
 
 
@@ -17,50 +17,57 @@ class FromTheStart(Tensor):
 
 
 class KVCache:
-    """For B sequences. Every step attends over all the slots, and the positions hide the unwritten
-    ones: the shapes never change and the position is on the device, so the step can be replayed."""
+    """For each layer, two tables with a slot for every position of each of B sequences.
+
+    Attention is always given all the slots, and `positions` hides those that are not written yet.
+    So no shape changes as the text grows, and the step for one token can be replayed.
+    """
 
     def __init__(self, slots: int, positions: Tensor) -> None:
         self.slots = slots
         # Where the tokens of the next call belong: (T,), or (B, T) if each row has its own.
         self.positions = positions
-        self.tables: dict[Any, Array] = {}  # each (B * slots, kv_heads * size)
-        self._uses: Counter[Any] | None = None
-        self._latest: tuple[Tensor, ...] = ()
+        self.tables: dict[Hashable, Array] = {}  # each (B * slots, kv_heads * size)
+        self._uses: Counter[int] | None = None  # of each layer, since `begin_pass`
+        self._latest: tuple[Tensor, ...] = ()  # what `extend` returned last
+
+    def extend(self, layer: Hashable, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        """Store a layer's new keys and values (B, T, kv_heads, size), and return all its slots."""
+        if self._uses is not None:
+            number = hash(layer)  # not the layer itself, which a kept cache would keep alive
+            self._uses[number] += 1
+            layer = number, self._uses[number]
+        self.finish_writing()
+        keys = self.store((layer, "keys"), k, self.positions)
+        values = self.store((layer, "values"), v, self.positions)
+        self._latest = keys, values
+        return keys, values
+
+    @fusable
+    def store(self, name: Hashable, new: Tensor, positions: Tensor) -> Tensor:
+        """Write `new` to a table, and return the table as (B, slots, kv_heads, size)."""
+        B, T = new.shape[:2]
+        rows = new.array.reshape(B * T, -1)
+        if name not in self.tables:
+            self.tables[name] = backend.full((B * self.slots, rows.shape[1]), 0, new.dtype)
+        table, indices = self.tables[name], positions.array
+        if B > 1:
+            indices = _table_indices(backend.arange(B), self.slots, indices)
+        writes.announce(table)
+        backend.put_rows(table, indices, rows)
+        return Tensor(table.reshape(B, self.slots, *new.shape[2:]))
+
+    # ---- For the sampler. A model does not call these ----
 
     def begin_pass(self) -> None:
         """Then a layer that one `forward` calls several times gets other slots for each call."""
         self._uses = Counter()
 
     def finish_writing(self) -> None:
-        """With `compute.fused`, a write waits for the attention after it, and none may come."""
+        """With `compute.fused`, `store` is lazy, and no attention may come to run it."""
         for stored in self._latest:
-            stored.array  # noqa: B018
+            stored.array  # noqa: B018 - reading a lazy tensor's array runs its op
         self._latest = ()
-
-    def extend(self, layer: Any, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-        """Store a layer's new keys and values (B, T, kv_heads, size), and return all its slots."""
-        if self._uses is not None:
-            layer = hash(layer)  # a cache that is kept must not keep the model alive
-            self._uses[layer] += 1
-            layer = layer, self._uses[layer]
-        self.finish_writing()
-        keys = self._store((layer, "keys"), k, self.positions)
-        values = self._store((layer, "values"), v, self.positions)
-        self._latest = keys, values
-        return keys, values
-
-    @fusable
-    def _store(self, name: Any, new: Tensor, positions: Tensor) -> Tensor:
-        batch, length = new.shape[:2]
-        rows, places = new.array.reshape(batch * length, -1), positions.array
-        if batch > 1:
-            places = _places(backend.arange(batch), self.slots, places)
-        if name not in self.tables:
-            self.tables[name] = backend.full((batch * self.slots, rows.shape[1]), 0, new.dtype)
-        writes.announce(self.tables[name])
-        backend.put_rows(self.tables[name], places, rows)
-        return Tensor(self.tables[name].reshape(batch, self.slots, *new.shape[2:]))
 
     def clear(self) -> None:
         """A hidden slot is multiplied by 0, which would not hide an earlier text's NaN."""
@@ -69,20 +76,22 @@ class KVCache:
             backend.deposit(0.0, Destination(table))
 
     def copy_rows(self, other: "KVCache", sources: Array) -> None:
-        """Row b becomes the other's row `sources[b]`, whose last slot fills any further ones."""
-        slots = backend.elementwise(np.minimum, backend.arange(self.slots), other.slots - 1)
-        places = _places(sources, other.slots, slots)
+        """Sequence b becomes the other's `sources[b]`, whose last slot fills any further ones."""
+        positions = backend.elementwise(np.minimum, backend.arange(self.slots), other.slots - 1)
+        indices = _table_indices(sources, other.slots, positions)
         for name, table in other.tables.items():
-            copied = backend.take_rows(table, places)
-            if self.tables.setdefault(name, copied) is not copied:  # a replay needs the same array
+            copied = backend.take_rows(table, indices)
+            if name in self.tables:  # a replay needs the table to stay where it is
                 backend.deposit(copied, Destination(self.tables[name]))
+            else:
+                self.tables[name] = copied
 
 
-def _places(sequences: Array, slots: int, positions: Array) -> Array:
+def _table_indices(sequences: Array, slots: int, positions: Array) -> Array:
     """A table's rows for these sequences (B,) at these positions (T,) or (B, T)."""
-    places = backend.elementwise(_place, sequences[:, None], slots, positions, dtype=int32)
-    return places.reshape(-1)
+    indices = backend.elementwise(_table_index, sequences[:, None], slots, positions, dtype=int32)
+    return indices.reshape(-1)
 
 
-def _place(row: Any, slots: Any, position: Any) -> Any:
-    return row * slots + position
+def _table_index(sequence: Value, slots: Value, position: Value) -> Value:
+    return sequence * slots + position
