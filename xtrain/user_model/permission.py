@@ -13,9 +13,10 @@ import msgspec
 
 from xtrain.config.family import file_of
 from xtrain.data.cache import digest, identify
-from xtrain.errors import XtrainError
+from xtrain.errors import XtrainError, quoted
 from xtrain.files import replace_atomically
-from xtrain.run import folder
+
+ORIGIN = ".origin.json"  # written once, when a run folder is made
 
 
 class _Note(msgspec.Struct):
@@ -45,7 +46,7 @@ def refusal(source: Path, family: str) -> XtrainError:
     return XtrainError(
         f"{source} needs a class that you have not named for it on this machine, and importing "
         "it runs its code. If you trust that code, add to the command: "
-        f"{folder.quoted([f'model.family={family}'])}"
+        f"{quoted([f'model.family={family}'])}"
     )
 
 
@@ -61,4 +62,4 @@ def _seal(run: Path, family: str) -> str:
     home, code = Path(os.path.realpath(run)), file_of(family)
     inside = code and Path(os.path.realpath(code.parent)).is_relative_to(home)
     sources = sorted(code.parent.glob("*.py")) if code and inside else []
-    return digest(identify([home / folder.ORIGIN, *sources]))
+    return digest(identify([home / ORIGIN, *sources]))
