@@ -14,8 +14,7 @@ from tqdm import tqdm
 from xtrain import backend, cli, memory, nn, tasks
 from xtrain.config import DataConfig
 from xtrain.data import Reader, Tokenizer, evaluation_batches
-from xtrain.data.selection import select
-from xtrain.data.sources import find_files
+from xtrain.data.sources import find_files, select
 from xtrain.errors import XtrainError
 from xtrain.likelihood import TOKENS_AT_ONCE, Likelihood
 from xtrain.pretrained import load_model

@@ -14,7 +14,7 @@ from tests.data.conftest import json_lines, load
 from tests.data.test_foreign_tokenizers import make
 from tests.support.templates import HEADED, THINKING, folder_with, talk, write_talks
 from xtrain import hub
-from xtrain.data import Tokenizer, chat_prompt, rendering
+from xtrain.data import Tokenizer, chat, chat_prompt
 from xtrain.data.chat import encode_conversation
 from xtrain.errors import XtrainError
 from xtrain.pretrained import read_model
@@ -162,7 +162,7 @@ def test_a_long_conversation_has_each_target_once(context, tmp_path):
     assert any("training examples are cut" in note for note in corpus.notes) == (context < 500)
 
 
-def test_whole_conversations_are_held_out_and_shards_can_be_moved(tmp_path):
+def test_validation_takes_whole_conversations_and_shards_can_be_moved(tmp_path):
     path = write_talks(tmp_path / "a.jsonl", [talk("q", str(i), "r", "s") for i in range(10)])
     corpus = load(path, 64, val_fraction=0.2)
     shutil.copytree(corpus.folder, copy := tmp_path / "copy")
@@ -267,7 +267,7 @@ FOR_EVER = "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{%
     ],
 )
 def test_a_bad_template_gets_a_quick_message(template, expected, plain, tmp_path, monkeypatch):
-    monkeypatch.setattr(rendering, "SECONDS", 0.5 if "finished" in expected else 3.0)
+    monkeypatch.setattr(chat, "SECONDS", 0.5 if "finished" in expected else 3.0)
     path, began = write_talks(tmp_path / "a.jsonl", TALKS), time.monotonic()
     with pytest.raises(XtrainError, match=f"a.jsonl, line 1: .*{expected}"):
         load(path, 64, having(template, plain))

@@ -10,7 +10,7 @@ import tracemalloc
 import pytest
 
 from tests.data.conftest import json_lines, load, prose, text_of
-from xtrain.data import Tokenizer, read_text, streaming, vocabulary
+from xtrain.data import Tokenizer, from_text, read_text, streaming
 from xtrain.errors import XtrainError
 from xtrain.files import replace_atomically
 
@@ -43,7 +43,7 @@ def test_other_encodings_are_refused(content, write):
 
 
 @pytest.mark.parametrize("kind", ["byte", "char", "bpe"])
-def test_the_tail_is_held_out(kind, write):
+def test_validation_takes_the_tail(kind, write):
     text = prose(30_000)
     found = load(write("a.txt", text), tokenizer=kind, vocab_size=300, val_fraction=0.25)
     cut = len(text) * 3 // 4
@@ -52,11 +52,11 @@ def test_the_tail_is_held_out(kind, write):
 
 
 def test_bpe_learns_from_all_over_the_training_split_and_nothing_else(write, monkeypatch):
-    monkeypatch.setattr(vocabulary, "BPE_SAMPLE_BYTES", 20_000)
+    monkeypatch.setattr(from_text, "BPE_SAMPLE_BYTES", 20_000)
     path = write("a.txt", " head" * 9000 + " body" * 9000 + " quiz" * 2000)
     tokenizer = load(path, tokenizer="bpe").tokenizer
     assert [len(tokenizer.encode(word)) for word in (" head", " body", " quiz")] == [1, 1, 5]
-    assert sum(map(len, vocabulary.sample_evenly(["x" * 409_600], 0.25))) == 102_400
+    assert sum(map(len, from_text.sample_evenly(["x" * 409_600], 0.25))) == 102_400
 
 
 @pytest.mark.parametrize("kind", ["byte", "char"])

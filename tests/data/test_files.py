@@ -10,7 +10,7 @@ import string
 import pytest
 
 from tests.data.conftest import json_lines, load, prose, text_of
-from xtrain.data import Tokenizer, text_splits, vocabulary
+from xtrain.data import Tokenizer, from_text
 from xtrain.errors import XtrainError
 
 END = "<|endoftext|>"
@@ -24,7 +24,7 @@ def both(found):
 
 @pytest.mark.parametrize("source", ["", "*.txt"])
 @pytest.mark.parametrize("val", ["n/b.txt", "n/../n/b.txt", "copy.txt", "hard.txt"])
-def test_held_out_files_are_not_trained_on(source, val, write, tmp_path):
+def test_validation_files_are_not_trained_on(source, val, write, tmp_path):
     write("n/a.txt", A), write("copy.txt", B)
     os.link(write("n/b.txt", B), tmp_path / "hard.txt")
     found = load(tmp_path / "n" / source, val_path=tmp_path / val)
@@ -178,18 +178,18 @@ def test_keys_with_no_effect_are_named(write):
 def test_another_way_of_reading_finds_nothing_in_the_cache(write, monkeypatch):
     path = write("a.txt", A * 9)
     first = load(path)
-    monkeypatch.setattr(text_splits, "READING", text_splits.READING + 1)
+    monkeypatch.setattr(from_text, "READING", from_text.READING + 1)
     assert load(path).folder != first.folder
 
 
 def test_bpe_is_given_few_different_words_from_all_over(monkeypatch):
-    monkeypatch.setattr(vocabulary, "BPE_WORD_BYTES", 5000)
+    monkeypatch.setattr(from_text, "BPE_WORD_BYTES", 5000)
     rng = random.Random(0)
     passages = ["".join(rng.choices(string.ascii_letters, k=100)) for _ in range(1000)]
-    places = [passages.index(passage) for passage in vocabulary.limit_different_words(passages)]
+    places = [passages.index(passage) for passage in from_text.limit_different_words(passages)]
     assert len(places) == 50 and min(places) < 100 and max(places) > 900
     passages = [prose(50, seed) for seed in range(1000)]
-    assert sorted(vocabulary.limit_different_words(passages)) == sorted(passages)
+    assert sorted(from_text.limit_different_words(passages)) == sorted(passages)
 
 
 def test_conversations_that_are_named_as_plain_text_get_a_note(write):

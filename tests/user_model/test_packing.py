@@ -12,8 +12,7 @@ from tests.support.runs import NO_PLOT, bits, lines, no_plot, on_cpu, succeeds  
 from tests.support.templates import talk, write_talks
 from xtrain import nn, ops, tensor
 from xtrain.config import Config, apply_overrides
-from xtrain.data.examples import lengths
-from xtrain.data.packed import pack
+from xtrain.data.examples import lengths, pack
 from xtrain.errors import XtrainError
 from xtrain.models import GPT2, Llama
 from xtrain.pretrained import load_model

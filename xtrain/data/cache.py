@@ -6,7 +6,7 @@ import json
 import os
 import shutil
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from xtrain.errors import XtrainError
@@ -33,12 +33,11 @@ def cached(kind: str, key: object, fill: Callable[[Path], object]) -> Path:
     folder = cache_dir() / kind / digest(key)[:24]
     if os.path.isdir(folder):
         return folder
-    partial = folder.with_suffix(".partial")
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
         with _locked(folder.with_suffix(".lock")):
             if not folder.is_dir():
-                _fill_and_rename(partial, folder, fill)
+                _fill_and_rename(folder, fill)
     except OSError as error:
         raise XtrainError(
             f"cannot write to the cache in {folder.parent}: {error.strerror or error}. "
@@ -47,14 +46,13 @@ def cached(kind: str, key: object, fill: Callable[[Path], object]) -> Path:
     return folder
 
 
-@contextlib.contextmanager
-def _locked(path: Path) -> Iterator[None]:
+def _locked(path: Path) -> contextlib.AbstractContextManager:
     """The system releases the lock if its holder dies, but only on a filesystem that has flock."""
     from filelock import FileLock, Timeout
 
     lock = FileLock(path)
     try:
-        held = lock.acquire(timeout=QUIET_WAIT_SECONDS)
+        return lock.acquire(timeout=QUIET_WAIT_SECONDS)
     except NotImplementedError as error:  # an older filelock, where there is no flock
         raise OSError(error) from None
     except Timeout:
@@ -63,12 +61,11 @@ def _locked(path: Path) -> Iterator[None]:
             f"machine, delete {path}: on a filesystem without flock it outlives a killed process",
             stacklevel=1,
         )
-        held = lock.acquire()
-    with held:
-        yield
+        return lock.acquire()
 
 
-def _fill_and_rename(partial: Path, folder: Path, fill: Callable[[Path], object]) -> None:
+def _fill_and_rename(folder: Path, fill: Callable[[Path], object]) -> None:
+    partial = folder.with_suffix(".partial")
     shutil.rmtree(partial, ignore_errors=True)  # left by a process that was killed
     partial.mkdir()
     try:

@@ -10,22 +10,42 @@ with a mark at the end of each reply and of the message before it:
 A turn starts after what a prompt would add to that message, and stops after the next end token.
 """
 
+import atexit
+import contextlib
 import functools
 import json
 import os
 import re
+import subprocess
+import sys
+import threading
+import time
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import tokenizers
 
-from xtrain.data import rendering
-from xtrain.data.messages import BREAK, BUILT_IN, MARK, Messages, checked
-from xtrain.data.tokenizer import Tokenizer
-from xtrain.data.tokenizer_backend import library_errors
+from xtrain.data.records import BREAK, MARK, Messages, checked
+from xtrain.data.tokenizer import Tokenizer, library_errors
 from xtrain.errors import XtrainError
 
+# Plain words and the end-of-text token, so that no vocabulary has to grow.
+BUILT_IN = """\
+{{- bos_token -}}
+{%- for message in messages -%}
+    {%- if message.tool_calls -%}
+        {{- raise_exception("this template cannot write tool_calls") -}}
+    {%- endif -%}
+    {{- message.role | capitalize ~ ":\\n" ~ message.content -}}
+    {{- eos_token if message.role == "assistant" -}}
+    {{- "\\n\\n" -}}
+{%- endfor -%}
+{{- "Assistant:\\n" if add_generation_prompt -}}
+"""
+SECONDS = 3.0  # to render one conversation. A real template needs a thousandth of that
+_one_at_a_time = threading.Lock()
 _MARKED = re.compile(f"{MARK}([0-9]{{1,9}}){MARK}")  # around a message's index
 
 
@@ -87,12 +107,63 @@ def ends_of_turns(tokenizer: Tokenizer) -> list[int]:
     return ends
 
 
+# ---- Rendering, which a process of its own does: see sandbox.py ----
+
+
 def _render(tokenizer: Tokenizer, messages: Messages, prompt: bool = False) -> str:
     if not (tokenizer.end_tokens or tokenizer.chat_template):
         raise XtrainError("the tokenizer has no end token, which a conversation's turns need")
     variables = dict(messages=messages, add_generation_prompt=prompt, tools=None, documents=None)
     template = tokenizer.chat_template or BUILT_IN
-    return rendering.render(template, tokenizer.special_token_roles() | variables)
+    request = json.dumps([template, tokenizer.special_token_roles() | variables, SECONDS]) + "\n"
+    with _one_at_a_time:
+        began = time.monotonic()
+        reply = _ask_sandbox(request)
+    if not reply:
+        if time.monotonic() - began < SECONDS:
+            raise XtrainError("the process that renders the chat template has crashed")
+        raise XtrainError(f"the chat template has not finished after {SECONDS:g} s")
+    result = json.loads(reply)
+    if "error" in result:
+        raise XtrainError(f"the chat template {result['error']}")
+    return result["text"]
+
+
+def _ask_sandbox(request: str) -> str:
+    """The line that it replies with, or "" if it has ended."""
+    sandbox = _sandbox(os.getpid())
+    assert sandbox.stdin and sandbox.stdout
+    reply = ""
+    try:
+        with contextlib.suppress(BrokenPipeError):
+            sandbox.stdin.write(request)
+            sandbox.stdin.flush()
+            reply = sandbox.stdout.readline()
+    finally:
+        if not reply:  # also after Ctrl-C, or the next request would get this one's reply
+            _sandbox.cache_clear()
+            _stop(sandbox)
+    return reply
+
+
+@functools.cache
+def _sandbox(parent: int) -> subprocess.Popen[str]:
+    """One for each `parent`, so that a fork does not share the pipes."""
+    process = subprocess.Popen(
+        [sys.executable, "-P", Path(__file__).with_name("sandbox.py")],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.DEVNULL,
+        encoding="ascii",
+        start_new_session=True,  # Ctrl-C is not meant for it. It ends when its input does
+    )
+    atexit.register(_stop, process)
+    return process
+
+
+def _stop(process: subprocess.Popen[str]) -> None:
+    with contextlib.suppress(BrokenPipeError), process:
+        process.kill()
 
 
 # ---- Finding the assistant's turns ----

@@ -6,10 +6,20 @@ A row is described by three positions among the split's tokens:
       │ only inputs │  targets  │
 """
 
+from bisect import bisect_left, insort
+
 import numpy as np
 
 from xtrain.backend.types import ceil_div
-from xtrain.data.splits import IGNORED, Batch, Split, padding, shuffled_rows, training_size
+from xtrain.data.splits import (
+    IGNORED,
+    Batch,
+    Split,
+    padding,
+    random_uint64,
+    shuffled_rows,
+    training_size,
+)
 
 
 class Examples(Split):
@@ -35,7 +45,7 @@ class Examples(Split):
     def epochs(self, rows: int, context: int) -> float:
         return rows / len(self.rows(context))
 
-    def hold_out(self, fraction: float) -> tuple[Split, Split]:
+    def split_for_validation(self, fraction: float) -> tuple[Split, Split]:
         count = training_size(len(self.index), fraction)
         cut = int(self.index[count - 1, 1]) if count else 0
         train = Examples(self.read(0, cut), self.index[:count])
@@ -118,8 +128,8 @@ class Conversations(Examples):
         index = np.stack([self._turn_starts[first_turns], self._turn_stops[last_turns]], axis=1)
         super().__init__(tokens, index)
 
-    def hold_out(self, fraction: float) -> tuple[Split, Split]:
-        cut = len(super().hold_out(fraction)[0])
+    def split_for_validation(self, fraction: float) -> tuple[Split, Split]:
+        cut = len(super().split_for_validation(fraction)[0])
         early = self._turns[:, 0] < cut
         train = Conversations(self.read(0, cut), self._turns[early])
         val = Conversations(self.read(cut, len(self)), self._turns[~early] - cut)
@@ -142,3 +152,94 @@ class Conversations(Examples):
 def lengths(rows: np.ndarray) -> np.ndarray:
     """The positions that each row takes. Its last token is only a target, and takes none."""
     return rows[:, 2] - rows[:, 0] - 1
+
+
+# ---- Sequence packing: several examples in one sequence, so that little of a batch is padding ----
+
+
+class Packed(Split):
+    """The rows of `examples`, side by side. A batch has two more arrays than theirs has:
+
+    inputs      a  b  c  x  y  0
+    targets    -1  c  d  y  z -1
+    positions   0  1  2  0  1  0
+    documents   0  0  0  1  1  2     padding is a document of its own
+    """
+
+    def __init__(self, examples: Examples, context: int) -> None:
+        super().__init__(*examples.parts)
+        self.examples = examples
+        self._packed_rows, self.sequences = pack(examples.rows(context), context)
+
+    def batch(self, seed: int, step: int, batch: int, context: int) -> Batch:
+        chosen = shuffled_rows(seed, step, batch, len(self.sequences))
+        return self._join(self._packed_rows, self.sequences[chosen], context)
+
+    def windows(self, context: int, limit: int = 0) -> Batch:
+        """The same examples as without packing, so that the two give the same loss."""
+        rows, sequences = pack(self.examples.rows(context, limit), context)
+        return self._join(rows, sequences, context)
+
+    def epochs(self, rows: int, context: int) -> float:
+        return rows / len(self.sequences)
+
+    def _join(self, rows: np.ndarray, sequences: np.ndarray, context: int) -> Batch:
+        inputs, targets = padding(len(sequences), context)
+        positions, documents = np.zeros_like(inputs), np.zeros_like(inputs)
+        for i, (begin, end) in enumerate(sequences.tolist()):
+            at = 0
+            for row in rows[begin:end].tolist():
+                length = self.examples.write_row(inputs[i, at:], targets[i, at:], row)
+                positions[i, at : at + length] = np.arange(length)
+                at += length
+                documents[i, at:] += 1
+        return inputs, targets, positions, documents
+
+
+class PackedText(Split):
+    """Running text as the validation split of a run that packs. Each window is one document."""
+
+    def windows(self, context: int, limit: int = 0) -> Batch:
+        inputs, targets = super().windows(context, limit)
+        positions = np.tile(np.arange(context, dtype=np.int32), (len(inputs), 1))
+        return inputs, targets, positions, np.zeros_like(inputs)
+
+
+def pack(rows: np.ndarray, context: int) -> tuple[np.ndarray, np.ndarray]:
+    """Best-fit decreasing: the longest row first, each into the fullest sequence that can take it.
+
+    Returns the rows, sorted by sequence, and (sequences, 2): the range of those that each holds.
+    """
+    sizes = lengths(rows)
+    # Ties are broken at random, because neighbours in a file tend to be alike.
+    order = np.lexsort((random_uint64(0, 0, len(rows)), -sizes))
+    sequence_of = _best_fit(sizes[order].tolist(), context)
+    counts = np.bincount(sequence_of)
+    ends = np.cumsum(counts)
+    return rows[order[sequence_of.argsort(kind="stable")]], np.stack([ends - counts, ends], axis=1)
+
+
+def _best_fit(sizes: list[int], capacity: int) -> np.ndarray:
+    """The number of the sequence that each size goes into."""
+    chosen = []
+    sequence_count = 0
+    sequences_with: dict[int, list[int]] = {}  # by their free space
+    free_spaces: list[int] = []  # the keys of that dict, sorted for a binary search
+    for size in sizes:
+        at = bisect_left(free_spaces, size)
+        if at == len(free_spaces):  # it fits in none, so it opens a new one
+            free = capacity
+            sequence = sequence_count
+            sequence_count += 1
+        else:
+            free = free_spaces[at]
+            sequence = sequences_with[free].pop()
+            if not sequences_with[free]:
+                del sequences_with[free], free_spaces[at]
+        free -= size
+        if free not in sequences_with:
+            sequences_with[free] = []
+            insort(free_spaces, free)
+        sequences_with[free].append(sequence)
+        chosen.append(sequence)
+    return np.array(chosen, np.intp)

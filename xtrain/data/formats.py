@@ -44,12 +44,9 @@ class Undecodable(XtrainError):
     """`cause` is the message without its advice, for a file that data.encoding does not govern."""
 
     def __init__(self, cause: str) -> None:
-        super().__init__(cause)
-        self.cause = cause
-
-    def __str__(self) -> str:
         advice = 'Set data.encoding to the one it was saved in, such as "cp1252" or "utf-16"'
-        return f"{self.cause}. {advice}"
+        super().__init__(f"{cause}. {advice}")
+        self.cause = cause
 
 
 def uncompressed_name(name: str) -> str:

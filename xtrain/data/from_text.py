@@ -1,122 +1,229 @@
-"""A corpus from text files. Its tokenizer and its shards are made once, and then cached."""
+"""From text files to a tokenizer and shards. Each is made once, and then found in the cache.
+
+Text is split before it is tokenized, so that every tokenizer is judged on the same text.
+"""
 
 import json
 import re
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import groupby, islice
+from operator import attrgetter
 from pathlib import Path
 
-from xtrain.data import shards, vocabulary
-from xtrain.data.cache import cached
-from xtrain.data.corpus import Corpus
+from xtrain.config import DataConfig
+from xtrain.data import shards
+from xtrain.data.cache import cached, identify
+from xtrain.data.chat import BUILT_IN
 from xtrain.data.formats import PLAIN
-from xtrain.data.from_shards import open_corpus
-from xtrain.data.messages import BUILT_IN
-from xtrain.data.reader import Reader
-from xtrain.data.records import Conversation, Pair, Passage, Record
-from xtrain.data.selection import describe_splits, named
-from xtrain.data.text_splits import TextSplits
+from xtrain.data.records import CONVERSATIONS, DOCUMENTS, ROLES, Reader, Record, as_text
+from xtrain.data.sources import BUILTIN, Selection, describe_splits, named
+from xtrain.data.splits import random_uint64, too_short, training_size
 from xtrain.data.tokenizer import Tokenizer
-from xtrain.data.tokenizing import encode_documents, encode_examples
 from xtrain.errors import XtrainError
 
-_ACCOUNT = "account.json"
+READING = 2  # raise it when the same files would give other tokens: the cache then starts afresh
+BPE_SAMPLE_BYTES = 8 << 20
+BPE_WORD_BYTES = 1 << 20  # of different words. The trainer needs a hundred bytes for each
+_EXCERPT = 4096  # characters
+_WORD = re.compile(r"[^\W\d_]+|\d+|\s+|(?:[^\w\s]|_)+")  # letters, digits, spaces or punctuation
 
 
-class NoText(XtrainError):
-    """The training files are empty."""
+@dataclass
+class Survey:
+    """What one quick read finds. It also meets any bad file before the slow work starts."""
+
+    documents: int = 0  # or examples
+    characters: int = 0
+    bytes: int = 0
+    alphabet: set[str] = field(default_factory=set)
 
 
-def corpus_from_text(splits: TextSplits, tokenizer: Tokenizer | None) -> Corpus:
-    if tokenizer is None:
-        tokenizer = _make_tokenizer(splits)
-    key: tuple = (shards.FORMAT, splits.cache_key, tokenizer.fingerprint, tokenizer.end_tokens)
-    if tokenizer.chat_template not in ("", BUILT_IN):
-        key += (tokenizer.chat_template, tokenizer.special_token_roles())
-    folder = cached("shards", key, lambda new: _write_shards(new, splits, tokenizer))
-    # This lies apart from the shards, which may go to people who should not see the files' names.
-    account = cached("accounts", key, lambda new: _write_account(new, splits, tokenizer))
+class TextSplits:
+    """The validation split is `val`'s files, or else the last `val_fraction` of `train`'s."""
 
-    files = [folder / f"{name}.bin" for name in splits.names]
-    try:
-        corpus = open_corpus(tokenizer, files[:1], files[1:], val_fraction=0)
-    except (XtrainError, FileNotFoundError) as error:
-        raise XtrainError(f"{error}. Delete {folder} to have it made again") from None
-    try:
-        sources, notes, unused = json.loads((account / _ACCOUNT).read_bytes())
-    except (ValueError, FileNotFoundError):
-        raise XtrainError(f"{account} is damaged. Delete it to have it made again") from None
-    return replace(corpus, sources=tuple(sources), notes=tuple(notes), unused=unused)
+    def __init__(self, data: DataConfig, train: Selection, val: Selection, context: int) -> None:
+        self.data = data
+        self.context = context
+        self.train = _reader(data, train, val)
+        self.val = _reader(data, val, train)
+        self.val_fraction = 0.0 if val.files else data.val_fraction
+        self.names = ["train", "val"] if val.files or self.val_fraction else ["train"]
+        files = identify(train.files), identify(val.files)
+        # Everything that the records depend on.
+        self._key = (READING, *files, data.encoding, data.text_field, self.val_fraction)
+
+    def tokenizer(self) -> Tokenizer:
+        """It is cached apart from the shards, which a continued run finds by its own tokenizer."""
+        if self.data.tokenizer == "byte":
+            return Tokenizer.from_bytes()
+        make = self._character_tokenizer if self.data.tokenizer == "char" else self._bpe_tokenizer
+        key = (shards.FORMAT, self._key, self.data.tokenizer, self.data.vocab_size)
+        folder = cached("tokenizers", key, lambda new: shards.write_tokenizer(new, make()))
+        return Tokenizer.from_file(folder)
+
+    def shard_files(self, tokenizer: Tokenizer) -> list[Path]:
+        """train.bin, and val.bin if there is a validation split."""
+        key = self._key_with(tokenizer)
+        folder = cached("shards", key, lambda new: self._write_shards(new, tokenizer))
+        return [folder / f"{name}.bin" for name in self.names]
+
+    def account(self, tokenizer: Tokenizer) -> tuple[tuple[str, ...], tuple[str, ...], dict]:
+        """A corpus's `sources`, `notes` and `unused`, cached so that a later run reads no text.
+
+        They lie apart from the shards, which may go to people who should not see the files' names.
+        """
+        key = self._key_with(tokenizer)
+        folder = cached("accounts", key, lambda new: self._write_account(new, tokenizer))
+        try:
+            sources, notes, unused = json.loads((folder / "account.json").read_bytes())
+        except (ValueError, FileNotFoundError):
+            raise XtrainError(f"{folder} is damaged. Delete it to have it made again") from None
+        return tuple(sources), tuple(notes), unused
+
+    def _key_with(self, tokenizer: Tokenizer) -> tuple:
+        key: tuple = (shards.FORMAT, self._key, tokenizer.fingerprint, tokenizer.end_tokens)
+        if tokenizer.chat_template not in ("", BUILT_IN):
+            key += (tokenizer.chat_template, tokenizer.special_token_roles())
+        return key
+
+    @cached_property
+    def _surveys(self) -> tuple[Survey, Survey]:
+        """Of the training files and of the validation files."""
+        with_alphabet = self.data.tokenizer == "char"  # it is slow, and no other tokenizer needs it
+        train = _survey(self.train, with_alphabet)
+        if not train.characters:
+            raise too_short(self.data.path, 0, self.context)
+        return train, _survey(self.val, with_alphabet)
+
+    def _records(self, name: str) -> tuple[str, Iterator[Record]]:
+        """The kind and the records of the split "train" or "val"."""
+        if not self.val_fraction:
+            reader = self.train if name == "train" else self.val
+            return reader.kind, reader.records()
+        # Running text is cut at a character, while an example stays whole.
+        survey, _ = self._surveys
+        kind = self.train.kind
+        total = survey.characters if kind == DOCUMENTS else survey.documents
+        cut = training_size(total, self.val_fraction)
+        start, stop = (0, cut) if name == "train" else (cut, total)
+        if kind == DOCUMENTS:
+            return kind, _between(self.train.records(), start, stop)
+        return kind, islice(self.train.records(), start, stop)
+
+    def _character_tokenizer(self) -> Tokenizer:
+        train, val = self._surveys
+        kinds = {self.train.kind, self.val.kind}
+        alphabet = train.alphabet | val.alphabet
+        if CONVERSATIONS in kinds:  # a chat may use a role that the corpus does not
+            alphabet.update(as_text([{"role": role, "content": ""} for role in ROLES]))
+        has_examples = kinds != {DOCUMENTS}
+        several_documents = max(train.documents, val.documents) > 1
+        return Tokenizer.from_characters(alphabet, end_of_text=has_examples or several_documents)
+
+    def _bpe_tokenizer(self) -> Tokenizer:
+        survey, _ = self._surveys
+        training_bytes = survey.bytes * (1 - self.val_fraction)
+        _, records = self._records("train")
+        texts = (text for record in records for text in record.texts)
+        excerpts = list(sample_evenly(texts, BPE_SAMPLE_BYTES / training_bytes))
+        return Tokenizer.train_bpe(limit_different_words(excerpts), self.data.vocab_size)
+
+    def _write_shards(self, folder: Path, tokenizer: Tokenizer) -> None:
+        from tqdm import tqdm  # slow to import, and a cached corpus does without it
+
+        def with_progress(records: Iterator[Record]) -> Iterator[Record]:
+            for record in records:
+                yield record
+                bar.update(sum(map(len, record.texts)))
+
+        entries = {}
+        total = sum(survey.characters for survey in self._surveys)
+        bar = tqdm(total=total, desc="tokenizing", unit="char", unit_scale=True, disable=None)
+        with bar:
+            for name in self.names:
+                kind, records = self._records(name)
+                path = folder / f"{name}.bin"
+                entries[path.name] = shards.WRITERS[kind](path, tokenizer, with_progress(records))
+        shards.write_manifest(folder, tokenizer, entries)
+
+    def _write_account(self, folder: Path, tokenizer: Tokenizer) -> None:
+        train, val = self.train, self.val
+        sources = describe_splits(train.describe(), val.describe(), self.val_fraction)
+        notes = train.misnamed() + val.misnamed()
+        if garbled := train.garbled() + val.garbled():
+            encoding = self.data.encoding
+            notes.append(f"read as {encoding}, which garbles their UTF-8: {named(garbled)}")
+        notes += _note_on_changes(tokenizer, _first_text(train))
+        unused = {}
+        if {*train.file_formats.values(), *val.file_formats.values()} == {PLAIN}:
+            unused["data.text_field"] = "the files are plain text"
+        (folder / "account.json").write_text(json.dumps([sources, notes, unused]), "ascii")
 
 
-def _make_tokenizer(splits: TextSplits) -> Tokenizer:
-    """It is cached apart from the shards, which a continued run finds by its own tokenizer."""
-    data = splits.data
-    if data.tokenizer == "byte":
-        return Tokenizer.from_bytes()
-
-    def write(folder: Path) -> None:
-        _count_characters(splits)  # a bad or empty file should be refused before the training
-        if data.tokenizer == "char":
-            tokenizer = vocabulary.character_tokenizer(splits)
-        else:
-            tokenizer = vocabulary.bpe_tokenizer(splits)
-        (folder / "tokenizer.json").write_bytes(tokenizer.to_json().encode())
-
-    key = (shards.FORMAT, splits.cache_key, data.tokenizer, data.vocab_size)
-    return Tokenizer.from_file(cached("tokenizers", key, write))
+def _reader(data: DataConfig, selection: Selection, other: Selection) -> Reader:
+    encoding = "utf-8" if selection.source == BUILTIN else data.encoding
+    return Reader(selection.files, encoding, data.text_field, selection.source, other.files)
 
 
-def _count_characters(splits: TextSplits) -> int:
-    if not splits.train_survey.characters:
-        raise NoText(f"{splits.data.path} has 0 tokens")
-    return splits.train_survey.characters + splits.val_survey.characters
-
-
-def _write_shards(folder: Path, splits: TextSplits, tokenizer: Tokenizer) -> None:
-    from tqdm import tqdm  # slow to import, and a cached corpus does without it
-
-    total = _count_characters(splits)
-    bar = tqdm(total=total, desc="tokenizing", unit="char", unit_scale=True, disable=None)
-
-    def with_progress(records: Iterator[Record]) -> Iterator[Record]:
+def _survey(reader: Reader, with_alphabet: bool) -> Survey:
+    survey = Survey()
+    for _, records in groupby(reader.records(), key=attrgetter("where")):
+        survey.documents += 1
         for record in records:
-            yield record
-            bar.update(sum(map(len, record.texts)))
-
-    entries = {}
-    with bar:
-        for name in splits.names:
-            path = folder / f"{name}.bin"
-            kind = splits.reader(name).shape.kind
-            records = with_progress(splits.records(name))
-            if kind is Passage:
-                documents = encode_documents(tokenizer, records)
-                entries[path.name] = shards.write_documents(path, tokenizer, documents)
-            else:
-                write = shards.write_pairs if kind is Pair else shards.write_conversations
-                entries[path.name] = write(path, tokenizer, encode_examples(tokenizer, records))
-    shards.write_manifest(folder, tokenizer, entries)
+            for text in record.texts:
+                survey.characters += len(text)
+                survey.bytes += len(text.encode())
+                if with_alphabet:
+                    survey.alphabet.update(text)
+    return survey
 
 
-def _write_account(folder: Path, splits: TextSplits, tokenizer: Tokenizer) -> None:
-    """Store how the corpus was read, so that a later run can say it without reading any text."""
-    train, val = splits.train_reader, splits.val_reader
-    sources = describe_splits(train.describe(), val.describe(), splits.val_fraction)
-    notes = train.misnamed() + val.misnamed()
-    if garbled := train.garbled() + val.garbled():
-        notes.append(f"read as {splits.data.encoding}, which garbles their UTF-8: {named(garbled)}")
-    notes += _note_on_changes(tokenizer, _first_text(train))
-    unused = {}
-    if {*train.file_formats.values(), *val.file_formats.values()} == {PLAIN}:
-        unused["data.text_field"] = "the files are plain text"
-    (folder / _ACCOUNT).write_text(json.dumps([sources, notes, unused]), "ascii")
+def _between(records: Iterable[Record], start: int, stop: int) -> Iterator[Record]:
+    """Running text, from one character of the corpus to another."""
+    at = 0
+    for where, (text,), _ in records:
+        if kept := text[max(start - at, 0) : stop - at]:
+            yield Record(where, (kept,))
+        at += len(text)
+        if at >= stop:
+            return
+
+
+def sample_evenly(texts: Iterable[str], share: float) -> Iterator[str]:
+    """Short excerpts, evenly spread, that add up to `share` of the texts."""
+    bytes_owed = 0.0
+    for text in texts:
+        for start in range(0, len(text), _EXCERPT):
+            excerpt = text[start : start + _EXCERPT]
+            size = len(excerpt.encode())
+            bytes_owed += size * share
+            if bytes_owed > 0:
+                bytes_owed -= size
+                yield excerpt
+
+
+def limit_different_words(excerpts: list[str]) -> Iterator[str]:
+    """The excerpts in a fixed shuffle, until their different words fill BPE_WORD_BYTES.
+
+    The trainer holds each different word. Prose repeats its words; text with no spaces does not.
+    """
+    seen: set[str] = set()
+    size = 0
+    for index in random_uint64(0, 0, len(excerpts)).argsort(kind="stable"):
+        new_words = set(_WORD.findall(excerpts[index])) - seen
+        seen |= new_words
+        size += len("".join(new_words).encode())
+        if size > BPE_WORD_BYTES:
+            return
+        yield excerpts[index]
 
 
 def _first_text(reader: Reader) -> str:
     for record in reader.records():
         # A conversation's `texts` have the built-in template's words, which may go unused.
-        if isinstance(record, Conversation):
+        if record.messages:
             return record.messages[0]["content"]
         for text in filter(None, record.texts):
             return text

@@ -1,107 +1,202 @@
-"""The records that a corpus is a stream of, and how the fields of a line become one.
+"""Some files as one stream of records, with advice when one of them cannot be read."""
 
-Every record has `where`, the words that locate it in a message, and `texts`, which is what a new
-tokenizer learns from.
-"""
-
+import codecs
+import glob
 import json
-from collections.abc import Callable
-from functools import partial
-from typing import NamedTuple
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
 
-from xtrain.data.formats import Fields
-from xtrain.data.messages import Messages, as_text, checked
+from xtrain.data import formats
+from xtrain.data.formats import BINARY, PLAIN, Fields, Undecodable
+from xtrain.data.sources import named, root_of
 from xtrain.errors import XtrainError
 
+# The kinds of record. All the records of a split are of one kind.
+DOCUMENTS = "documents"
+PAIRS = "prompts and completions"
+CONVERSATIONS = "conversations"
 
-class Passage(NamedTuple):
-    """Running text. A document may be larger than memory, so it comes as one passage or as
-    several in a row, which have the same `where`."""
-
-    where: str
-    text: str
-
-    @property
-    def texts(self) -> tuple[str, ...]:
-        return (self.text,)
-
-
-class Pair(NamedTuple):
-    where: str
-    prompt: str
-    completion: str
-
-    @property
-    def texts(self) -> tuple[str, ...]:
-        return self.prompt, self.completion
+Messages = list[dict[str, Any]]
+ROLES = ("system", "user", "assistant", "tool")
+# Unicode keeps these two for a program's own use, and `chat.py` uses them.
+BREAK = "\ufdd0"
+MARK = "\ufdd1"
+_NOT_A_CHARACTER = re.compile(f"[{BREAK}{MARK}\ud800-\udfff]")  # those, and lone surrogates
+_CHAT_OR_TASK = re.compile(r'\ufeff?\s*\{.*"(messages|choices)"\s*:\s*\[')
 
 
-class Conversation(NamedTuple):
-    where: str
-    messages: Messages
+class Record(NamedTuple):
+    """A document may be larger than memory, so it comes as a run of records with one `where`."""
 
-    @property
-    def texts(self) -> tuple[str, ...]:
-        return (as_text(self.messages),)
-
-
-Record = Passage | Pair | Conversation
+    where: str  # the words that locate it in an error message
+    texts: tuple[str, ...]  # (text,), or (prompt, completion), or a conversation `as_text`
+    messages: Messages = []
 
 
-class Shape(NamedTuple):
-    """One way in which a file lays a record out in fields."""
+@dataclass
+class Reader:
+    """A plain file is one document. Each line of JSON Lines, or row of a table, is one record."""
 
-    kind: type[Record]
-    description: str
-    parse: Callable[[str, Fields], Record]  # takes `where`, and the fields
+    files: list[Path]
+    encoding: str
+    text_field: str
+    source: str = ""  # the folder or glob that the files came from
+    other_files: Sequence[Path] = ()  # those of the other split, which share the encoding
+
+    def records(self) -> Iterator[Record]:
+        """Empty documents are skipped."""
+        kind = self.kind
+        for path, file_format in self.file_formats.items():
+            with self._advice(path):
+                if file_format == PLAIN:
+                    for text in filter(None, formats.read(path, self.encoding)):
+                        if kind != DOCUMENTS:
+                            raise XtrainError(f"{path} is plain text among {kind}")
+                        yield Record(str(path), (text,))
+                else:
+                    for where, fields in formats.records(path, self.encoding, file_format):
+                        record = _parse(where, fields, kind, self.text_field)
+                        if record.texts != ("",):
+                            yield record
+
+    @cached_property
+    def file_formats(self) -> dict[Path, str]:
+        found = {f: formats.format_of(f, self.encoding, self.text_field) for f in self.files}
+        if binary := [file for file in found if found[file] == BINARY]:
+            raise XtrainError(
+                f"not text, JSON Lines or CSV: {named(binary, 20)}. {self._how_to_skip(binary)}"
+            )
+        all_plain = set(found.values()) == {PLAIN}
+        if self.text_field != "text" and all_plain and not any(map(formats.suffix_of, found)):
+            raise XtrainError(
+                f"data.text_field is set, but {self.files[0]} is not JSON Lines. "
+                "If it is a table, save it under a name that ends in .csv or .tsv"
+            )
+        return found
+
+    @cached_property
+    def kind(self) -> str:
+        """The first record that has fields decides."""
+        for path, file_format in self.file_formats.items():
+            if file_format != PLAIN:
+                with self._advice(path):
+                    for _, fields in formats.records(path, self.encoding, file_format):
+                        return _kind_of(fields, self.text_field)
+        return DOCUMENTS
+
+    def describe(self) -> str:
+        """Which files are read, and how."""
+        content = f"field {self.text_field!r}" if self.kind == DOCUMENTS else self.kind
+        clauses = []
+        for file_format in dict.fromkeys(self.file_formats.values()):
+            clause = f"{named(self._files_in(file_format))} as {file_format}"
+            clauses.append(clause if file_format == PLAIN else f"{clause}, {content}")
+        return "; ".join(clauses)
+
+    def misnamed(self) -> list[str]:
+        """A note, if there is a file such as Notepad's talks.jsonl.txt."""
+        files = [
+            file
+            for file in self._files_in(PLAIN)
+            if _CHAT_OR_TASK.match(formats.head_of(file).decode(self.encoding, "ignore"))
+        ]
+        if not files:
+            return []
+        return [f"read as plain text: {named(files)}. Conversations or a task need a .jsonl name"]
+
+    def garbled(self) -> list[Path]:
+        """The files that start as UTF-8 beyond ASCII, but are read as something else."""
+        if codecs.lookup(self.encoding).name.startswith("utf-8"):
+            return []
+        return [file for file in self.files if formats.looks_like_utf8(file)]
+
+    def _files_in(self, file_format: str) -> list[Path]:
+        return [file for file in self.files if self.file_formats[file] == file_format]
+
+    @contextmanager
+    def _advice(self, path: Path) -> Iterator[None]:
+        """Add the remedy to an error in reading `path`. It depends on the other files."""
+        try:
+            yield
+        except Undecodable as error:
+            # Another data.encoding is the remedy only if no file is right as it is.
+            files = [*self.files, *self.other_files]
+            wrong = [file for file in files if not formats.decodes(file, self.encoding)]
+            if len(wrong) == len(files):
+                raise XtrainError(str(error)) from None
+            raise XtrainError(
+                f"not {self.encoding} text, as the other files are: {named(wrong, 20)}. Convert "
+                f"each to {self.encoding}: open {wrong[0]} in an editor, and choose that under "
+                "Save As"
+            ) from None
+        except XtrainError as error:
+            alike = self._files_in(self.file_formats[path])
+            if alike == self.files:
+                raise
+            raise XtrainError(f"{error}. {self._how_to_skip(alike)}") from None
+
+    def _how_to_skip(self, unwanted: list[Path]) -> str:
+        """Advice on how to read the other files alone."""
+        suffixes = {file.suffix for file in set(self.files) - set(unwanted)}
+        if not suffixes:
+            return "Convert to one of those; data/README.md shows how for Parquet"
+        suffix_tells = suffixes.isdisjoint(["", *(file.suffix for file in unwanted)])
+        if not (self.source and suffix_tells):
+            return "Move such files out of the folder"
+        choices = ",".join(sorted(suffix[1:] for suffix in suffixes))
+        name = f"*.{{{choices}}}" if len(suffixes) > 1 else f"*.{choices}"
+        root = root_of(self.source)
+        folder = Path(glob.escape(str(root)))
+        if any(file.parent != root for file in self.files):
+            folder /= "**"
+        return f'To leave such files out, name the others as "{folder / name}"'
 
 
-def shape_of(fields: Fields, text_field: str) -> Shape:
-    """The shape of all the records, from the fields of the first.
+# ---- From the fields of a line to a record ----
 
-    A record that has `messages` beside its text or its completion is read for the latter, unless
-    `text_field` asks for the messages.
-    """
-    conversations = Shape(Conversation, "conversations", _conversation)
+
+def _kind_of(fields: Fields, text_field: str) -> str:
+    """A text or a completion is read rather than `messages`, unless `text_field` asks for those."""
     if text_field == "messages" and isinstance(fields.get("messages"), list):
-        return conversations
+        return CONVERSATIONS
     if text_field == "text":
         if "prompt" in fields and "completion" in fields:
-            return Shape(Pair, "prompts and completions", _pair)
+            return PAIRS
         if "messages" in fields and "text" not in fields:
-            return conversations
-    return Shape(Passage, f"field {text_field!r}", partial(_passage, text_field))
+            return CONVERSATIONS
+    return DOCUMENTS
 
 
-def _passage(text_field: str, where: str, fields: Fields) -> Passage:
-    return Passage(where, _string(where, fields, text_field))
-
-
-def _pair(where: str, fields: Fields) -> Pair:
-    return Pair(where, _string(where, fields, "prompt"), _string(where, fields, "completion"))
-
-
-def _conversation(where: str, fields: Fields) -> Conversation:
+def _parse(where: str, fields: Fields, kind: str, text_field: str) -> Record:
+    if kind == DOCUMENTS:
+        return Record(where, (_text(where, fields, text_field),))
+    if kind == PAIRS:
+        return Record(where, (_text(where, fields, "prompt"), _text(where, fields, "completion")))
     if "messages" not in fields:
-        raise XtrainError(_missing(where, fields, "messages"))
+        raise XtrainError(f"{where} {_lacks(fields, 'messages')}")
     try:
         messages = checked(fields["messages"])
     except XtrainError as error:
         raise XtrainError(f"{where}: {error}") from None
     if not any(message["role"] == "assistant" for message in messages):
         raise XtrainError(f"{where} has no assistant turn, so there is nothing to learn from it")
-    return Conversation(where, messages)
+    return Record(where, (as_text(messages),), messages)
 
 
-def _string(where: str, fields: Fields, key: str) -> str:
+def _text(where: str, fields: Fields, key: str) -> str:
     if key not in fields:
         raise XtrainError(
-            f"{_missing(where, fields, key)}. Every record needs the field that data.text_field "
+            f"{where} {_lacks(fields, key)}. Every record needs the field that data.text_field "
             "names, or every record 'prompt' and 'completion', or every record 'messages'"
         )
     text = fields[key]
     if not isinstance(text, str):
-        raise XtrainError(f"{where}: {key!r} is {json.dumps(text)[:40]}, expected a string")
+        raise XtrainError(f"{where}: {key!r} is {_show(text)}, expected a string")
     try:
         text.encode()
     except UnicodeEncodeError as error:
@@ -109,5 +204,40 @@ def _string(where: str, fields: Fields, key: str) -> str:
     return text
 
 
-def _missing(where: str, fields: Fields, key: str) -> str:
-    return f"{where} has no {key!r}, only {str(list(fields))[:200]}"
+def as_text(messages: Messages) -> str:
+    """As the built-in template writes them, less special tokens: a new tokenizer learns from it."""
+    return "".join(f"{each['role'].capitalize()}:\n{each['content']}\n\n" for each in messages)
+
+
+def checked(messages: object) -> Messages:
+    """Valid messages, less their null fields, which a template would take for present."""
+    if not isinstance(messages, list) or not messages:
+        raise XtrainError(f"'messages' is {_show(messages)}, expected a list of messages")
+    for number, message in enumerate(messages, 1):
+        if problem := _problem(message):
+            raise XtrainError(f"message {number} {problem}")
+    return [{key: x for key, x in message.items() if x is not None} for message in messages]
+
+
+def _problem(message: object) -> str:
+    """What is wrong with a message, or "" if nothing is."""
+    if not isinstance(message, dict):
+        return f"is {_show(message)}, expected an object with 'role' and 'content'"
+    for key in ("role", "content"):
+        if key not in message:
+            return _lacks(message, key)
+    if message["role"] not in ROLES:
+        return f"has the unknown role {_show(message['role'])}, expected one of {', '.join(ROLES)}"
+    if not isinstance(message["content"], str):
+        return f"has the 'content' {_show(message['content'])}, expected a string"
+    if found := _NOT_A_CHARACTER.search(json.dumps(message, ensure_ascii=False)):
+        return f"holds {found[0]!a}, which is not a character"
+    return ""
+
+
+def _lacks(fields: Fields, key: str) -> str:
+    return f"has no {key!r}, only {str(list(fields))[:200]}"
+
+
+def _show(value: object) -> str:
+    return json.dumps(value, default=repr)[:40]

@@ -2,7 +2,7 @@
 
 A template is code from a stranger. Jinja's sandbox keeps it from Python's internals, but not from
 looping for ever or asking for a terabyte. So it gets a process that can end without taking ours
-along. `rendering.py` runs this file, which imports nothing from xtrain so as to start quickly.
+along. `chat.py` runs this file, which imports nothing from xtrain so as to start quickly.
 """
 
 import contextlib

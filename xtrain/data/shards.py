@@ -3,7 +3,7 @@
 import hashlib
 import pickletools
 from array import array
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 from typing import BinaryIO, Literal, NamedTuple, TypeVar
 
@@ -12,15 +12,18 @@ import numpy as np
 
 from xtrain.data.cache import cached, identify
 from xtrain.data.examples import Conversations, Examples
+from xtrain.data.records import CONVERSATIONS, DOCUMENTS, PAIRS, Record
 from xtrain.data.sources import inside
 from xtrain.data.splits import Split
+from xtrain.data.streaming import encode_conversations, encode_documents, encode_pairs
 from xtrain.data.tokenizer import Tokenizer
-from xtrain.data.tokenizing import Example
 from xtrain.errors import XtrainError
 
+TokenType = Literal["<u2", "<u4"]
 FORMAT = 1
 MANIFEST = "shards.json"
-_LLMC = {20240520: (1, "<u2"), 20240801: (7, "<u4")}  # magic number: version, token type
+# From the magic number of an llm.c shard to its version and its type of token.
+_LLMC: dict[int, tuple[int, TokenType]] = {20240520: (1, "<u2"), 20240801: (7, "<u4")}
 _LLMC_HEADER_BYTES = 1024
 SCAN_BYTES = 1 << 22  # read at a time
 _T = TypeVar("_T")
@@ -29,7 +32,7 @@ _T = TypeVar("_T")
 class Entry(msgspec.Struct, omit_defaults=True):
     """What the manifest says of one file."""
 
-    dtype: Literal["<u2", "<u4"]
+    dtype: TokenType
     tokens: int
     examples: int | None  # None for running text
     turns: int | None = None  # the assistant's, if the examples are conversations
@@ -50,24 +53,19 @@ class _Scan(msgspec.Struct):
 
 class _Shard(NamedTuple):
     path: Path
-    dtype: str
-    tokens: int
-    offset: int = 0  # the bytes of its header
-    examples: int | None = None
-    turns: int | None = None
+    entry: Entry
+    offset: int  # the bytes of its header
 
 
 # ---- Writing ----
 
 
-def write_documents(
-    path: Path, tokenizer: Tokenizer, documents: Iterable[Iterator[np.ndarray]]
-) -> Entry:
+def write_documents(path: Path, tokenizer: Tokenizer, records: Iterable[Record]) -> Entry:
     """One end token goes between documents, unless the text itself has one there."""
     entry = _empty_entry(tokenizer)
     needs_separator = False
     with path.open("wb") as file:
-        for chunks in documents:
+        for chunks in encode_documents(tokenizer, records):
             ids = next(chunks)
             starts_with_one = len(ids) > 0 and int(ids[0]) in tokenizer.end_tokens
             if needs_separator and not starts_with_one:
@@ -79,12 +77,12 @@ def write_documents(
     return entry
 
 
-def write_pairs(path: Path, tokenizer: Tokenizer, pairs: Iterable[Example]) -> Entry:
+def write_pairs(path: Path, tokenizer: Tokenizer, records: Iterable[Record]) -> Entry:
     """An end token follows each completion, unless the completion ends with one."""
     entry = _empty_entry(tokenizer)
     index = array("q")
     with path.open("wb") as file:
-        for ids, spans in pairs:
+        for ids, spans in encode_pairs(tokenizer, records):
             prompt_length = int(spans[0, 0])
             index.append(entry.tokens + prompt_length)
             _append(file, entry, ids)
@@ -96,15 +94,13 @@ def write_pairs(path: Path, tokenizer: Tokenizer, pairs: Iterable[Example]) -> E
     return entry
 
 
-def write_conversations(
-    path: Path, tokenizer: Tokenizer, conversations: Iterable[Example]
-) -> Entry:
+def write_conversations(path: Path, tokenizer: Tokenizer, records: Iterable[Record]) -> Entry:
     """Each is stored up to the end of its last turn, after which there is nothing to learn."""
     entry = _empty_entry(tokenizer)
     entry.examples = 0
     turns = array("q")
     with path.open("wb") as file:
-        for ids, spans in conversations:
+        for ids, spans in encode_conversations(tokenizer, records):
             start = entry.tokens
             for first, stop in spans.tolist():
                 turns.extend([start, start + first, start + stop])
@@ -115,8 +111,15 @@ def write_conversations(
     return entry
 
 
-def write_manifest(folder: Path, tokenizer: Tokenizer, files: dict[str, Entry]) -> None:
+WRITERS = {DOCUMENTS: write_documents, PAIRS: write_pairs, CONVERSATIONS: write_conversations}
+
+
+def write_tokenizer(folder: Path, tokenizer: Tokenizer) -> None:
     (folder / "tokenizer.json").write_bytes(tokenizer.to_json().encode())
+
+
+def write_manifest(folder: Path, tokenizer: Tokenizer, files: dict[str, Entry]) -> None:
+    write_tokenizer(folder, tokenizer)
     (folder / MANIFEST).write_bytes(msgspec.json.encode(_Manifest(FORMAT, files)))
 
 
@@ -146,18 +149,14 @@ def open_shards(files: list[Path], tokenizer: Tokenizer) -> tuple[Split, str]:
             f"{culprit} holds token {scan.largest:,}, but the tokenizer has only "
             f"{tokenizer.vocab_size:,}: it is damaged, or was made with another data.tokenizer"
         )
-    parts = [_map(shard.path, shard.dtype, shard.tokens, shard.offset) for shard in shards]
-    if all(shard.examples is None for shard in shards):
+    parts = [_map(path, entry.dtype, entry.tokens, offset) for path, entry, offset in shards]
+    if all(shard.entry.examples is None for shard in shards):
         return Split(*parts), scan.sha256
     if len(shards) > 1:
         raise XtrainError(f"{files[0]}: shards of examples cannot be joined")
-    if shards[0].turns is None:
-        table = _read_index(shards[0])
-        split = Examples(parts[0], table)
-    else:
-        table = _read_turns(shards[0])
-        split = Conversations(parts[0], table)
-    return split, scan.sha256 + hashlib.sha256(table.data).hexdigest()
+    table = _read_table(files[0], shards[0].entry)
+    kind = Examples if shards[0].entry.turns is None else Conversations
+    return kind(parts[0], table), scan.sha256 + hashlib.sha256(table.data).hexdigest()
 
 
 def recorded_tokenizer(folder: Path) -> Tokenizer | None:
@@ -194,22 +193,22 @@ def _read_meta(path: Path) -> Tokenizer:
 def _describe(path: Path) -> _Shard:
     size = path.stat().st_size
     header = np.fromfile(path, "<i4", count=3).tolist()
+    offset = 0
     if (path.parent / MANIFEST).exists():
         entry = _read_manifest(path.parent).files.get(path.name)
         if entry is None:
             raise XtrainError(f"{path} is not listed in the {MANIFEST} beside it")
-        shard = _Shard(path, entry.dtype, entry.tokens, 0, entry.examples, entry.turns)
     elif len(header) == 3 and header[0] in _LLMC:
         version, dtype = _LLMC[header[0]]
         if header[1] != version:
             raise XtrainError(f"{path} is an llm.c shard of version {header[1]}, not {version}")
-        shard = _Shard(path, dtype, header[2], offset=_LLMC_HEADER_BYTES)
+        entry = Entry(dtype, header[2], examples=None)
+        offset = _LLMC_HEADER_BYTES
     else:
-        shard = _Shard(path, "<u2", size // 2)  # nanoGPT's have no header
-    expected_size = shard.offset + shard.tokens * np.dtype(shard.dtype).itemsize
-    if shard.tokens < 0 or size != expected_size:
-        raise XtrainError(f"{path} is damaged: {size:,} bytes are not {shard.tokens:,} tokens")
-    return shard
+        entry = Entry("<u2", size // 2, examples=None)  # nanoGPT's have no header
+    if entry.tokens < 0 or size != offset + entry.tokens * np.dtype(entry.dtype).itemsize:
+        raise XtrainError(f"{path} is damaged: {size:,} bytes are not {entry.tokens:,} tokens")
+    return _Shard(path, entry, offset)
 
 
 def _read_manifest(folder: Path) -> _Manifest:
@@ -221,60 +220,48 @@ def _read_manifest(folder: Path) -> _Manifest:
     return _read_json(path, _Manifest)
 
 
-def _read_index(shard: _Shard) -> np.ndarray:
-    path = inside(shard.path.with_suffix(".index"))
-    index = _read_table(path, shard.examples, columns=2)
-    ends = np.append(0, index)
-    if (ends[1:] < ends[:-1]).any() or ends[-1] != shard.tokens:
-        raise _damaged_or_missing(path)
-    return index.copy()  # a map would keep one more file open
+def _read_table(shard: Path, entry: Entry) -> np.ndarray:
+    """The .index of prompts and completions, or the .turns of conversations."""
+    has_turns = entry.turns is not None
+    path = inside(shard.with_suffix(".turns" if has_turns else ".index"))
+    rows, columns = (entry.turns, 3) if has_turns else (entry.examples, 2)
+    damaged = XtrainError(f"{path} is damaged or missing")
+    if rows is None or not path.is_file() or path.stat().st_size // (8 * columns) != rows:
+        raise damaged
+    table = np.fromfile(path, "<i8", rows * columns).reshape(rows, columns)
 
-
-def _read_turns(shard: _Shard) -> np.ndarray:
-    path = inside(shard.path.with_suffix(".turns"))
-    turns = _read_table(path, shard.turns, columns=3)
-    conversation, first, stop = turns.T
+    # In both tables, the last two columns are where a run of targets starts and stops.
+    first, stop = table.T[-2:]
     stops = np.append(0, stop)
     previous_stop = stops[:-1]
-    opens_a_conversation = conversation == previous_stop
-    continues_one = conversation == np.append(0, conversation)[:-1]
-    in_order = (opens_a_conversation | continues_one) & (previous_stop <= first) & (first < stop)
-    if not in_order.all() or stops[-1] != shard.tokens:
-        raise _damaged_or_missing(path)
-    return turns
-
-
-def _read_table(path: Path, rows: int | None, columns: int) -> np.ndarray:
-    """A file of int64 that should have so many rows."""
-    if rows is None or not path.is_file() or path.stat().st_size // (8 * columns) != rows:
-        raise _damaged_or_missing(path)
-    return _map(path, "<i8", rows * columns).reshape(rows, columns)
-
-
-def _damaged_or_missing(path: Path) -> XtrainError:
-    return XtrainError(f"{path} is damaged or missing")
+    in_order = (previous_stop <= first) & (first <= stop)
+    if has_turns:
+        conversation = table[:, 0]
+        opens_a_conversation = conversation == previous_stop
+        continues_one = conversation == np.append(0, conversation)[:-1]
+        in_order &= (opens_a_conversation | continues_one) & (first < stop)
+    if not in_order.all() or stops[-1] != entry.tokens:
+        raise damaged
+    return table
 
 
 def _cached_scan(shards: list[_Shard]) -> _Scan:
-    def write(folder: Path) -> None:
-        (folder / "scan.json").write_bytes(msgspec.json.encode(_scan(shards)))
+    """Read rather than mapped, so that a large corpus leaves no pages behind in our memory."""
 
-    layouts = [shard[1:] for shard in shards]  # all except the path
+    def write(folder: Path) -> None:
+        content = hashlib.sha256()
+        largest = 0
+        for path, entry, offset in shards:
+            with path.open("rb") as file:
+                file.seek(offset)
+                while len(block := np.frombuffer(file.read(SCAN_BYTES), entry.dtype)):
+                    content.update(block.astype("<u4").data)
+                    largest = max(largest, int(block.max()))
+        (folder / "scan.json").write_bytes(msgspec.json.encode(_Scan(content.hexdigest(), largest)))
+
+    layouts = [(e.dtype, e.tokens, offset, e.examples, e.turns) for _, e, offset in shards]
     key = (identify(shard.path for shard in shards), layouts)
     return _read_json(cached("scans", key, write) / "scan.json", _Scan)
-
-
-def _scan(shards: list[_Shard]) -> _Scan:
-    """Read rather than mapped, so that a large corpus leaves no pages behind in our memory."""
-    content = hashlib.sha256()
-    largest = 0
-    for shard in shards:
-        with shard.path.open("rb") as file:
-            file.seek(shard.offset)
-            while len(block := np.frombuffer(file.read(SCAN_BYTES), shard.dtype)):
-                content.update(block.astype("<u4").data)
-                largest = max(largest, int(block.max()))
-    return _Scan(content.hexdigest(), largest)
 
 
 def _map(path: Path, dtype: str, count: int, offset: int = 0) -> np.ndarray:

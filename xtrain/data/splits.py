@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from xtrain.backend.types import ceil_div, round_up
+from xtrain.errors import XtrainError
 
 # Inputs and targets, each int32 and (rows, context). A packed batch has two more such arrays.
 Batch = tuple[np.ndarray, ...]
@@ -59,7 +60,7 @@ class Split:
         offset = self._starts[index]
         return self.parts[index][start - offset : stop - offset]
 
-    def hold_out(self, fraction: float) -> tuple["Split", "Split"]:
+    def split_for_validation(self, fraction: float) -> tuple["Split", "Split"]:
         """A training split, and a validation split of the last `fraction`."""
         cut = training_size(len(self), fraction)
         return Split(*self._slices(0, cut)), Split(*self._slices(cut, len(self)))
@@ -73,6 +74,13 @@ class Split:
 
 def training_size(total: int, val_fraction: float) -> int:
     return int(total * (1 - val_fraction))
+
+
+def too_short(name: str, tokens: int, context: int, advice: str = "") -> XtrainError:
+    return XtrainError(
+        f"{name} has {tokens:,} tokens and needs at least {context + 1:,}. "
+        f"Add text, or lower model.context{advice}"
+    )
 
 
 def padding(rows: int, context: int) -> Batch:

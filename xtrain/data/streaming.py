@@ -1,4 +1,4 @@
-"""Tokenize texts of any length in bounded memory, on every core.
+"""From a stream of records to a stream of token ids, in bounded memory and on every core.
 
 A long text is cut into chunks. Tokens next to a cut may differ from those of the uncut text,
 so neighbouring chunks overlap, and each gives up the half of the overlap that is nearer its edge:
@@ -9,18 +9,63 @@ so neighbouring chunks overlap, and each gives up the half of the overlap that i
 
 import re
 from collections.abc import Iterable, Iterator
-from itertools import groupby
-from operator import itemgetter
+from itertools import chain, groupby
+from operator import attrgetter, itemgetter
 from typing import NamedTuple
 
 import numpy as np
 
+from xtrain.backend.types import round_up
+from xtrain.data.chat import encode_conversation
+from xtrain.data.examples import Conversations
+from xtrain.data.records import DOCUMENTS, PAIRS, Reader, Record
+from xtrain.data.splits import Batch, windows
 from xtrain.data.tokenizer import Tokenizer
+from xtrain.errors import XtrainError
 
+Example = tuple[np.ndarray, np.ndarray]  # ids, and (spans, 2): each run of targets' start and stop
 CHUNK = 1 << 16  # characters, like the two below
 OVERLAP = 1 << 11
 BATCH = 1 << 20  # the library needs some hundred bytes of memory for each
 _WORD_END = re.compile(r"[^\W_]\W")
+
+
+def encode_documents(
+    tokenizer: Tokenizer, records: Iterable[Record]
+) -> Iterator[Iterator[np.ndarray]]:
+    """Each document's ids, after the begin tokens, in one array or more."""
+    documents = groupby(records, key=attrgetter("where"))
+    texts = ((tokenizer, (part.texts[0] for part in parts)) for _, parts in documents)
+    for chunks in encode_stream(texts):
+        yield chain([tokenizer.with_begin_tokens(next(chunks))], chunks)
+
+
+def encode_pairs(tokenizer: Tokenizer, records: Iterable[Record]) -> Iterator[Example]:
+    """A pair's one span is its completion."""
+
+    def texts() -> Iterator[tuple[Tokenizer, list[str]]]:
+        for record in records:
+            prompt, completion = record.texts
+            yield tokenizer, [prompt]
+            yield tokenizer.continuing if prompt else tokenizer, [completion]
+
+    encoded = encode_stream(texts())
+    for prompt_chunks in encoded:
+        prompt = tokenizer.with_begin_tokens(np.concatenate(list(prompt_chunks)))
+        ids = np.concatenate([prompt, *next(encoded)])
+        yield ids, np.array([[len(prompt), len(ids)]])
+
+
+def encode_conversations(tokenizer: Tokenizer, records: Iterable[Record]) -> Iterator[Example]:
+    """A conversation has a span for each of the assistant's turns."""
+    for record in records:
+        try:
+            yield encode_conversation(tokenizer, record.messages)
+        except (XtrainError, RecursionError) as error:
+            raise XtrainError(f"{record.where}: {error}") from None
+
+
+# ---- Texts of any length, in chunks ----
 
 
 class _Chunk(NamedTuple):
@@ -108,3 +153,41 @@ def _encode_batch(batch: list[_Chunk]) -> Iterator[tuple[int, np.ndarray]]:
         ids = ids[chunk.skip : len(ids) - chunk.drop]
         chunk.tokenizer.refuse_unknown(chunk.text, ids, chunk.skip)
         yield chunk.text_number, ids
+
+
+# ---- Batches straight from the stream, for an evaluation that needs no shards ----
+
+
+def evaluation_batches(
+    tokenizer: Tokenizer, reader: Reader, rows: int, context: int
+) -> Iterator[Batch]:
+    """Batches of at most (rows, context), each from a single document or example."""
+    if reader.kind == DOCUMENTS:
+        for chunks in encode_documents(tokenizer, reader.records()):
+            yield from _document_batches(chunks, rows, context)
+        return
+    encode = encode_pairs if reader.kind == PAIRS else encode_conversations
+    for ids, spans in encode(tokenizer, reader.records()):
+        # These are the rows that training uses. A pair is laid out as a conversation of one turn.
+        turns = np.insert(spans, 0, 0, axis=1)  # the conversation starts at position 0
+        inputs, targets = Conversations(ids, turns).windows(_width(len(ids), context))
+        for at in range(0, len(inputs), rows):
+            yield inputs[at : at + rows], targets[at : at + rows]
+
+
+def _document_batches(chunks: Iterable[np.ndarray], rows: int, context: int) -> Iterator[Batch]:
+    """Consecutive windows. The last token of one batch is the first of the next."""
+    batch_tokens = rows * context
+    pending = np.zeros(0, np.int32)
+    for ids in chunks:
+        pending = np.concatenate([pending, ids])
+        while len(pending) > batch_tokens:
+            yield windows(pending[: batch_tokens + 1], context)
+            pending = pending[batch_tokens:]
+    if len(pending) > 1:
+        yield windows(pending, _width(len(pending), context))
+
+
+def _width(tokens: int, context: int) -> int:
+    """A short text gets a short window. Rounding keeps the shapes few, so that they replay."""
+    return min(context, round_up(max(tokens - 1, 1), 64))

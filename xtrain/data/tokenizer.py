@@ -5,7 +5,8 @@ import json
 import os
 import re
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
@@ -14,27 +15,26 @@ import msgspec
 import numpy as np
 import tokenizers
 from numpy.typing import ArrayLike
-from tokenizers import models
+from tokenizers import decoders, models, pre_tokenizers, trainers
 
 from xtrain.config import MAX_VOCABULARY
-from xtrain.data.spelling import DecodeStream, Spelling, as_the_model_sees
-from xtrain.data.tokenizer_backend import (
-    END_OF_TEXT,
-    begin_tokens_of,
-    bpe_backend,
-    byte_backend,
-    char_backend,
-    continuing_json,
-    library_errors,
-)
+from xtrain.data.spelling import DecodeStream, Spelling, as_the_model_sees, byte_letters
 from xtrain.errors import XtrainError
 
+END_OF_TEXT = "<|endoftext|>"
 MAX_JSON_BYTES = 64 << 20
 # Our two keys in a tokenizer.json. They go under "model", where the library ignores unknown keys.
 _ENDS_KEY = "xtrain_end_tokens"
 _CHAT_KEY = "xtrain_chat"
 _END_NAMES = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "[SEP]")
 _NO_TOKEN = -2  # equals no id, nor the -1 of an ignored target
+# For each step that treats the start of a text specially, the settings that turn that off.
+_NOT_AT_THE_START: dict[str, dict] = {
+    "Prepend": {"prepend": ""},
+    "Strip": {"strip_left": False},
+    "Metaspace": {"prepend_scheme": "never"},
+    "ByteLevel": {"add_prefix_space": False},
+}
 
 
 class Tokenizer:
@@ -55,7 +55,7 @@ class Tokenizer:
         added = {token.content: i for i, token in backend.get_added_tokens_decoder().items()}
         self._default_ends = tuple(added[name] for name in _END_NAMES if name in added)[:1]
         self.end_tokens: tuple[int, ...] = self._default_ends  # any of them ends a text
-        self.begin_tokens: tuple[int, ...] = begin_tokens_of(backend)  # these go before every text
+        self.begin_tokens: tuple[int, ...] = _begin_tokens(backend)  # these go before every text
         if any(index >= self.vocab_size for index in self.begin_tokens):
             raise XtrainError("its post_processor adds a token that is not in the vocabulary")
 
@@ -78,17 +78,36 @@ class Tokenizer:
     @classmethod
     def from_bytes(cls) -> "Tokenizer":
         """Ids 0 to 255 are the bytes of UTF-8, and 256 is the end of text."""
-        return cls(byte_backend())
+        backend = _byte_level(models.BPE(byte_letters() | {END_OF_TEXT: 256}, []))
+        backend.add_special_tokens([END_OF_TEXT])
+        return cls(backend)
 
     @classmethod
     def from_characters(cls, characters: Iterable[str], end_of_text: bool = False) -> "Tokenizer":
         """One token for each different character, in code point order."""
-        return cls(char_backend(sorted(set(characters)), end_of_text))
+        special = [END_OF_TEXT] if end_of_text else []
+        vocab = {token: index for index, token in enumerate(sorted(set(characters)) + special)}
+        backend = tokenizers.Tokenizer(models.BPE(vocab, []))  # no merges, so characters stay apart
+        backend.decoder = decoders.Fuse()
+        backend.add_special_tokens(special)
+        return cls(backend)
 
     @classmethod
     def train_bpe(cls, texts: Iterable[str], vocab_size: int) -> "Tokenizer":
         """Start from bytes, and merge the commonest pair until there are `vocab_size` tokens."""
-        return cls(bpe_backend(texts, vocab_size))
+        backend = _byte_level(models.BPE())
+        trainer = trainers.BpeTrainer(
+            vocab_size=vocab_size,
+            special_tokens=[END_OF_TEXT],
+            initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+            max_token_length=64,
+            show_progress=False,
+        )
+        # The trainer rewrites a whole word at each merge, so text with no spaces is cut up.
+        texts = (re.sub(r"\w{64}", rf"\g<0>{END_OF_TEXT}", text) for text in texts)
+        parts = (part for text in texts for part in text.split(END_OF_TEXT))
+        backend.train_from_iterator(parts, trainer)
+        return cls(backend)
 
     @classmethod
     def from_json(cls, text: str) -> "Tokenizer":
@@ -170,8 +189,20 @@ class Tokenizer:
         """For text that goes on from other text: it puts no space first, and strips none."""
         if self.kind != "other":
             return self
-        changed = continuing_json(self.backend)
-        return self if changed is None else Tokenizer.from_json(changed)
+        spec = json.loads(self.backend.to_str())
+        normalizers = _steps(spec["normalizer"])
+        splitters = _steps(spec["pre_tokenizer"])
+        # After a split that removes the spaces, the added space is all that parts the words.
+        spaces_removed = any(step["type"] == "WhitespaceSplit" for step in splitters)
+        steps = normalizers if spaces_removed else normalizers + splitters
+        before = json.dumps(steps)
+        for step in steps:
+            step.update(_NOT_AT_THE_START.get(step["type"], {}))  # this changes `spec`
+        if json.dumps(steps) == before:
+            return self
+        kept = [step for step in normalizers if step["type"] != "Prepend"]
+        spec["normalizer"] = {"type": "Sequence", "normalizers": kept}
+        return Tokenizer.from_json(json.dumps(spec))
 
     def encode_unchecked(self, texts: list[str]) -> list[np.ndarray]:
         """Several texts at once, on every core. It is for the caller to `refuse_unknown`."""
@@ -189,13 +220,11 @@ class Tokenizer:
         """NumPy encodes the first two kinds far faster. They are recognised by making them anew."""
         if any(len(token) != 1 and token != END_OF_TEXT for token in self.vocab):
             return "other"
-        spec = self.backend.to_str()
-        if spec == byte_backend().to_str():
+        if self.fingerprint == Tokenizer.from_bytes().fingerprint:
             return "byte"
-        characters = sorted(self.vocab.keys() - {END_OF_TEXT})
-        if spec == char_backend(characters, bool(self._default_ends)).to_str():
-            return "char"
-        return "other"
+        characters = self.vocab.keys() - {END_OF_TEXT}
+        anew = Tokenizer.from_characters(characters, bool(self._default_ends))
+        return "char" if self.fingerprint == anew.fingerprint else "other"
 
     def _encode_with_numpy(self, text: str) -> np.ndarray:
         documents = text.split(END_OF_TEXT) if self._default_ends else [text]
@@ -274,17 +303,14 @@ class Tokenizer:
         `after` holds the token before each one. Without it, `ids` are a text from its start.
         """
         flat = np.asarray(ids, np.int64).ravel()
-        before_text = self._token_before_a_text()
+        before_text = self.end_tokens[0] if self.end_tokens else _NO_TOKEN
+        if self.begin_tokens:
+            before_text = self.begin_tokens[-1]
         previous = np.append(before_text, flat)[:-1] if after is None else np.ravel(after)
         opens_a_text = previous == before_text
         counted = flat >= 0
         opening_bytes = self._spelling.count(flat[counted & opens_a_text], opening=True)
         return opening_bytes + self._spelling.count(flat[counted & ~opens_a_text])
-
-    def _token_before_a_text(self) -> int:
-        if self.begin_tokens:
-            return self.begin_tokens[-1]
-        return self.end_tokens[0] if self.end_tokens else _NO_TOKEN
 
     @cached_property
     def _spelling(self) -> Spelling:
@@ -294,3 +320,40 @@ class Tokenizer:
 def _not_in_vocabulary(text: str) -> XtrainError:
     code = f" (U+{ord(text):04X})" if len(text) == 1 else ""
     return XtrainError(f"{text[:40]!r}{code} is not in the vocabulary, and would be lost")
+
+
+@contextmanager
+def library_errors(what: str) -> Iterator[None]:
+    try:
+        yield
+    except (KeyboardInterrupt, SystemExit):
+        raise
+    except BaseException as error:  # a Rust panic is not even an Exception
+        raise XtrainError(f"{what}: {str(error)[:300]}") from None
+
+
+def _byte_level(model: models.Model) -> tokenizers.Tokenizer:
+    backend = tokenizers.Tokenizer(model)
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = decoders.ByteLevel()
+    return backend
+
+
+def _begin_tokens(backend: tokenizers.Tokenizer) -> tuple[int, ...]:
+    """What the post-processor puts before a text, found by letting it process one."""
+    if backend.post_processor is None:
+        return ()
+    trial = tokenizers.Tokenizer(models.BPE({"a": 0}, []))
+    trial.post_processor = backend.post_processor
+    encoding = trial.encode("a")
+    return tuple(encoding.ids[: encoding.special_tokens_mask.index(0)])
+
+
+def _steps(stage: dict | None) -> list[dict]:
+    """A normalizer or pre-tokenizer in JSON, as a flat list."""
+    if stage is None:
+        return []
+    if stage["type"] != "Sequence":
+        return [stage]
+    children = stage.get("normalizers") or stage.get("pretokenizers", [])
+    return [step for child in children for step in _steps(child)]

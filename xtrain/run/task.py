@@ -4,7 +4,7 @@ import numpy as np
 
 from xtrain import backend, tasks
 from xtrain.data import Undecodable
-from xtrain.data.selection import select
+from xtrain.data.sources import select
 from xtrain.errors import XtrainError
 from xtrain.likelihood import TOKENS_AT_ONCE, Likelihood
 from xtrain.run import ranks
