@@ -44,7 +44,18 @@ def edge_of(x: object) -> Edge | None:
 
 
 class Op:
-    """A differentiable function of arrays. Subclass it, write both methods, and call `apply`."""
+    """A differentiable function of arrays. Subclass it and write both methods:
+
+        class Square(Op):
+            def forward(self, x):
+                self.x = x
+                return x * x
+
+            def backward(self, grad):
+                return grad * 2 * self.x
+
+    `Square.apply(x)` is then a function of tensors.
+    """
 
     # True promises that both methods compute only through the backend's primitives, and never look
     # at an array's values. They may then return while their kernels are still queued.
@@ -61,9 +72,10 @@ class Op:
         raise NotImplementedError
 
     def backward(self, *grads: Array) -> Any:
-        """From each output's gradient (None if it was not used), each input's, or None.
+        """Take a gradient for each output (None if it was unused), and return one for each input.
 
-        The tape sums a gradient over the axes along which its input was broadcast.
+        An input that needs none may get None, or be left out if it comes last. The tape sums a
+        gradient over the axes along which its input was broadcast.
         """
         raise NotImplementedError
 
@@ -88,8 +100,11 @@ class Op:
         return self._edges[index] is not None
 
     def destination(self, index: int) -> Destination:
-        """Where an input's gradient will end up. If backward writes it there and returns that
-        array, a parameter's gradient needs no extra pass to copy it, to zero it or to add it."""
+        """An optional shortcut for backward: the array in which an input's gradient will end up.
+
+        Writing there saves a pass to copy, zero or add a parameter's gradient. Having asked for it,
+        backward must fill that array (or add to it, if `.add`), and return that very object.
+        """
         edge = self._edges[index]
         assert edge is not None, "this input needs no gradient"
         if isinstance(edge.node, Tensor):
@@ -173,7 +188,7 @@ def _visit(op: Op, queue: _Queue) -> None:
 
 
 def is_finished(op: Op) -> bool:
-    """Whether backward has been through this op."""
+    """Whether backward has been through this op, and so has emptied it."""
     return not vars(op)
 
 
@@ -199,15 +214,15 @@ def _send(edge: Edge, grad: Array, queue: _Queue) -> None:
 
 
 def _first_gradient(root: Tensor, grad: Tensor | None) -> Array:
-    if grad is not None:
-        if writes.is_gradient(grad.array):  # as in `x.backward(p.grad)`: backward may add to it
-            return grad.array.copy()
-        return grad.array[...]  # a view, so that `_send` never takes it for a leaf's own array
-    if math.prod(root.shape) != 1:
-        raise RuntimeError(
-            f"backward() needs a scalar or a gradient, and the shape is {root.shape}"
-        )
-    return backend.one().reshape(root.shape) if root.ndim else backend.one()
+    if grad is None:
+        if math.prod(root.shape) != 1:
+            raise RuntimeError(
+                f"backward() needs a scalar or a gradient, and the shape is {root.shape}"
+            )
+        return backend.one().reshape(root.shape) if root.ndim else backend.one()
+    # The caller's own gradient may be a leaf's, as in `x.backward(p.grad)`, and backward adds to
+    # those. Otherwise a view is enough, so that `_send` cannot take it for a destination.
+    return grad.array.copy() if writes.is_gradient(grad.array) else grad.array[...]
 
 
 def _leaf_destination(leaf: Tensor) -> Destination:
@@ -235,7 +250,8 @@ def _unbroadcast(grad: Array, edge: Edge) -> Array:
 
 # ---- The one hook that the core offers to fusion ----
 
-# For a `@fusable` function, a faster one with the same arguments. `xtrain.fusion` fills this in.
+# For each `@fusable` function, its pattern: a function with the same arguments that recognises the
+# cases that it can do faster. `xtrain.fusion` fills this in.
 patterns: dict[Callable[..., Any], Callable[..., Any]] = {}
 
 

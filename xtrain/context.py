@@ -1,7 +1,8 @@
 """State that a `with` block sets for the code that it calls, such as `no_grad`.
 
-Such state lives in context variables and never in globals, so that threads do not disturb each
-other, and so that `contextvars.copy_context()` can save all of it at once.
+Such state lives in context variables, so that threads do not disturb each other, and so that
+`contextvars.copy_context()` can save all of it at once. `using` sets a value for one thread and one
+block. `set` is for lasting choices, and in the main thread it also sets the other threads' default.
 """
 
 import contextlib
@@ -38,7 +39,7 @@ class Variable(Generic[T]):
         """Set it from now on, or until the result is closed.
 
         A program makes its choices, such as the device, in the main thread and expects them to
-        hold everywhere. So a value that is set there also becomes the default.
+        hold everywhere. That is why a value that is set there also becomes the default.
         """
         undo = contextlib.ExitStack()
         undo.callback(self._own.set, self._own.get())

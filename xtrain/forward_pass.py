@@ -7,7 +7,7 @@ here, and a layer asks `current()`.
 
 import copy
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -29,7 +29,7 @@ class Batch(NamedTuple):
     # A micro-batch divides its losses by the whole batch's counts, so that gradients just add up.
     total_targets: Tensor | None = None  # those that are not -1. None: count them here
     total_sequences: Tensor | int | None = None  # None: B
-    # Dropout's masks depend on these two alone, and so not on how the batch is split.
+    # With a key, dropout's masks depend on these two alone, and not on how the batch is split.
     dropout_key: Array = None  # from `dropout_key`. None: follow `manual_seed`
     first_sequence: int = 0  # the index of row 0 in the whole batch
 
@@ -55,6 +55,12 @@ class Batch(NamedTuple):
             documents=None if self.documents is None else self.documents[start:stop],
             first_sequence=self.first_sequence + start,
         )
+
+
+def check_totals(micro_batches: Sequence[Batch]) -> None:
+    """Micro-batches that each divided by their own counts would add up to too large a loss."""
+    if len(micro_batches) > 1 and any(batch.total_targets is None for batch in micro_batches):
+        raise ValueError("several micro-batches need the whole batch's totals: use `batch.split`")
 
 
 @dataclasses.dataclass
@@ -100,6 +106,7 @@ class ForwardPass:
         self.random: Generator = random or current().random
         if batch and batch.dropout_key is not None:
             self.random = Generator(self.random.seeds, batch.dropout_key, batch.first_sequence)
+        # Modules never clear their `extra_loss`, so we note what was there before this pass.
         self._before = [(module, vars(module).get("extra_loss")) for module in modules]
 
     def __enter__(self) -> Self:
@@ -128,7 +135,8 @@ class ForwardPass:
         for module, before in self._before:
             if hasattr(module, "extra_loss"):
                 term = module.extra_loss
-                # What an earlier pass computed has been through backward already.
+                # If it is still the tensor that an earlier pass computed, the module did not renew
+                # it. A number or a leaf tensor counts in every pass.
                 is_stale = term is before and isinstance(term, Tensor) and term.origin is not None
                 terms.append(None if is_stale else term)
         return terms

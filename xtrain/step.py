@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 from xtrain import nn, ops
 from xtrain.backend.types import Array
-from xtrain.forward_pass import Batch, ForwardPass
+from xtrain.forward_pass import Batch, ForwardPass, check_totals
 from xtrain.optim import LossScaler, Optimizer
 from xtrain.tensor import Tensor
 
@@ -13,8 +13,12 @@ Objective = Callable[[nn.Module, Batch], Tensor]
 
 
 def next_token_loss(model: nn.Module, batch: Batch, vocab: int = 0) -> Tensor:
-    """The cross-entropy of each next token. Logits from `vocab` on are padding."""
+    """The cross-entropy of predicting each next token.
+
+    If `vocab` is given, only so many columns of the logits are real tokens, and the rest padding.
+    """
     logits = model(batch.inputs)  # (B, T, V)
+    # `final` promises that backward follows with the loss unscaled, which saves memory.
     return ops.cross_entropy(logits, batch.targets, batch.total_targets, vocab, final=True)
 
 
@@ -26,15 +30,16 @@ def train_step(
     loss_scaler: LossScaler | None = None,
     all_reduce: Callable[[Array], None] | None = None,
 ) -> Tensor:
-    """Update the model once, and return the batch's loss."""
+    """Update the model once, and return the loss. Give it `[batch]` or `batch.split(n)`."""
+    check_totals(micro_batches)
     optimizer.zero_grad()
     losses = []
     for batch in micro_batches:  # their gradients add up
-        if loss_scaler:  # fp16 would round small gradients to zero, so it scales the loss up
+        if loss_scaler:  # for fp16: smaller totals to divide by make the loss and gradients larger
             batch = loss_scaler.scale(batch)
-        with ForwardPass(batch, model.modules()) as this:  # dropout key, positions, extra losses
+        with ForwardPass(batch, model.modules()) as forward:  # dropout finds its key here
             loss = objective(model, batch)
-        this.with_extra_losses(loss).backward()
+        forward.with_extra_losses(loss).backward()  # such as the balance loss of experts
         losses.append(loss.detach())
     loss = sum(losses[1:], start=losses[0])
 
@@ -43,5 +48,5 @@ def train_step(
         all_reduce(loss.array)
     if loss_scaler:
         return loss_scaler.step(optimizer, loss)
-    optimizer.step(loss.array)
+    optimizer.step(loss.array)  # it only checks that the loss is finite
     return loss

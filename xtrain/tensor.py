@@ -1,6 +1,7 @@
 """A Tensor is an array on the current device, and an edge that says where its gradient goes.
 
-Read as far as `Tensor.item`. The methods after it only spell the functions of `xtrain.ops`.
+Read as far as `Tensor.item`, and then the function `tensor` at the end. The methods in between call
+the functions of `xtrain.ops`. None of them changes a tensor in place.
 """
 
 from __future__ import annotations
@@ -54,14 +55,14 @@ class Tensor:
         self.array = data
         self.requires_grad = requires_grad or edge is not None
         self.grad: Tensor | None = None
-        self.origin = edge  # None for a leaf
+        self.origin = edge  # to the op that made it, like PyTorch's `grad_fn`. None for a leaf
         # An optimizer points these two into its flat buffers.
         self.grad_buffer: Array = None  # where backward writes this leaf's gradient
         self.half_copy: Array = None  # its values in bf16 or fp16, for mixed precision
 
     @property
     def edge(self) -> Edge | None:
-        """Where this tensor's gradient goes, or None if it needs none."""
+        """Where its gradient goes: to its origin, or for a leaf to itself. None if it has none."""
         if self.origin is None and self.requires_grad:
             return Edge(self, 0, self.shape, checked_type(self.dtype, requires_grad=True))
         return self.origin
@@ -77,18 +78,6 @@ class Tensor:
     @property
     def dtype(self) -> np.dtype:
         return self.array.dtype
-
-    @property
-    def data(self) -> Array:
-        """The array, for a user's code, which may write to it. The engine itself uses `array`."""
-        writes.before_write(writes.memory_in(self.array))
-        if isinstance(self.array, np.ndarray):  # NumPy announces none of its own writes
-            writes.note(self.array, writes.handed_out)
-        return self.array
-
-    @data.setter
-    def data(self, array: Array) -> None:
-        self.array = (array if isinstance(array, Tensor) else Tensor(array)).data
 
     def backward(self, grad: Tensor | None = None) -> None:
         """Add the gradient of this tensor to the `grad` of every leaf that it came from."""
@@ -110,6 +99,19 @@ class Tensor:
         return self.numpy().item()
 
     # ---- Python's and NumPy's conversions ----
+
+    @property
+    def data(self) -> Array:
+        """The array, for a user's code, which may write to it. The engine itself uses `array`."""
+        writes.before_write(writes.memory_in(self.array))
+        if isinstance(self.array, np.ndarray):  # NumPy announces none of its own writes
+            writes.note(self.array, writes.handed_out)
+        return self.array
+
+    @data.setter
+    def data(self, array: Array) -> None:
+        # By way of the getter, since the caller can still write to this array.
+        self.array = (array if isinstance(array, Tensor) else Tensor(array)).data
 
     def tolist(self) -> Any:
         return self.numpy().tolist()

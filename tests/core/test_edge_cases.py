@@ -143,3 +143,10 @@ def test_a_scalar_has_one_axis_to_reduce(device, dim, fused):
         check([()], lambda x: x.sum(dim) * x.mean(dim, True) + x.amax(dim) * x.softmax(dim))
         with pytest.raises(IndexError):
             xtrain.ones(()).sum(1)
+
+
+def test_arguments_that_would_be_misread_are_refused():
+    with pytest.raises(ValueError, match="last axis"):
+        ops.softmax(xtrain.ones(2, 2), 0, causal=True)
+    with pytest.raises(TypeError, match="not a dict"):
+        nn.Sequential({"first": ops.relu}, ops.tanh)

@@ -103,3 +103,9 @@ def test_a_change_to_the_configs_learning_rate_takes_effect():
         layer(tensor([0.5])).sum().backward()
         optimizer.step()
         assert layer.weight.item() == pytest.approx(before - lr * 0.5)
+
+
+def test_whole_batches_are_not_taken_for_the_parts_of_one():
+    model, batch = Bigram(), Batch(tensor(IDS[:, :-1]), tensor(TARGETS))
+    with pytest.raises(ValueError, match="batch.split"):
+        train_step(model, optim.SGD(model), [batch, batch])

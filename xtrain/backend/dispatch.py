@@ -40,6 +40,7 @@ def dispatched(reference: Function) -> Function:
     return call  # type: ignore[return-value]
 
 
+# A first reading needs only the arrays, softmax, dropout, `take_rows` and `add_rows`.
 # Arrays
 empty = dispatched(cpu.empty)
 array = dispatched(cpu.array)
@@ -80,9 +81,11 @@ def elementwise(
 ) -> Array:
     """Apply a formula, written for NumPy, to arrays and numbers that broadcast together.
 
-    It is computed in float32 (float64 if given that) and rounded once. On a GPU it becomes one
-    kernel. A formula with several results needs a tuple as `out`. Nothing is written if the
-    scalar array `unless` is not zero.
+    It is computed in float32 (float64 if given that), also from integers, and is rounded once. On a
+    GPU it becomes one kernel. A formula with several results needs a tuple as `out`.
+
+    Nothing is written if the scalar array `unless` is not zero. That lets an optimizer skip an
+    update without the host having to read a flag.
     """
     with lock:
         if out is None:
@@ -151,8 +154,9 @@ def reshape(x: Array, shape: Sequence[int]) -> Array:
 
 def result_type(arrays: Sequence[Array]) -> np.dtype:
     """The widest float type among them. As in PyTorch, a scalar does not widen an array."""
-    scalars = [x for x in arrays if not isinstance(x, np.generic)]
-    deciding = [x for x in arrays if x.shape] or scalars or arrays
+    with_axes = [x for x in arrays if x.shape]
+    without_numbers = [x for x in arrays if not isinstance(x, np.generic)]
+    deciding = with_axes or without_numbers or arrays  # the first of these that is not empty
     dtypes = {x.dtype for x in deciding}
     for dtype in (float64, float32, bfloat16, float16):
         if dtype in dtypes:
@@ -169,23 +173,23 @@ def on_device(x: Array) -> Array:
 
 # ---- Constants. Each is made once for a device and then shared, so never write to one ----
 
-constants: dict[tuple[str, Shape], Array] = {}
+constants: dict[tuple[str, str], Array] = {}  # by device and name
 
 
 def arange(count: int) -> Array:
     """0, 1, 2, ... in float32."""
     capacity = 1 << max(count - 1, 1).bit_length()  # a power of two, so that few are ever made
-    return _constant((capacity,), lambda: np.arange(capacity, dtype=float32))[:count]
+    return _constant(f"arange {capacity}", lambda: np.arange(capacity, dtype=float32))[:count]
 
 
 def one() -> Array:
     """The gradient that backward starts from. An op that is given it need not multiply by it."""
-    return _constant((), lambda: np.ones((), float32))
+    return _constant("one", lambda: np.ones((), float32))
 
 
-def _constant(shape: Shape, values: Callable[[], np.ndarray]) -> Array:
+def _constant(name: str, values: Callable[[], np.ndarray]) -> Array:
     device = current().device
     with lock:
-        if (device, shape) not in constants:
-            constants[device, shape] = package(device).array(values())
-    return constants[device, shape]
+        if (device, name) not in constants:
+            constants[device, name] = package(device).array(values())
+    return constants[device, name]

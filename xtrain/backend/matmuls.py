@@ -1,4 +1,4 @@
-"""Matrix multiplication: the plain kind, the grouped kind, and those that only a GPU has."""
+"""Matrix multiplication. On a first reading, stop after `weight_gradients`."""
 
 import math
 from typing import Any
@@ -44,7 +44,8 @@ def weight_gradients(
     dy: Array, x: Array, dweight: Destination | None, dbias: Destination | None
 ) -> None:
     """A linear layer's two parameter gradients: dy.T @ x, and the sum of dy's rows."""
-    with primitives().overlap() as alongside:  # the matmul leaves a part of a GPU idle
+    # `alongside(f, *args)` is `f(*args)`. A GPU runs it on the SMs that the matmul leaves idle.
+    with primitives().overlap() as alongside:
         if dweight:
             matmul(dy.T, x, dweight.array, beta=dweight.add)  # (out, N) @ (N, in)
         if dbias:

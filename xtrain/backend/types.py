@@ -11,7 +11,8 @@ from xtrain.errors import XtrainError
 # reshape, transpose, swapaxes, T and slicing; all arithmetic goes through the primitives.
 Array = Any
 Shape = tuple[int, ...]
-# What a formula computes with: a block of a NumPy array, a number, or a compiler's symbol.
+# A formula is a pointwise Python function, as `elementwise` takes. Read its arguments as NumPy
+# arrays. They may also be numbers, or symbols with which a compiler records the formula's steps.
 Value = Any
 
 float32 = np.dtype("float32")
@@ -28,6 +29,27 @@ class Destination(NamedTuple):
 
     array: Array
     add: bool = False
+
+
+def is_array(x: object) -> bool:
+    """Whether x is an array on any device. A NumPy scalar has strides too, but is only a number."""
+    return hasattr(x, "strides") and not isinstance(x, np.generic)
+
+
+def accumulator(dtype: np.dtype) -> np.dtype:
+    """The type that sums over `dtype` are kept in."""
+    return float64 if dtype == float64 else float32
+
+
+def ceil_div(a: int, b: int) -> int:
+    return (a + b - 1) // b
+
+
+def round_up(a: int, multiple: int) -> int:
+    return ceil_div(a, multiple) * multiple
+
+
+# ---- For dropout, attention and CUDA graphs. Come back to these when you meet them ----
 
 
 class Mask(NamedTuple):
@@ -51,21 +73,3 @@ class AttentionParams(NamedTuple):
 
 class CaptureError(XtrainError):
     """Something that a CUDA graph cannot record, such as reading a tensor on the host."""
-
-
-def is_array(x: object) -> bool:
-    """Whether x is an array on any device. A NumPy scalar has strides too, but is only a number."""
-    return hasattr(x, "strides") and not isinstance(x, np.generic)
-
-
-def accumulator(dtype: np.dtype) -> np.dtype:
-    """The type that sums over `dtype` are kept in."""
-    return float64 if dtype == float64 else float32
-
-
-def ceil_div(a: int, b: int) -> int:
-    return (a + b - 1) // b
-
-
-def round_up(a: int, multiple: int) -> int:
-    return ceil_div(a, multiple) * multiple

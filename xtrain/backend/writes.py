@@ -1,8 +1,8 @@
 """Why overwriting an array cannot change a result that depends on its old values.
 
-Arrays are overwritten in a few places, such as an optimizer's step or a module's buffer. Two kinds
-of reader may still want the old values: an op that saved them for backward, and a lazy op that has
-not run yet. So each write is announced first, and the readers of that memory run or take a copy.
+Take `y = x * w; w.assign(0); y.backward()`. The op saved w, and the gradient of x needs its old
+values. So each write is announced first, and whoever is going to read that memory takes a copy.
+Under fusion there is a second kind of reader: a lazy op, which has been called but has not run yet.
 """
 
 import itertools
@@ -28,11 +28,6 @@ class Reader(Protocol):
         """Stop depending on this memory."""
 
 
-class LazyReader(Reader, Protocol):
-    def flush(self) -> None:
-        """Do now whatever was put off."""
-
-
 class RunningOp(NamedTuple):
     op: Any
     direction: str  # "forward" or "backward"
@@ -50,9 +45,10 @@ _lazy_readers: Readers = Readers()
 _readers_of: dict[int, Readers] = {}  # by the memory's id
 _serial = itertools.count()
 
-# Memory that can change with no announcement, by its id.
-handed_out: Readers = Readers()  # to the user, as a tensor's `data`
-gradients: Readers = Readers()  # to backward, which adds to a leaf's gradient in place
+# Two kinds of memory can change with no announcement. Each of these tables is a weak set, by id.
+MemorySet = weakref.WeakValueDictionary[int, Memory]
+handed_out: MemorySet = MemorySet()  # the user has its array, from a tensor's `data`
+gradients: MemorySet = MemorySet()  # it holds a leaf's gradient, which backward adds to in place
 
 
 def memory_of(x: Array) -> Memory:
@@ -88,13 +84,9 @@ def watch_op(op: Reader, operands: Iterable[object]) -> None:
             op.before_write(memory_of(x))
 
 
-def watch_lazy(reader: LazyReader) -> None:
-    serial = next(_serial)
-    _new_readers[serial] = _lazy_readers[serial] = reader
-
-
 def announce(*arrays: Array) -> None:
-    """Call this before overwriting arrays. An op need not: it writes only to arrays of its own."""
+    """Call this before overwriting arrays. An op need not: it writes only to new arrays, and to
+    gradients, which `watch_op` takes care of."""
     if running_op.get() is None:
         before_write(memory_in(arrays))
 
@@ -112,19 +104,53 @@ def before_write(memories: Iterable[Memory]) -> None:
 
 
 def _take_readers_of(memory: Memory) -> list[Reader]:
-    for serial, reader in list(_new_readers.items()) if _new_readers else ():
-        del _new_readers[serial]
-        for watched in reader.watched_memory():
-            if id(watched) not in _readers_of:
-                _readers_of[id(watched)] = Readers()
-                weakref.finalize(watched, _readers_of.pop, id(watched)).atexit = False
-            _readers_of[id(watched)][id(reader)] = reader
+    if _new_readers:
+        _index_new_readers()
     readers = _readers_of.get(id(memory))
     if not readers:
         return []
     found = list(readers.values())
     readers.clear()
     return found
+
+
+def _index_new_readers() -> None:
+    for serial, reader in list(_new_readers.items()):
+        del _new_readers[serial]
+        for memory in reader.watched_memory():
+            if id(memory) not in _readers_of:
+                _readers_of[id(memory)] = Readers()
+                # The entry goes when the memory is freed, since its id will be used again.
+                cleanup = weakref.finalize(memory, _readers_of.pop, id(memory))
+                cleanup.atexit = False
+            _readers_of[id(memory)][id(reader)] = reader
+
+
+def changes_unannounced(x: Array) -> bool:
+    key = id(memory_of(x))
+    return key in handed_out or key in gradients
+
+
+def is_gradient(x: object) -> bool:
+    return id(memory_of(x)) in gradients
+
+
+def note(x: Array, kind: MemorySet) -> None:
+    """Add an array's memory to `handed_out` or to `gradients`."""
+    kind[id(memory_of(x))] = memory_of(x)
+
+
+# ---- Lazy ops, which only fusion makes ----
+
+
+class LazyReader(Reader, Protocol):
+    def flush(self) -> None:
+        """Do now whatever was put off."""
+
+
+def watch_lazy(reader: LazyReader) -> None:
+    serial = next(_serial)
+    _new_readers[serial] = _lazy_readers[serial] = reader
 
 
 def resolved(placeholder: Memory) -> None:
@@ -139,17 +165,3 @@ def flush() -> None:
     with lock:
         while _lazy_readers:
             _lazy_readers.popitem()[1].flush()
-
-
-def changes_unannounced(x: Array) -> bool:
-    key = id(memory_of(x))
-    return key in handed_out or key in gradients
-
-
-def is_gradient(x: object) -> bool:
-    return id(memory_of(x)) in gradients
-
-
-def note(x: Array, kind: Readers) -> None:
-    """Add an array's memory to `handed_out` or to `gradients`."""
-    kind[id(memory_of(x))] = memory_of(x)

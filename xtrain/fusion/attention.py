@@ -12,7 +12,7 @@ from xtrain.fusion.pending import Node, Pending, waiting
 from xtrain.ops.attention import (
     FlashAttention,
     Options,
-    hiding,
+    additive_mask,
     implementation_for,
     is_plain_causal,
     is_regular,
@@ -29,7 +29,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Tensor | None:
         return FlashInPlace.apply(q, k, v, options, name, copy_values=_would_pin(v, q, k))
     if _has_cpu_kernel(q, k, v) and not (bias is not None and bias.requires_grad):
         if bias is None and not is_regular(q, k, options):
-            bias = Tensor(hiding(q.shape[1], k.shape[1], options))
+            bias = Tensor(additive_mask(q.shape[1], k.shape[1], options))
         return HeadByHead.apply(*_in_place(q, k, v), bias, options)
     if name == "recomputed" or (name == "batched" and plain):
         how = dict(options=options, plain=plain, recompute=name == "recomputed")
@@ -117,7 +117,7 @@ class BatchedAttention(Op):
         self.scores_shape, self.bias, self.plain = (batch, heads, length, keys), bias, plain
         self.options = options._replace(bias=None, positions=None)
         if bias is None and options.positions is not None:
-            self.bias = hiding(length, keys, options)
+            self.bias = additive_mask(length, keys, options)
         weights, kept = self._weights()
         self.stored = None if recompute else (weights, kept)
         return self._matmul(kept, self.v, backend.empty(q.shape, q.dtype))
@@ -142,7 +142,7 @@ class BatchedAttention(Op):
         dtype, options, bias = self.q.dtype, self.options, self.bias
         alpha, rest = self._scales()
         if bias is None and not self.plain:
-            bias = hiding(*self.scores_shape[2:], options)
+            bias = additive_mask(*self.scores_shape[2:], options)
         wide = dtype if bias is None else accumulator(dtype)  # a bias may dwarf the scores
         scores = backend.empty(self.scores_shape, wide)
         backend.matmul(self.q, self.k.swapaxes(-1, -2), self._stacked(scores), alpha)

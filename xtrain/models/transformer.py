@@ -44,6 +44,8 @@ class Attention(nn.Module):
         B, T, _ = x.shape
         qkv = self.qkv(x).reshape(B, T, -1, self.size)
         q, k, v = ops.split(qkv, [self.heads, self.kv_heads, self.kv_heads], 2)
+        # q is (B, T, heads, size), and k and v are (B, T, kv_heads, size). Training GPT-2 takes
+        # none of the next three branches: QK-norm, rotary positions, and sampling's KV cache.
         if self.q_norm and self.k_norm:
             q, k = self.q_norm(q), self.k_norm(k)
         if angles:
@@ -75,20 +77,22 @@ class Transformer(nn.Module):
     def __init__(self, config: ModelConfig, norm: Factory, mlp: Factory) -> None:
         if not config.vocab_size:
             raise XtrainError("model.vocab_size must be set to build a model without a tokenizer")
-        self.config, self.positions = config, tensor(np.arange(config.longest))
+        self.config = config
+        self.positions = tensor(np.arange(config.longest))  # usually, that is `config.context`
         self.token_embedding = nn.Embedding(config.vocab_size, config.width)
         self.dropout = nn.Dropout(config.dropout)
         self.blocks = [Block(config, norm, mlp()) for _ in range(config.layers)]
-        for block in self.blocks[: config.full_layers]:
+        for block in self.blocks[: config.full_layers]:  # these have no sliding window
             block.attention.window = 0
         self.final_norm = norm()
+        # A tied head has no weights of its own: it uses the table of token embeddings.
         self.head = None if config.tied else nn.Linear(config.width, config.vocab_size, bias=False)
 
     def embed(self, ids: Tensor, positions: Tensor) -> tuple[Tensor, Angles]:
         raise NotImplementedError
 
     def forward(self, ids: Tensor, cache: KVCache | None = None) -> Tensor:
-        """Logits (B, T, V). With a cache, which `ids` continue, only the last position's."""
+        """Logits (B, T, V). With a KV cache, `ids` are the new tokens, and the result (B, 1, V)."""
         longest = self.positions.shape[0]
         if ids.ndim != 2 or ids.shape[1] > longest:
             raise ValueError(f"ids have shape {ids.shape}, not (B, T) with T up to {longest}")
@@ -101,5 +105,5 @@ class Transformer(nn.Module):
             x = block(x, angles, cache)
         x = self.final_norm(x[:, -1:] if cache else x)
         logits = self.head(x) if self.head else ops.linear(x, self.token_embedding.weight)
-        cap = self.config.softcap
+        cap = self.config.softcap  # if set, it squashes the logits into (-cap, cap)
         return cap * ops.tanh(logits / cap) if cap else logits

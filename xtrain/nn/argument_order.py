@@ -9,7 +9,7 @@ from xtrain.autograd import Function
 
 
 def unlike_pytorch(index: int, kind: Any, ours: str, theirs: str) -> Callable[[Function], Function]:
-    """Warn if the method's argument at `index`, counted from `self`, is of the type `kind`."""
+    """Warn if the method's argument at `index`, where `self` is 0, is of the type `kind`."""
 
     def decorate(method: Function) -> Function:
         @functools.wraps(method)

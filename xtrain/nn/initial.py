@@ -15,12 +15,13 @@ _blank = Variable("blank_weights", False)
 
 
 def normal(shape: Shape, std: float) -> np.ndarray:
-    """Normally distributed host values, which follow `manual_seed`."""
+    """Like NumPy's `rng.normal(0, std, shape)`, in float32, and seeded by `manual_seed`."""
     if _blank.get():
         return np.zeros(shape, float32)
     # Each chunk has its own generator, so that threads can share the work.
     values = np.empty(math.prod(shape), float32)
     chunks = [values[start : start + CHUNK] for start in range(0, len(values), CHUNK)]
+    # Outside a step, the current pass is the one that `manual_seed` made.
     seeds = forward_pass.current().random.seeds.spawn(len(chunks))
 
     def fill(chunk: np.ndarray, seed: np.random.SeedSequence) -> None:

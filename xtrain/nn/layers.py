@@ -24,6 +24,7 @@ class Linear(Module):
 
 
 class Embedding(Module):
+    # It warns of `Embedding(n, width, 0)`, whose third argument means something else in PyTorch.
     @unlike_pytorch(3, int | np.integer, ours="std", theirs="padding_idx")
     def __init__(self, entries: int, width: int, std: float = 0.02) -> None:
         self.weight = Parameter(normal((entries, width), std))
@@ -68,7 +69,7 @@ class Sequential(Module):
     """Modules or functions, called in turn. They are named 0, 1, 2, ..., or by a dict's keys."""
 
     def __init__(self, *layers: Any) -> None:
-        is_named = len(layers) > 0 and isinstance(layers[0], dict)
+        is_named = len(layers) == 1 and isinstance(layers[0], dict)
         for name, layer in layers[0].items() if is_named else enumerate(layers):
             if not callable(layer):
                 raise TypeError(f"Sequential takes modules, not a {type(layer).__name__}")

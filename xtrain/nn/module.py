@@ -18,7 +18,8 @@ T = TypeVar("T")
 
 
 class Module:
-    """Parameters and modules are found among the attributes, also inside lists and dicts."""
+    """Parameters and modules need no registering: `walk`, below, finds them among the attributes,
+    also inside lists and dicts."""
 
     training = True  # dropout is off without it
 

@@ -25,7 +25,7 @@ class Parameter(Tensor):
 
     def __init__(self, values: ArrayLike) -> None:
         super().__init__(np.asarray(values, float32), requires_grad=True)
-        placement.get()(self)
+        placement.get()(self)  # by default, this copies the values to the device
 
     def assign(self, values: ArrayLike) -> None:
         """Replace the values."""
@@ -46,6 +46,7 @@ class Buffer(Tensor):
     """A tensor that a module keeps and does not train, such as a running mean.
 
     Its array stays at one address, where a replayed step finds it. So new values are copied in.
+    GPT-2 has none, so a first reading can skip this class.
     """
 
     def __init__(self, array: Array, persistent: bool = True) -> None:

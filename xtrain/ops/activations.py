@@ -14,7 +14,7 @@ from xtrain.tensor import Tensor
 
 
 class Gelu(Op):
-    """It saves the slope in the place of x: no more memory, and one exponential instead of two."""
+    """It saves the derivative instead of x, so that backward is one multiplication."""
 
     asynchronous = True
 
@@ -63,6 +63,8 @@ def softmax(x: Tensor, dim: int = -1, scale: float = 1.0, causal: bool = False) 
     """softmax(scale * x). If causal, x is (..., T, T), and row i sees only columns 0 to i."""
     if causal and (x.ndim < 2 or x.shape[-1] != x.shape[-2]):
         raise ValueError(f"a causal softmax needs square matrices, not shape {x.shape}")
+    if causal and dim not in (-1, x.ndim - 1):
+        raise ValueError(f"a causal softmax works along the last axis, not axis {dim}")
     if not x.ndim:
         return softmax(x.reshape(1), dim, scale).reshape(())
     if dim in (-1, x.ndim - 1):
@@ -73,7 +75,7 @@ def softmax(x: Tensor, dim: int = -1, scale: float = 1.0, causal: bool = False) 
 def dropout(x: Tensor, p: float) -> Tensor:
     """Zero each element with probability p, and scale up the others to keep the mean.
 
-    Axis 0 must count sequences. The mask then does not depend on how the batch was split.
+    Axis 0 must count sequences, so that a trainer's masks do not depend on how it splits a batch.
     """
     rows_per_sequence = math.prod(x.shape[1:-1])
     mask = forward_pass.current().random.next_mask(p, rows_per_sequence)

@@ -17,8 +17,9 @@ Formula = Callable[..., Value]
 class Rule(NamedTuple):
     """An op as formulas: its value, and for each operand its gradient, or None if it has none.
 
-    A gradient's parameters name what it reads, and only that is saved. After `grad` may come the
-    operands `a`, `b` and `c` (or `x`, if there is just one), and the result `y`.
+    The names of a gradient's arguments say what must be saved for it. After `grad` may come the
+    operands `a`, `b` and `c` (or `x`, if there is just one), and the result `y`. So
+    `lambda grad, b:` saves only the second operand, and `lambda grad, y:` only the result.
     """
 
     name: str
@@ -51,7 +52,7 @@ _INDEX_OF = {"x": 0, "a": 0, "b": 1, "c": 2, "y": -1}
 
 
 def reads(gradient: Formula) -> list[int]:
-    """Where in `[*operands, result]` a gradient's parameters after `grad` are found."""
+    """Where in `[*operands, result]` a gradient's arguments after `grad` are found."""
     code = gradient.__code__
     return [_INDEX_OF[name] for name in code.co_varnames[1 : code.co_argcount]]
 

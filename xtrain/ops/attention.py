@@ -4,7 +4,8 @@ q is (B, T, heads, size). k and v are (B, S, kv_heads, size), where S is T unles
 KV cache. With fewer key-value heads than query heads, neighbouring query heads share one, which is
 called grouped-query attention.
 
-`one_head_at_a_time` is the definition. `IMPLEMENTATIONS`, at the end, lists the faster ways.
+Read `one_head_at_a_time` first, which is plain causal attention, and then `batched`, which defines
+the options. The rest chooses among the implementations and checks the arguments.
 """
 
 import math
@@ -34,7 +35,7 @@ class Options(NamedTuple):
     window: int = 0  # unless 0, i sees j only if |i - j| < window
     documents: Array = None  # ids (B, T): i sees j only if theirs are equal
     positions: Tensor | None = None  # (T,) or (B, T): query t has i = positions[t], and not t
-    bias: Tensor | None = None  # added to the scores. It stands in for the four fields above
+    bias: Tensor | None = None  # added to the scores. If set, it already hides what the others hide
     dropout: Mask | None = None  # on the attention weights
 
     def for_kernel(self) -> AttentionParams:
@@ -57,17 +58,19 @@ def attention(
 ) -> Tensor:
     """Returns (B, T, heads, size)."""
     _check_inputs(q, k, v)
-    (batch, length, heads, size), keys = q.shape, k.shape[1]
+    (batch, length, heads, size), key_length = q.shape, k.shape[1]
     if scale is None:
         scale = max(size, 1) ** -0.5
     window = window or 0
     _check_numbers(scale, window)
-    _check_tensors((batch, heads, length, keys), documents, mask, bias, positions)
-    if length != keys and positions is None and (causal or window):
-        raise ValueError(f"{length} queries and {keys} keys need `positions`, or causal=False")
+    _check_tensors((batch, heads, length, key_length), documents, mask, bias, positions)
+    if length != key_length and positions is None and (causal or window):
+        raise ValueError(
+            f"{length} queries and {key_length} keys need `positions`, or causal=False"
+        )
 
     dropout = forward_pass.current().random.next_mask(p, rows_per_sequence=heads * length)
-    if 0 in q.shape or not keys:  # zeros, through which every input still gets its gradient
+    if 0 in q.shape or not key_length:  # zeros, through which every input gets its gradient
         return (q * 0 + (k.sum() + v.sum()) * 0).to(matmul_type(q, k, v))
     ids = None if documents is None else documents.to(int32).array
     options = Options(float(scale), bool(causal), int(window), ids, positions, dropout=dropout)
@@ -87,38 +90,45 @@ def attend(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Tensor:
 def one_head_at_a_time(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Tensor:
     """The definition of causal attention: two small matmuls for each head of each sequence."""
     batch, length, heads, size = q.shape
-    sharing, mask, results = heads // k.shape[2], options.dropout, []
-    qs, ks, vs = (_each_head(x) for x in (q, k, v))
-    for i, queries in enumerate(qs):  # (T, size)
-        weights = softmax(queries @ ks[i // sharing].T, scale=options.scale, causal=True)  # (T, T)
-        if mask:
-            weights = drop(weights, mask._replace(first_row=mask.first_row + i * length))
-        results.append(weights @ vs[i // sharing])
+    queries, keys, values = _each_head(q), _each_head(k), _each_head(v)
+    heads_per_kv_head = heads // k.shape[2]
+    results: list[Tensor] = []
+    for b in range(batch):
+        for h in range(heads):
+            kv = h // heads_per_kv_head
+            scores = queries[b][h] @ keys[b][kv].T  # (T, T)
+            weights = softmax(scores, scale=options.scale, causal=True)
+            if mask := options.dropout:  # its rows count on from head to head
+                first_row = mask.first_row + len(results) * length
+                weights = drop(weights, mask._replace(first_row=first_row))
+            results.append(weights @ values[b][kv])  # (T, size)
     return cat(results).reshape(batch, heads, length, size).transpose(1, 2)
 
 
-def _each_head(x: Tensor) -> list[Tensor]:
-    """(B, T, heads, size) as B * heads matrices (T, size)."""
-    _, length, _, size = x.shape
-    return list(split(x.transpose(1, 2).reshape(-1, size), length))
+def _each_head(x: Tensor) -> list[tuple[Tensor, ...]]:
+    """From (B, T, heads, size), so that `[b][h]` is the matrix (T, size) of one head."""
+    batch, length, heads, size = x.shape
+    matrices = split(x.transpose(1, 2).reshape(-1, size), length)
+    return [matrices[b * heads : (b + 1) * heads] for b in range(batch)]
 
 
 def batched(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Tensor:
     """Two batched matmuls serve all the heads. This one takes every option."""
-    (batch, length, heads, size), keys = q.shape, k.shape[1]
+    (batch, length, heads, size), key_length = q.shape, k.shape[1]
     bias = score_bias(q, k, options)
-    # Heads that share their keys stack their queries into one taller matrix.
+    # Heads that share their keys stack their queries into one taller matrix. So q becomes
+    # (B * kv_heads, T * heads / kv_heads, size), and k and v become (B * kv_heads, S, size).
     groups = batch * k.shape[2]
     q, k, v = (x.transpose(1, 2).reshape(groups, -1, size) for x in autocast(q, k, v))
     dtype = q.dtype if bias is None else accumulator(q.dtype)  # a bias may dwarf the scores
-    scores = MatMul.apply(q, k.transpose(1, 2), dtype).reshape(batch, heads, length, keys)
+    scores = MatMul.apply(q, k.transpose(1, 2), dtype).reshape(batch, heads, length, key_length)
     if bias is None:
         weights = softmax(scores, scale=options.scale, causal=True)
     else:
         weights = softmax(scores * options.scale + bias)
     if options.dropout:
         weights = drop(weights, options.dropout)
-    y = weights.reshape(groups, -1, keys).to(v.dtype) @ v
+    y = weights.reshape(groups, -1, key_length).to(v.dtype) @ v
     return y.reshape(batch, heads, length, size).transpose(1, 2)
 
 
@@ -191,11 +201,12 @@ def score_bias(q: Tensor, k: Tensor, options: Options) -> Tensor | None:
     """None where a causal softmax is enough."""
     if options.bias is not None or is_plain_causal(q, k, options):
         return options.bias
-    return Tensor(hiding(q.shape[1], k.shape[1], options))
+    return Tensor(additive_mask(q.shape[1], k.shape[1], options))
 
 
-def hiding(length: int, keys: int, options: Options) -> Array:
+def additive_mask(length: int, key_length: int, options: Options) -> Array:
     """(T, S), or (B, 1, T, S) if the sequences differ: 0 where query i sees key j, else -inf."""
+    # These bounds are exclusive, so `j - i < 1` means `j <= i`.
     behind = options.window or math.inf
     ahead = 1 if options.causal else behind
 
@@ -207,13 +218,13 @@ def hiding(length: int, keys: int, options: Options) -> Array:
     i = i[:, None] if i.ndim == 1 else i[:, None, :, None]
     ids = options.documents
     documents = () if ids is None else (ids[:, None, :, None], ids[:, None, None, :])
-    return backend.elementwise(hide, i, backend.arange(keys), *documents)
+    return backend.elementwise(hide, i, backend.arange(key_length), *documents)
 
 
 def _attend_with_bias(
     q: Tensor, k: Tensor, v: Tensor, options: Options, mask: Tensor | None, bias: Tensor | None
 ) -> Tensor:
-    total = Tensor(hiding(q.shape[1], k.shape[1], options))
+    total = Tensor(additive_mask(q.shape[1], k.shape[1], options))
     if bias is not None:
         total = total + bias.to(accumulator(bias.dtype))
     if mask is not None:
@@ -252,7 +263,7 @@ def _check_tensors(
     bias: Tensor | None,
     positions: Tensor | None,
 ) -> None:
-    batch, _, length, keys = scores
+    batch, _, length, key_length = scores
     given = {"documents": documents, "mask": mask, "bias": bias, "positions": positions}
     for name, x in given.items():
         if x is not None and not isinstance(x, Tensor):
@@ -260,7 +271,7 @@ def _check_tensors(
     for name, x in ("mask", mask), ("bias", bias):
         if x is not None and not _broadcasts_to(x.shape, scores):
             raise ValueError(f"attention's {name} has shape {x.shape}, and its scores {scores}")
-    if documents is not None and not documents.shape == (batch, length) == (batch, keys):
+    if documents is not None and not documents.shape == (batch, length) == (batch, key_length):
         raise ValueError(f"document ids {documents.shape} do not fit the scores {scores}")
     if positions is not None and positions.shape not in [(length,), (batch, length)]:
         raise ValueError(

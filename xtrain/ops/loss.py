@@ -3,8 +3,8 @@
 from xtrain import backend
 from xtrain.autograd import fusable
 from xtrain.backend.types import accumulator, int32
+from xtrain.ops.along import gather
 from xtrain.ops.arithmetic import exp, log, where
-from xtrain.ops.views import embedding
 from xtrain.tensor import Tensor
 
 IGNORED = -1  # a target that adds nothing to the loss, such as padding or a prompt's token
@@ -25,8 +25,8 @@ def cross_entropy(
     is divided, and "none" gives each target's own loss. Columns from `vocab` on only pad the
     vocabulary, and have no probability.
 
-    Two promises let fusion save memory. `overwrite`: the logits will not be read again. `final`:
-    `backward` comes next, on this loss or on a sum that holds it once.
+    Two promises let the fused version save memory, and mean nothing here. `overwrite`: the logits
+    will not be read again. `final`: `backward` comes next, and this loss's gradient will be 1.
     """
     _check(logits, targets, count, vocab, reduction)
     flat, vocab = targets.reshape(-1), vocab or logits.shape[-1]
@@ -53,20 +53,10 @@ def token_losses(logits: Tensor, targets: Tensor, vocab: int) -> Tensor:
     """-log(softmax(x)[target]) is log(sum(exp(x))) - x[target]. The result is (N,)."""
     x = logits.reshape(-1, logits.shape[-1])[:, :vocab].to(accumulator(logits.dtype))  # (N, V)
     x = x - x.detach().amax(-1, keepdim=True)  # changes no probability, and keeps exp finite
-    is_target = targets[:, None] == Tensor(backend.arange(vocab))  # (N, V)
-    target_logit = where(is_target, x, 0).sum(-1)  # not x * is_target: a logit may be -inf
-    return log(exp(x).sum(-1)) * _counts(targets, vocab) - target_logit
-
-
-def _counts(targets: Tensor, vocab: int) -> Tensor:
-    """1 for each target, and 0 for an ignored one.
-
-    The ones are looked up in a table, so that a target outside the vocabulary fails as any id does.
-    """
     is_ignored = targets == IGNORED
-    ids = where(is_ignored, 0, targets).to(int32)
-    ones = embedding(ids, Tensor(backend.full((vocab, 1), 1))).reshape(-1)
-    return where(is_ignored, 0, ones)
+    columns = where(is_ignored, 0, targets).to(int32)  # any column will do for an ignored target
+    target_logit = gather(x, -1, columns[:, None])[:, 0]
+    return where(is_ignored, 0, log(exp(x).sum(-1)) - target_logit)
 
 
 def _check(

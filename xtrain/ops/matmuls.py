@@ -26,18 +26,20 @@ class Linear(Op):
         return y.reshape(*x.shape[:-1], weight.shape[0])
 
     def backward(self, grad: Array) -> tuple[Array, Array, Array]:
+        """dweight = dy.T @ x, dbias = dy.sum(0), and dx = dy @ weight."""
         dy = as_rows(grad)  # (N, out)
         dweight = self.destination(1) if self.needs_grad(1) else None
         dbias = self.destination(2) if self.needs_grad(2) else None
         backend.weight_gradients(dy, self.x, dweight, dbias)
-        del self.x  # its gradient is as large, and can have its memory
+        del self.x  # freed now, so that dx can reuse its memory
         dx = self.input_gradient(dy) if self.needs_grad(0) else None
         return dx, dweight.array if dweight else None, dbias.array if dbias else None
 
     def input_gradient(self, dy: Array) -> Array:
-        dx, add = self.destination(0)
-        backend.matmul(dy, self.weight, as_rows(dx), beta=add)  # (N, out) @ (out, in)
-        return dx
+        into = self.destination(0)
+        beta = 1 if into.add else 0  # 1 adds the result to what is there
+        backend.matmul(dy, self.weight, as_rows(into.array), beta=beta)  # (N, out) @ (out, in)
+        return into.array
 
 
 @fusable
@@ -71,8 +73,8 @@ def _matmul_like(operand: Array, left: Array, right: Array) -> Array:
 
 def matmul(a: Tensor, b: Tensor) -> Tensor:
     """a @ b as in NumPy: leading axes broadcast, and a vector is a row or a column as needed."""
-    inner = b.shape[-2:][:1]  # the rows of a matrix, or the length of a vector
-    if not a.ndim or a.shape[-1:] != inner:
+    summed_axis = -2 if b.ndim > 1 else -1  # of b
+    if not a.ndim or not b.ndim or a.shape[-1] != b.shape[summed_axis]:
         raise ValueError(f"cannot multiply shapes {a.shape} and {b.shape}")
     if b.ndim == 1:
         return matmul(a, b[:, None])[..., 0]

@@ -38,4 +38,5 @@ def _norm(x: Tensor, weight: Vector, bias: Vector, eps: float, centre: bool) -> 
         y = y * weight
     if bias is not None:
         y = y + bias
-    return y.to(matmul_type(x))  # a matmul comes next
+    # A matmul usually follows, so mixed precision rounds to 16 bits here. In fp32 nothing changes.
+    return y.to(matmul_type(x))

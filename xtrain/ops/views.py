@@ -45,11 +45,11 @@ class Slice(Op):
 
     def backward(self, grad: Array) -> Array:
         """The elements that were left out get zero."""
-        whole, add = self.destination(0)
-        if not add and grad.size < whole.size:
-            backend.elementwise(lambda: 0, out=whole)
-        backend.deposit(grad, Destination(whole[self.key], add))
-        return whole
+        into = self.destination(0)
+        if not into.add and grad.size < into.array.size:
+            backend.deposit(0.0, into)
+        backend.deposit(grad, Destination(into.array[self.key], into.add))
+        return into.array
 
 
 def sections(sizes: Sequence[int], axis: int) -> list[tuple[slice, ...]]:
@@ -64,10 +64,10 @@ class Split(Op):
         return tuple(x[key] for key in self.keys)
 
     def backward(self, *grads: Array) -> Array:
-        whole, add = self.destination(0)
+        into = self.destination(0)
         for key, grad in zip(self.keys, grads, strict=True):
-            backend.deposit(0.0 if grad is None else grad, Destination(whole[key], add))
-        return whole
+            backend.deposit(0.0 if grad is None else grad, Destination(into.array[key], into.add))
+        return into.array
 
 
 class Embedding(Op):
@@ -88,7 +88,10 @@ def detach(x: Tensor) -> Tensor:
 
 @fusable
 def cast(x: Tensor, dtype: np.dtype) -> Tensor:
-    """This is no op: the result shares the edge of x, so its gradient goes straight to x."""
+    """This adds nothing to the tape: the result shares the edge of x, so its gradient goes to x.
+
+    A weight may have a 16-bit copy ready.
+    """
     has_copy = x.half_copy is not None and x.half_copy.dtype == dtype
     if has_copy and not writes.changes_unannounced(x.array):  # or the copy may be out of date
         return Tensor(x.half_copy, edge=edge_of(x))

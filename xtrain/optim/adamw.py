@@ -12,7 +12,12 @@ from xtrain.optim.optimizer import Optimizer
 
 
 class AdamW(Optimizer):
-    """Step along the gradient's running mean, divided by its running root mean square."""
+    """Step along the gradient's running mean, divided by its running root mean square.
+
+    mean = beta1 * mean + (1 - beta1) * g
+    square = beta2 * square + (1 - beta2) * g²
+    w -= lr * (weight_decay * w + (mean / (1 - beta1^t)) / (√(square / (1 - beta2^t)) + eps))
+    """
 
     def __init__(self, model: Module, config: OptimConfig | None = None) -> None:
         super().__init__(model, config)
@@ -32,16 +37,17 @@ class AdamW(Optimizer):
             lr = lr * multiple
             # Both averages start at zero, and after t steps hold 1 - beta**t of what they should.
             step_size = lr / (1 - beta1**t)
-            bias_correction = 1 / np.sqrt(1 - beta2**t)
-            return step_size, bias_correction, 1 - lr * weight_decay
+            rms_correction = 1 / np.sqrt(1 - beta2**t)
+            kept = 1 - lr * weight_decay  # the share of a weight that the decay leaves
+            return step_size, rms_correction, kept
 
         def adamw(w: Value, g: Value, mean: Value, square: Value, *numbers: Value) -> Value:
-            scale, step_size, bias_correction, decay = numbers
+            scale, step_size, rms_correction, kept = numbers
             g = g * scale
             mean = beta1 * mean + (1 - beta1) * g
             square = beta2 * square + (1 - beta2) * g * g
-            step = step_size * mean / (np.sqrt(square) * bias_correction + eps)
-            return w * decay - step, mean, square
+            step = step_size * mean / (np.sqrt(square) * rms_correction + eps)
+            return w * kept - step, mean, square
 
         # Neighbours with equal rates take one pass. Usually that is the matrices, then the vectors.
         for rates, neighbours in itertools.groupby(self.names, self.rates):

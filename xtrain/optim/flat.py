@@ -1,7 +1,7 @@
 """All of a model's trained parameters, side by side in one array.
 
 Their gradients lie likewise in a second array, and so does each kind of optimizer state. An update
-is then one formula over a few long arrays, whatever the model.
+can then be one formula over a few long arrays, whatever the model.
 """
 
 import itertools

@@ -40,19 +40,24 @@ class Optimizer:
         self.parameters = dict(sorted(trained, key=lambda item: self.order(*item)))
         self.flat = FlatParameters(self.parameters)
         self.weights, self.grads = self.flat.weights, self.flat.grads
-        self.groups: dict[str, Group] = {}  # by parameter name; `set_groups` fills it
         self.state: dict[str, tuple[Array, list[str]]] = {}  # by kind: the array, and whose it is
+        self.grad_norm = backend.full((), 0)  # before clipping
 
+        # The clock.
         self._clock = backend.array(np.array([self.config.lr, 0], float32))
         self.lr = self._clock[0, ...]  # "..." makes it a view, and not a copy
-        self.step_number = self._clock[1, ...]  # counted from 1
-        self.steps_begun = 0  # the host's own count
+        self.step_number = self._clock[1, ...]  # `step` adds 1 before each update
+        self.steps_begun = 0  # the same count on the host
         self._config_lr = self.config.lr  # to notice if somebody changes it
-        self.grad_norm = backend.full((), 0)
+
+        # Divergence.
         self.failed_at = backend.full((), 0)  # the number of the step that diverged, or 0
         self._steps_since_failure = backend.full((), 0)
         self.blocked = self.failed_at  # while this is not 0, `apply` writes nothing
-        self._update_asks_for_rates = False
+
+        # Parameter groups, by parameter name. `set_groups`, in `groups.py`, fills this in.
+        self.groups: dict[str, Group] = {}
+        self._update_asks_for_rates = False  # see `_update_groups`
 
     def order(self, name: str, parameter: Parameter) -> Any:
         """Parameters are laid out in this key's order: matrices, which decay, then the rest."""
@@ -81,8 +86,10 @@ class Optimizer:
         self.steps_begun, self._config_lr = steps, self.config.lr
 
     def step(self, loss: Array = 0.0, unless: Array = None) -> None:
-        """Clip and update. If the scalar array `unless` is given, it takes the place of `failed_at`
-        in deciding whether to leave the weights alone."""
+        """Clip and update. Once the loss or a gradient has not been finite, nothing changes again.
+
+        The fp16 loss scaler passes the flag `unless` to skip a step whose gradients overflowed.
+        """
         self.raise_if_diverged(every=16)
         if self.config.lr != self._config_lr:
             self._config_lr = self.config.lr
@@ -97,9 +104,9 @@ class Optimizer:
             self.update(scale)
 
     def _clipping_scale(self, loss: Array) -> Array:
-        """What the gradient is multiplied by, so that its norm is at most `config.clip`.
+        """min(1, clip / norm): times this, the gradient's norm is at most `config.clip`.
 
-        The same kernel notes the first step whose loss or gradient is not finite.
+        To save a launch, the same kernel notes the first step whose loss or gradient is not finite.
         """
         clip = self.config.clip or math.inf
 
@@ -166,27 +173,6 @@ class Optimizer:
     def _multiple_of(self, lr: float) -> float:
         return lr / (self.config.lr or 1)
 
-    def _update_groups(self, scale: Array) -> None:
-        """A user's `update` may never ask for `rates`. Its step is in proportion to the learning
-        rate, so a group's step is then stretched after it has been taken."""
-        before = []
-        if not self._update_asks_for_rates:
-            for group, names in itertools.groupby(self.parameters, self.groups.get):
-                if group and group.lr is not None:
-                    part = self.span(list(names))
-                    old = backend.elementwise(lambda w: w, self.weights[part])
-                    before.append((part, old, self._multiple_of(group.lr)))
-        self.update(scale)
-        if self._update_asks_for_rates:
-            return
-        if any(group.weight_decay is not None for group in self.groups.values()):
-            raise XtrainError(
-                f"{type(self).__name__}.update cannot give a group its weight_decay, "
-                "unless it takes each parameter's from self.rates(name)"
-            )
-        for part, old, multiple in before:
-            self.apply(lambda new, _, old, m: old + m * (new - old), [], old, multiple, part=part)
-
     # ---- State, for checkpoints ----
 
     def new_state(self, kind: str, names: list[str] | None = None, flat: Array = None) -> Array:
@@ -232,6 +218,32 @@ class Optimizer:
         if step >= EXACT:  # float32 may have rounded it, so count back from the present
             step = steps + 1 - int(backend.to_numpy(self._steps_since_failure))
         return diverged(self.config, step, "the loss or its gradient")
+
+    # ---- Groups, for an optimizer that knows nothing of them. A first reading can skip this ----
+
+    def _update_groups(self, scale: Array) -> None:
+        """Our own optimizers take each parameter's learning rate from `rates`, and need no more.
+
+        A user's `update` may use `self.lr` for all. Its step is in proportion to that, so a group
+        gets its own learning rate if we keep its old weights, and rescale the step afterwards.
+        """
+        before = []
+        if not self._update_asks_for_rates:
+            for group, names in itertools.groupby(self.parameters, self.groups.get):
+                if group and group.lr is not None:
+                    part = self.span(list(names))
+                    old = backend.elementwise(lambda w: w, self.weights[part])
+                    before.append((part, old, self._multiple_of(group.lr)))
+        self.update(scale)
+        if self._update_asks_for_rates:
+            return
+        if any(group.weight_decay is not None for group in self.groups.values()):
+            raise XtrainError(
+                f"{type(self).__name__}.update cannot give a group its weight_decay, "
+                "unless it takes each parameter's from self.rates(name)"
+            )
+        for part, old, multiple in before:
+            self.apply(lambda new, _, old, m: old + m * (new - old), [], old, multiple, part=part)
 
 
 def diverged(config: OptimConfig, step: int, what: str) -> XtrainError:

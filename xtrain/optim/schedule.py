@@ -1,4 +1,4 @@
-"""The learning rate of each step."""
+"""The learning rate of each step. A trainer gives it to `optimizer.set_clock` before the step."""
 
 import math
 
@@ -6,7 +6,7 @@ from xtrain.config import OptimConfig
 
 
 def learning_rate(config: OptimConfig, step: int) -> float:
-    """For the update that follows `step` earlier ones: a warm-up, then a decay to `min_lr`."""
+    """For the update that follows `step` earlier ones: a warm-up, then a decay to `final_lr`."""
     if step < config.warmup:
         return config.lr * (step + 1) / (config.warmup + 1)
     if not config.decay_steps:

@@ -88,7 +88,7 @@ def test_running_ahead_changes_no_bit(device, threads, name, monkeypatch):
             trainer.step()
         return trainer.model.state_dict()
 
-    monkeypatch.setattr(writes, "handed_out", writes.Readers())  # without other tests'
+    monkeypatch.setattr(writes, "handed_out", writes.MemorySet())  # without other tests'
     queued = weights()
     assert max(lengths) >= {"gpt2": 8, "bf16": 1}.get(name, 2)  # NumPy rounds each bf16 result
     monkeypatch.setattr(ahead, "may_queue", lambda: False)

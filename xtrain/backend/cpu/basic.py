@@ -27,7 +27,10 @@ def put(values: np.ndarray, into: Destination) -> None:
 def apply_formula(
     formula: Callable[..., Value], args: Sequence[Value], outs: Sequence[Array], unless: Array
 ) -> None:
-    """outs = formula(*args), unless the scalar array `unless` is not zero."""
+    """outs = formula(*args), except that nothing is done if the scalar array `unless` is not zero.
+
+    The rest of this, down to `reduce`, only keeps a formula's temporaries in the cache.
+    """
     if unless is not None and unless != 0:
         return
     if isinstance(formula, np.ufunc) and outs[0].dtype == float32:  # it needs no temporary
@@ -40,13 +43,14 @@ def apply_formula(
 def evaluate(
     formula: Callable[..., Value], inputs: Sequence[Value], outputs: Sequence[Array]
 ) -> tuple[Value, ...]:
+    # A fused formula can compute its results right in their arrays.
     options = {"out": outputs} if getattr(formula, "takes_out", False) else {}
     results = formula(*map(widen, inputs), **options)
     return results if isinstance(results, tuple) else (results,)
 
 
 def store(results: Sequence[Value], inputs: Sequence[Value], outputs: Sequence[Array]) -> None:
-    # An input that is handed straight back may be overwritten before its turn comes.
+    # A result may be one of the inputs, which an earlier output can overwrite, so it is copied.
     later = [np.array(y) if any(y is x for x in inputs) else y for y in results[1:]]
     for out, result in zip(outputs, [*results[:1], *later], strict=True):
         if result is not out:
@@ -116,6 +120,7 @@ def add_rows(rows: Array, ids: Array, into: Destination) -> None:
     """The gradient of `take_rows`: each id's row of the table receives the sum of its rows."""
     if not into.add:
         into.array[...] = 0
+    # This is np.add.at(into.array, ids, rows), but several times faster.
     order = np.argsort(ids, axis=None, kind="stable")
     present, starts = np.unique(ids.ravel()[order], return_index=True)
     sums = np.add.reduceat(widen(rows).reshape(ids.size, rows.shape[-1])[order], starts)

@@ -1,4 +1,8 @@
-"""Dropout in NumPy. Whether an element is kept is a hash of its place, so no mask is stored."""
+"""Dropout in NumPy, with a counter-based random generator.
+
+An element is kept if hash(key, site, row, column) reaches a threshold, so no mask is stored. Each
+kernel computes the same hash. Its constants only have to scramble bits well, and can be skipped.
+"""
 
 import numpy as np
 
@@ -7,6 +11,7 @@ from xtrain.backend.types import Array, Mask
 
 
 def _mix(x: np.ndarray) -> np.ndarray:
+    """Flipping any bit of x flips each bit of the result half of the time."""
     x = (x ^ (x >> 16)) * np.uint32(0x7FEB352D)
     x = (x ^ (x >> 15)) * np.uint32(0x846CA68B)
     return x ^ (x >> 16)
@@ -21,8 +26,8 @@ def kept(mask: Mask, rows: range, width: int) -> np.ndarray:
     """(rows, width): true where the element's hash reaches the threshold."""
     keys = row_keys(mask, rows)
     hashes = keys[:, None] ^ (np.arange(width, dtype=np.uint32) * np.uint32(0x9E3779B1))
-    # Times a constant alone, two columns' hashes would differ by much the same in every row.
-    # With an even factor for the square, no two values give the same hash.
+    # h * (even * h + odd) maps uint32 one to one, and is not linear. With a linear map, the masks
+    # of two columns would be correlated.
     hashes *= hashes * np.uint32(0xC2B2AE36) + np.uint32(0x85EBCA6B)
     return hashes >= mask.threshold
 
