@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import zlib
+from collections.abc import Collection
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -18,8 +19,8 @@ from xtrain.errors import XtrainError
 from xtrain.files import InUse, replace_atomically
 from xtrain.models.sizes import weight_count
 from xtrain.optim.loss_scale import MOST
-from xtrain.run.folder import BASE
 
+LAST, BEST, BASE = "checkpoint.safetensors", "best.safetensors", "base.safetensors"
 FORMAT_VERSION = 2  # the newest. A checkpoint that needs no base is written as 1
 FROM_PYTHON = (
     "it holds a custom model, which only its own code can build. Add model.family=file.py:Class, "
@@ -34,6 +35,7 @@ _FACTS: dict[str, Any] = {
 }
 _Count = Annotated[float, msgspec.Meta(ge=0, le=2**32)]
 LossScaleState = tuple[Annotated[float, msgspec.Meta(ge=1, le=MOST)], _Count, _Count]
+Groups = dict[str, tuple[float | None, float | None]]  # by parameter: its own lr and weight decay
 Part = Literal["model", "optimizer", "corpus", "loss", "schedule", "groups"]
 
 
@@ -49,9 +51,10 @@ class Checkpoint:
     val_loss: float | None = None
     custom_parts: list[str] = dataclasses.field(default_factory=list)  # not made from `config`
     sources: dict[str, str] = dataclasses.field(default_factory=dict)  # each file's SHA-256
-    stock: bool = False  # whether a model from Python was one of ours, but for what it froze
+    stock: bool = False  # whether a model from Python was one of ours, except for what it froze
     loss_scale: LossScaleState | None = None  # only in fp16
-    buffers: Any = ()  # names among the weights, which may be infinite; not stored
+    groups: Groups = dataclasses.field(default_factory=dict)
+    buffers: Collection[str] = ()  # names among the weights, which may be infinite; not stored
     base: str = ""  # to `save`: the checksum of the file that has the rest of the weights
 
     @property
@@ -96,6 +99,8 @@ def save(path: Path, checkpoint: Checkpoint) -> None:
     }
     if checkpoint.loss_scale:
         metadata["loss_scale"] = json.dumps(checkpoint.loss_scale)
+    if checkpoint.groups:
+        metadata["groups"] = json.dumps(checkpoint.groups)
     if checkpoint.base:
         metadata |= {"format_version": "2", "base": checkpoint.base}
     _write(path, metadata, tensors)
@@ -151,6 +156,7 @@ def load(path: Path, own_model: bool = False) -> Checkpoint:
             sources=msgspec.json.decode(metadata.get("sources", "{}"), type=dict[str, str]),
             stock=metadata.get("stock") == "true",
             loss_scale=msgspec.json.decode(scale, type=LossScaleState) if scale else None,
+            groups=msgspec.json.decode(metadata.get("groups", "{}"), type=Groups),
             **{key: msgspec.json.decode(metadata[key], type=kind) for key, kind in _FACTS.items()},
         )
         _check_sizes(found, own_model)

@@ -68,6 +68,10 @@ def launcher(ranks: int) -> str:
     return f"srun --mpi={kind} --kill-on-bad-exit=1 -n {ranks}"
 
 
+class RankFailed(XtrainError):
+    """Another rank has raised an error, and is waiting for this one."""
+
+
 class World:
     """The processes of a run. Each is called a rank, and all must make the same calls in order."""
 
@@ -85,7 +89,34 @@ class World:
 
     def gather(self, value: T) -> list[T]:
         """Every rank's value, in the order of the ranks."""
-        return self.comm.allgather(value) if self.mpi else [value]
+        values = self.comm.allgather(value) if self.mpi else [value]
+        for other in values:
+            if isinstance(other, RankFailed):  # see `sharing_errors`
+                raise other
+        return values
+
+    def require_same(self, what: str, value: object) -> None:
+        first, *others = self.gather(value)
+        for rank, other in enumerate(others, start=1):
+            if other != first:
+                raise XtrainError(f"ranks 0 and {rank} differ in their {what}: {first} and {other}")
+
+    @contextlib.contextmanager
+    def sharing_errors(self) -> Iterator[None]:
+        """If the block raises on one rank, it raises on all, and they can go on together.
+
+        The error takes the place of that rank's value in the others' next `gather`, which is one
+        inside the block or the one at its end.
+        """
+        try:
+            yield
+        except RankFailed:
+            raise
+        except Exception as error:
+            if self.mpi:
+                self.comm.allgather(RankFailed(f"rank {self.rank} raised {error!r}"))
+            raise
+        self.gather(None)
 
     def first(self, work: Callable[[], T]) -> T:
         """Rank 0 does `work` while the others wait. All get its result, or its refusal."""
@@ -123,19 +154,19 @@ class World:
     # ---- Gradients ----
 
     def choose_gpu(self) -> None:
-        """The ranks of a machine take its cards in turn. Call it before any card is used."""
-        if self.mpi and (card := hardware.ask_driver()[0]):
-            hardware.ordinal = self.local_rank % card.visible
+        """The ranks of a machine take its GPUs in turn. Call it before any GPU is used."""
+        if self.mpi and (gpu := hardware.ask_driver()[0]):
+            hardware.ordinal = self.local_rank % gpu.visible
 
     def sharers(self) -> int:
-        """The most ranks that work in one memory: a machine's, or a card's."""
+        """The most ranks that work in one memory: a machine's, or a GPU's."""
         if not self.mpi or backend.current().device == "cpu":
             return self.local_size
         from cuda.core import Device
 
-        # Ordinals cannot tell: a launcher may show each rank another card as its card 0.
-        cards = self.gather(Device(hardware.ordinal).uuid)
-        return max(map(cards.count, cards))
+        # Ordinals cannot tell: a launcher may show each rank another GPU as its GPU 0.
+        gpus = self.gather(Device(hardware.ordinal).uuid)
+        return max(map(gpus.count, gpus))
 
     def all_reduce(self, x: Array, by: str) -> None:
         """Replace `x`, a flat float32 array, with its sum over the ranks."""
@@ -154,7 +185,7 @@ class World:
         """The library and a communicator. The ranks find each other by an id that MPI hands on."""
         from xtrain.backend.cuda import driver
 
-        driver.stream()  # NCCL takes the card whose context is current
+        driver.stream()  # NCCL takes the GPU whose context is current
         try:
             from nccl.bindings import nccl  # nccl.core would import torch to look at each buffer
 
@@ -169,12 +200,12 @@ class World:
 
 def choose_all_reduce(asked: str, sharers: int) -> str:
     """Settle `compute.all_reduce`: "nccl", "mpi", or "" where there is nothing to add."""
-    own_card = backend.current().device == "cuda" and sharers == 1
-    if asked == "nccl" and not own_card:
+    own_gpu = backend.current().device == "cuda" and sharers == 1
+    if asked == "nccl" and not own_gpu:
         raise XtrainError('compute.all_reduce = "nccl" needs a GPU for each process')
     if asked != "nccl" and world().size == 1:
         return ""
-    if asked == "mpi" or not own_card:
+    if asked == "mpi" or not own_gpu:
         return "mpi"
     _ = world().nccl  # now, so that a refusal comes before step 1
     return "nccl"

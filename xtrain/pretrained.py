@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from xtrain import backend, checkpoint, hub, memory, nn
 from xtrain.autograd import no_grad
 from xtrain.backend.types import HALVES
+from xtrain.checkpoint import BEST, LAST
 from xtrain.config import Config, ModelConfig, apply_overrides
 from xtrain.config.loading import parse_overrides
 from xtrain.config.options import Options
@@ -22,10 +23,9 @@ from xtrain.forward_pass import seeded
 from xtrain.models import build_model
 from xtrain.models.build import factory_for
 from xtrain.models.sizes import weight_count
-from xtrain.run.folder import BEST, LAST
 from xtrain.tensor import tensor
 from xtrain.tuning import lora
-from xtrain.user_model import own, permission
+from xtrain.user_model import interface, permission
 
 __all__ = ["load_model"]
 _FOR_TRAINING = ("context", "dropout", "balance", "init", "freeze", "lora", "lora_scale")
@@ -99,21 +99,18 @@ class Pretrained:
         # With the run's seed, since the model may draw more than its weights.
         with seeded(self.seed), memory.refusing(backend.free_memory(), remedy):
             model = factory(config)
-        if change := own.changed_sources(model, self.sources):
+        if change := interface.changed_sources(model, self.sources):
             warnings.warn(change, stacklevel=1)
         return model
 
     def _check_size(self, config: ModelConfig) -> None:
         """A few bytes of config can ask for any amount of memory."""
-        per_weight = 4 + 2 * (backend.current().dtype in HALVES)
+        per_weight = 6 if backend.current().dtype in HALVES else 4  # with its 16-bit copy
         # Rotary positions have no weights to show their number, but they have a table of angles.
-        angles = config.longest * config.head_width * (config.family == "llama")
+        angles = config.longest * config.head_width if config.family == "llama" else 0
         needed = per_weight * weight_count(config) + 16 * angles
-        if needed > (free := backend.free_memory()):
-            raise XtrainError(
-                f"{self.path} needs {needed / memory.GIB:,.1f} GiB of memory with its "
-                f"{config.longest:,} positions, and {free / memory.GIB:,.1f} GiB is free"
-            )
+        remedy = f"{self.path} is too large for it, with its {config.longest:,} positions"
+        memory.require(needed, backend.free_memory(), remedy)
 
 
 def read_model(source: str | Path) -> Pretrained:

@@ -8,13 +8,15 @@ import sys
 import threading
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from types import FrameType
 from typing import Any
 
 from xtrain import cli, parallel
 from xtrain.config import Config
 from xtrain.config.loading import PRESETS
+from xtrain.diagnostics.profiler import profile_table
 from xtrain.errors import XtrainError
-from xtrain.run import ranks
+from xtrain.hooks import QuitNow
 from xtrain.run.report import Report, describe, describe_memory, say
 from xtrain.run.run import Run
 from xtrain.trainer import Trainer
@@ -31,14 +33,9 @@ def train(source: Config | str | Path, *overrides: str, **parts: Any) -> Trainer
     world = parallel.world()
     with world.failing_together(), Run(source, overrides, **parts) as run:
         if run.trainer.config.train.profile:
-            from xtrain.diagnostics.profiler import profile_table
-
-            table = profile_table(run.trainer)
-            say(
-                "\n".join(
-                    [*describe(run.trainer, run.remarks), describe_memory(run.trainer), table]
-                )
-            )
+            table = profile_table(run.trainer)  # first, since only a step shows the memory
+            header = [*describe(run.trainer, run.remarks), describe_memory(run.trainer)]
+            say("\n".join([*header, table]))
             return run.trainer
         with _stop_requests() as stop, Report(run) as report:
             try:
@@ -53,36 +50,62 @@ def train(source: Config | str | Path, *overrides: str, **parts: Any) -> Trainer
 
 
 def _loop(run: Run, report: Report, stop: threading.Event) -> None:
-    trainer, config = run.trainer, run.trainer.config.train
-
-    def due(every: int) -> bool:
-        return every > 0 and trainer.steps % every == 0
-
-    while trainer.steps < config.steps:
-        trainer.step()
+    trainer = run.trainer
+    is_over = trainer.steps >= trainer.config.train.steps
+    while not is_over:
+        _step_or_save(run, report)
         report.count_step()
-        last = trainer.steps == config.steps
         # A signal may reach one rank alone, and so may a callback's wishes.
-        wishes = trainer.world.gather((stop.is_set(), trainer.stopped, bool(trainer.hooks.figures)))
-        signalled, stopped, has_figures = map(any, zip(*wishes, strict=True))
-        stopping = signalled or stopped
-        evaluate = last or stopped or due(config.eval_every)
-        save = last or stopping or due(config.save_every)
-        sample = due(config.sample_every) and not (last or stopping)
-        if evaluate or save or sample or has_figures or due(config.log_every):
-            line = trainer.metrics() | report.speed()  # only here does the host wait for the GPU
-            line |= trainer.evaluate() if evaluate else {}
-            line |= run.task.score() if evaluate and run.task else {}
-            run.log(line)
-            report.show(line)
-            if save:
-                run.save(final=last or stopping)
-            if sample:
-                trainer.world.first(report.sample)
-                ranks.capture_again(trainer)
-            report.restart_clock()
-        if stopping:
-            break
+        due = set().union(*trainer.world.gather(_what_is_due(trainer, stop.is_set())))
+        is_over = "end" in due
+        if not due:
+            continue
+        line = trainer.metrics() | report.speed()  # only here does the host wait for the GPU
+        if "evaluate" in due:
+            line |= trainer.evaluate()
+            if run.task:
+                line |= run.task.score()
+        run.log(line)
+        report.show(line)
+        if is_over or "save" in due:
+            run.save(final=is_over)
+        if "sample" in due and not is_over:
+            trainer.world.first(report.sample)
+            trainer.recapture_together()
+        report.restart_clock()
+
+
+def _what_is_due(trainer: Trainer, signalled: bool) -> set[str]:
+    """After this step. Each of these also gives the step a line in the metrics."""
+    config = trainer.config.train
+    periods = {
+        "log": config.log_every,
+        "evaluate": config.eval_every,
+        "save": config.save_every,
+        "sample": config.sample_every,
+    }
+    due = {name for name, every in periods.items() if every and trainer.steps % every == 0}
+    if trainer.callback_metrics:
+        due.add("log")
+    if trainer.steps >= config.steps or trainer.stopped:
+        due |= {"evaluate", "end"}
+    if signalled:
+        due.add("end")
+    return due
+
+
+def _step_or_save(run: Run, report: Report) -> None:
+    """A mistake in a schedule or a callback must not cost the steps that came before it."""
+    trainer = run.trainer
+    try:
+        trainer.step()
+    except Exception as error:
+        if error is trainer.hook_error and trainer.steps > run.saved_step:
+            if trainer.steps > run.logged_step:
+                run.log(trainer.metrics() | report.speed())  # which raises if training diverged
+            run.save()
+            error.add_note(f"{run.folder} was saved at step {trainer.steps:,}.")
+        raise
 
 
 @contextlib.contextmanager
@@ -93,21 +116,20 @@ def _stop_requests() -> Iterator[threading.Event]:
     if sys.platform != "win32" and signal.getsignal(signal.SIGHUP) == signal.SIG_DFL:  # no nohup
         numbers.append(signal.SIGHUP)
 
-    def request(number: int, frame: Any) -> None:
+    def request(number: int, frame: FrameType | None) -> None:
         if not stop.is_set():
             stop.set()
             if number == signal.SIGINT and parallel.world().size == 1:  # a step can take minutes
                 with contextlib.suppress(OSError):  # `print` may be what was interrupted
                     os.write(2, b"\nStopping after this step. Ctrl-C again quits without saving.\n")
         elif number == signal.SIGINT:
-            raise KeyboardInterrupt
+            raise QuitNow
 
     with contextlib.ExitStack() as undo:
         if threading.current_thread() is threading.main_thread():
             for number in numbers:
-                undo.callback(
-                    signal.signal, number, signal.signal(number, request) or signal.SIG_DFL
-                )
+                previous = signal.signal(number, request)
+                undo.callback(signal.signal, number, previous or signal.SIG_DFL)
         yield stop
 
 

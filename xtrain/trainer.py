@@ -1,28 +1,50 @@
-"""One training step, and one evaluation. `train.py` is the loop around them."""
+"""The `Trainer` builds a model, an optimizer and a corpus from a config, and feeds `train_step`.
 
-from collections.abc import Callable, Sequence
-from typing import Any
+It writes no files. `train.py` is the loop around it, and `run/` keeps its results.
+"""
+
+import contextlib
+import dataclasses
+import functools
+import math
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
+from msgspec.structs import replace
 
-from xtrain import backend, forward_pass, nn, ops, optim, parallel
-from xtrain.config import Config, ModelConfig, OptimConfig
-from xtrain.data import Corpus, Tokenizer
+from xtrain import backend, hooks, nn, ops, optim, parallel
+from xtrain.backend.matmuls import groups_on_device
+from xtrain.backend.types import Array, round_up
+from xtrain.config import Config, OptimConfig, config_to_dict
+from xtrain.data import Conversations, Corpus, Examples, Tokenizer, prepare
+from xtrain.errors import XtrainError
+from xtrain.forward_pass import Batch, ForwardPass, Generator, current, dropout_key
 from xtrain.memory import Budget
-from xtrain.run import hooks, metrics, ranks, sequences, setup
+from xtrain.models import build
+from xtrain.models.experts import Experts
+from xtrain.ops import fp8
+from xtrain.optim.optimizer import diverged
+from xtrain.pretrained import Pretrained, read_model
 from xtrain.scoring import Scorer
 from xtrain.step import train_step
 from xtrain.tensor import Tensor
+from xtrain.tuning import frozen, lora
+from xtrain.tuning.freeze import freeze
+from xtrain.user_model import interface, probe
 
 __all__ = ["Trainer"]
+T = TypeVar("T")
+OPTIMIZERS = {"adamw": optim.AdamW, "muon": optim.Muon, "sgd": optim.SGD}
 
 
 class Trainer:
     """A model, its optimizer and its data, on the device that `config.compute` names.
 
     The keywords put parts of your own in the place of ours; docs/api.md describes them.
-    `config` is what was given, with the vocabulary's size and the schedule's length filled in.
-    Under `mpiexec`, every process must make one, and call the same methods in the same order.
+    `config` is a copy of what was given, with the vocabulary's size and the schedule's length
+    filled in. Under `mpiexec`, every process must make one, and call the same methods in order.
     """
 
     def __init__(
@@ -31,101 +53,337 @@ class Trainer:
         *,
         corpus: Corpus | None = None,
         tokenizer: Tokenizer | None = None,
-        model: Callable[[ModelConfig], nn.Module] | None = None,
+        model: build.Factory | None = None,
         optimizer: Callable[[nn.Module, OptimConfig], optim.Optimizer] | None = None,
         gemm: Callable[..., None] | None = None,
         loss: Callable[[Tensor, Tensor], Tensor] | None = None,
         schedule: Callable[[int], float] | None = None,
-        callback: Callable[["Trainer"], dict[str, Any] | None] | None = None,
-        groups: Sequence[dict[str, Any]] | None = None,
+        callback: Callable[["Trainer"], Mapping[str, Any] | None] | None = None,
+        groups: Sequence[Mapping[str, Any]] | None = None,
     ) -> None:
-        self.world, plan = parallel.world(), setup.Plan(config, model, tokenizer)
-        config, self.own_model, self.remarks = plan.config, plan.own_model, plan.remarks
+        hooks.require_functions(loss=loss, schedule=schedule, callback=callback)
+        self.loss, self.schedule, self.callback = loss, schedule, callback
+        self.config = hooks.copy_config(config)
+        self.world = parallel.world()
         self.rows = self.world.share(config.train.batch)  # this rank's sequences of each batch
-        self.steps, self.stopped = 0, False  # updates done, and whether a callback wants no more
-        self.hooks = hooks.Hooks(self, loss, schedule, callback)
-        self.settings, self.all_reduce, free = setup.choose_compute(plan, gemm)
-        with backend.using(self.settings):
+        self.remarks: list[str] = []  # for the run's header
+        self.steps = 0  # updates done
+        self.stopped = False  # a callback sets it to end the run
+        self.callback_metrics: dict[str, float | None] = {}  # of the last step
+        self.hook_error: Exception | None = None  # what the schedule or the callback last raised
+        self._random = Generator(np.random.SeedSequence(config.train.seed))  # alike on all ranks
+        self._validation: dict[str, float] = {}  # if `evaluate` was called since the last update
+        self._extra_loss_counts: set[int] = set()
+        self._extra_losses_vary = False
+        self._has_stepped = False
+        self._was_cut_short = False
+
+        start = self._read_start(own_model=model is not None)
+        factory = model or build.factory_for(self.config.model.family)
+        self._builds_stock_model = model is None and self.config.model.is_stock
+        free_memory = self._choose_compute(gemm)
+        with self._computing():
+            self._refuse_early()
             rows = self.rows.stop - self.rows.start
-            self.memory = Budget(config, rows, free, self.own_model)  # it refuses absurd sizes
-            self.corpus = setup.read_corpus(config, corpus, plan.tokenizer)
-            self.config = config = setup.filled_in(config, self.corpus.tokenizer)
-            forward_pass.manual_seed(
-                config.train.seed
-            )  # so every rank starts from the same weights
+            self.memory = Budget(self.config, rows, free_memory, self._builds_stock_model)
+            self._read_corpus(corpus, start.tokenizer if start else tokenizer)
             with self.memory.building():
-                self.model, self.optimizer = plan.build(config, optimizer, groups)
-            fp16 = self.settings.precision == "fp16"
-            self._loss_scale = optim.LossScaler() if fp16 else None
-            self._packed = sequences.packed(self)  # the corpus, if its examples share sequences
-            self._loss: Any = backend.full((), 0)
-            self._update = backend.replay(self._learn)
-            self._extra_counts: set[int] = set()
-            self._stepped = self._extra_varies = False
-            self._cut_batch()
+                self.model = self._build_model(factory, start)
+                make_optimizer = optimizer or OPTIMIZERS[self.config.optim.name]
+                self.optimizer = make_optimizer(self.model, self.config.optim)
+            if groups:
+                optim.set_groups(self.optimizer, groups)
+            self.loss_scaler = optim.LossScaler() if self.settings.precision == "fp16" else None
+            self.packed = self._pack()  # the corpus, if its examples share sequences
+            self.scorer = Scorer(self.model, self.corpus.tokenizer)
+            self.replay = backend.replay(self._train_on)
+            self._last_loss, self._last_lr = backend.full((), 0), 0.0
+        self.config_watch = hooks.ConfigWatch(self.config, self.optimizer)
 
-    def _cut_batch(self) -> None:
-        self.pieces = self.memory.pieces()  # slices of the rows, which are taken one at a time
-        rows, context = self.pieces[-1].stop - self.pieces[-1].start, self.config.model.context
-        self._scorer = Scorer(self.model, self.corpus.tokenizer, rows, context)
+    @contextlib.contextmanager
+    def _computing(self) -> Iterator[None]:
+        """Use this trainer's device and random numbers, in this thread only."""
+        with backend.using(self.settings), ForwardPass(random=self._random):
+            yield
 
-    def _in_memory(self, work: Callable[[], Any]) -> Any:
-        """Until a step has shown that the pieces fit, work that runs out is redone in more."""
-        return work() if self._stepped else self.memory.fit(self, work)
+    # ---- A step ----
 
     def step(self) -> None:
         """Queue one update. On a GPU this returns long before the update is done."""
-        train, context = self.config.train, self.config.model.context
-        split = (self._packed or self.corpus).train
-        batch = np.stack(split.batch(train.seed, self.steps, train.batch, context))
-        with backend.using(self.settings):
-            count = np.array(max(1, np.count_nonzero(batch[1] != -1)), np.float32)
-            key = forward_pass.dropout_key(train.seed, self.steps)
-            lr = (self.hooks.schedule or optim.learning_rate)(self.config.optim, self.steps)
-            self.optimizer.set_clock(self.steps, lr)
-            self.optimizer.raise_if_diverged(every=64)  # a replay skips the optimizer's own check
-            self._loss = self._in_memory(lambda: self._update(batch[:, self.rows], count, key))
-        self.steps, self._stepped = self.steps + 1, True
-        if self.settings.graph and self._extra_varies:  # a replay would repeat this step's
-            obstacle = "a module sets its extra_loss only on some steps"
-            self.settings = setup.without_replay(self.settings, obstacle, warn=True)
-        if self.hooks.callback is not None:
-            self.hooks.after_step()
+        if self._was_cut_short:
+            raise XtrainError("a second Ctrl-C left an update half done, so this trainer must stop")
+        with hooks.interrupts_deferred(), self._computing():
+            self._follow_config()
+            lr = self._learning_rate()
+            try:
+                self._update(lr)
+            except KeyboardInterrupt:
+                self._was_cut_short = True
+                raise
+            if self.callback is not None:
+                with self._calling_hook():
+                    returned = self.callback(self)
+                    self.callback_metrics = hooks.checked_metrics(returned, self._validation)
 
-    def _learn(self, tokens: Any, count: Any, key: Any) -> Any:
+    def _learning_rate(self) -> float:
+        if self.schedule is None:
+            return optim.learning_rate(self.config.optim, self.steps)
+        with self._calling_hook():
+            return hooks.checked_learning_rate(self.schedule(self.steps), self.steps)
+
+    def _update(self, lr: float) -> None:
+        """The host's part of a step: whatever differs from one step to the next."""
+        train, context = self.config.train, self.config.model.context
+        # (2, B, T): inputs and targets. Packing adds positions and documents.
+        tokens = np.stack(self.data.train.batch(train.seed, self.steps, train.batch, context))
+        total_targets = np.array(max(1, np.count_nonzero(tokens[1] != -1)), np.float32)
+        key = dropout_key(train.seed, self.steps)
+        self.optimizer.set_clock(self.steps, lr)
+        self.optimizer.raise_if_diverged(every=64)  # a replay skips the optimizer's own check
+        self._last_loss = self._fit(lambda: self.replay(tokens[:, self.rows], total_targets, key))
+        self._last_lr = lr
+        self.steps += 1
+        self._has_stepped = True
+        self.callback_metrics, self._validation = {}, {}
+        if self.settings.graph and self._extra_losses_vary:  # a replay would repeat this step's
+            obstacle = "a module sets its extra_loss only on some steps"
+            self._stop_replaying(obstacle)
+            warnings.warn(f"running without graph replay: {obstacle}", stacklevel=1)
+
+    def _train_on(self, tokens: Array, total_targets: Array, key: Array) -> Array:
+        """The device's part. With `compute.graph`, Python runs this twice, and then never again."""
         self.model.train()
-        planes: Any = [Tensor(tokens[i]) for i in range(tokens.shape[0])]
-        batch = forward_pass.Batch(*planes)._replace(
-            total_targets=Tensor(count),
+        inputs, targets, *layout = (Tensor(tokens[i]) for i in range(tokens.shape[0]))
+        positions, documents = layout or (None, None)
+        batch = Batch(
+            inputs,
+            targets,
+            positions,
+            documents,
+            total_targets=Tensor(total_targets),
             total_sequences=self.config.train.batch,
             dropout_key=key,
             first_sequence=self.rows.start,
         )
-        all_reduce = self._all_reduce if self.all_reduce else None
-        parts = batch.split(len(self.pieces)), self._objective, self._loss_scale, all_reduce
-        return train_step(self.model, self.optimizer, *parts).array
+        all_reduce = None
+        if self.all_reduce:
+            all_reduce = functools.partial(self.world.all_reduce, by=self.all_reduce)
+        micro_batches = batch.split(self.memory.accumulate)
+        loss = train_step(
+            self.model, self.optimizer, micro_batches, self._objective, self.loss_scaler, all_reduce
+        )
+        return loss.array
 
-    def _all_reduce(self, x: Any) -> None:
-        self.world.all_reduce(x, self.all_reduce)
+    def _objective(self, model: nn.Module, batch: Batch) -> Tensor:
+        """`step.next_token_loss` or the user's loss, with checks of what the model did."""
+        vocab = self.corpus.tokenizer.vocab_size
+        logits = interface.checked_logits(model(batch.inputs), batch.inputs.shape, vocab)
+        if self.steps == 0:  # by now `forward` has had its chance to read the options too
+            self._refuse_unread_options()
+        extra_losses = current().declared_losses()
+        self._extra_loss_counts.add(len(extra_losses))
+        if len(self._extra_loss_counts) > 1 or any(term is None for term in extra_losses):
+            self._extra_losses_vary = True
+        if self.loss is None:
+            return ops.cross_entropy(logits, batch.targets, batch.total_targets, vocab, final=True)
+        if logits.shape[2] > vocab:
+            logits = logits[:, :, :vocab]
+        return hooks.share_of_loss(self.loss(logits, batch.targets), batch)
 
-    def _objective(self, model: nn.Module, batch: Any) -> Tensor:
-        logits, declared = model(batch.inputs), forward_pass.current().declared_losses()
-        self._extra_counts.add(len(declared))
-        self._extra_varies |= len(self._extra_counts) > 1 or any(x is None for x in declared)
-        loss_of, vocab = self.hooks.loss or ops.cross_entropy, self.corpus.tokenizer.vocab_size
-        return loss_of(logits, batch.targets, batch.total_targets, vocab, final=True)
+    def _fit(self, work: Callable[[], T]) -> T:
+        """Until a step has shown that the micro-batches fit, work that runs out is done again."""
+        return work() if self._has_stepped else self.memory.fit(work, self.model, self.optimizer)
+
+    @contextlib.contextmanager
+    def _calling_hook(self) -> Iterator[None]:
+        """Hooks run between updates, so after an error in one the run can still be saved."""
+        try:
+            with self.world.sharing_errors():
+                try:
+                    yield
+                finally:
+                    self._follow_config()
+        except Exception as error:
+            self.hook_error = error
+            raise
+
+    def _follow_config(self) -> None:
+        """Let a change to the config take effect, or undo it and raise."""
+        if self.config_watch.check(self.config, self.optimizer, self.schedule is not None):
+            self.replay.clear()  # the graph holds the optimizer's old numbers
+
+    def recapture_together(self) -> None:
+        """Call it on every rank after other work on a GPU, which can make a rank capture its step
+        again. NCCL needs all the ranks to do so, or none."""
+        if self.all_reduce == "nccl" and self.world.size > 1:
+            self.replay.clear()
+
+    # ---- Results ----
 
     def metrics(self) -> dict[str, Any]:
-        """The last step's figures. This waits for the device, and raises if training diverged."""
-        return metrics.of_last_step(self)
+        """Those of the last step. This waits for the device, and raises if training diverged."""
+        with self._computing():
+            scalars = self._last_loss, self.optimizer.grad_norm, self.optimizer.failed_at
+            loss, grad_norm, failed_at = (Tensor(x).item() for x in scalars)
+            if failed_at or not math.isfinite(loss):
+                raise self.optimizer.divergence(self.steps)
+            line = {"step": self.steps, "loss": loss, "lr": self._last_lr, "grad_norm": grad_norm}
+            scaling = self.loss_scaler.metrics() if self.loss_scaler else {}
+            return line | scaling | self._expert_load() | self.callback_metrics
+
+    def _expert_load(self) -> dict[str, list[list[float]]]:
+        """For each layer, its experts' shares of the tokens since the last look."""
+        shares = []
+        for module in self.model.modules():
+            if isinstance(module, Experts):
+                load = np.sum(self.world.gather(module.load.numpy().astype(float)), axis=0)
+                module.load.assign(0)
+                if load.any():
+                    shares.append((load / load.sum()).round(4).tolist())
+        return {"expert_load": shares} if shares else {}
 
     def evaluate(self) -> dict[str, float]:
-        """`val_loss` and `val_bits_per_byte`, or nothing if no text is held out."""
-        if (split := (self._packed or self.corpus).val) is None:
+        """`val_loss` and `val_bits_per_byte`, or nothing if there is no validation split."""
+        self._follow_config()
+        if self.data.val is None:
             return {}
-        windows = split.windows(self.config.model.context, self.config.train.eval_tokens)
-        mine = self.world.share(len(windows[0]))
+        windows = self.data.val.windows(self.config.model.context, self.config.train.eval_tokens)
+        mine = [array[self.world.share(len(array))] for array in windows]
+        with self._computing():
+            own = self._fit(lambda: self.scorer.windows(*mine, rows=self.memory.micro_batch_size))
+            self.recapture_together()
+            first, *others = self.world.gather(own)
+            score = sum(others, start=first)
+            if not math.isfinite(score.loss):
+                raise diverged(self.config.optim, self.steps, "the validation loss")
+        self._validation = {"val_loss": score.loss, "val_bits_per_byte": score.bits_per_byte}
+        return dict(self._validation)
+
+    @property
+    def data(self) -> Corpus:
+        """What the batches are drawn from."""
+        return self.packed or self.corpus
+
+    @property
+    def micro_batches(self) -> list[slice]:
+        """Which of this rank's rows each one takes. They are final after the first step."""
+        rows, parts = self.memory.rows, self.memory.accumulate
+        return [slice(rows * i // parts, rows * (i + 1) // parts) for i in range(parts)]
+
+    pieces = micro_batches  # its other public name
+
+    @functools.cached_property
+    def has_stock_model(self) -> bool:
+        """Whether the config describes the model, even if a user's function built it."""
         with backend.using(self.settings):
-            score = self._in_memory(lambda: self._scorer(*(plane[mine] for plane in windows)))
-        ranks.capture_again(self)
-        return metrics.of_validation(self, score)
+            return self._builds_stock_model or interface.is_stock(self.model, self.config.model)
+
+    # ---- Setting up, in the order of `__init__` ----
+
+    def _read_start(self, own_model: bool) -> Pretrained | None:
+        """The weights of `model.init`, which also decide the architecture and the tokenizer."""
+        asked = self.config.model
+        if not asked.init:
+            return None
+        start = self.world.in_turn(lambda: read_model(asked.init))
+        start.allowed = self.world.first(lambda: start.allowed)  # other machines have no say
+        self.config.model = start.config_for_tuning(asked, own_model)
+        return start
+
+    def _choose_compute(self, gemm: Callable[..., None] | None) -> int:
+        """Settle `settings` and `all_reduce`. Returns this rank's bytes of free memory."""
+        config, world = self.config, self.world
+        if config.train.batch < world.size:
+            raise XtrainError(
+                f"train.batch = {config.train.batch}: expected at least one sequence for each "
+                f"of the {world.size} processes"
+            )
+        if config.compute.device != "cpu":
+            world.choose_gpu()
+        keys = config_to_dict(config)["compute"] | {"gemm": gemm or config.compute.gemm}
+        self.settings = settings = backend.choose(scales_loss=True, **keys)
+        world.require_same("device", (settings.device, settings.precision, *settings.remarks))
+        world.require_same("compute.cpu", settings.cpu)
+        with backend.using(settings):
+            sharers = world.sharers()
+            self.all_reduce = parallel.choose_all_reduce(config.compute.all_reduce, sharers)
+            if config.model.experts and not groups_on_device(settings.dtype):
+                obstacle = 'experts are replayed only in bf16, with "cublas" or "tensor_core"'
+                self._stop_replaying(obstacle)
+            if self.all_reduce == "mpi":
+                self._stop_replaying("gradients pass through the host on their way to MPI")
+            return backend.free_memory() // sharers
+
+    def _stop_replaying(self, obstacle: str) -> None:
+        if self.settings.graph is True:
+            raise XtrainError(f"compute.graph = true, but {obstacle}")
+        self.settings = dataclasses.replace(self.settings, graph=False)
+
+    def _refuse_early(self) -> None:
+        """Mistakes that the first step would show too, but only after a long tokenization."""
+        head_size = 64  # it suits every kernel, and a user's heads need not be the config's
+        if self._builds_stock_model:
+            head_size = self.config.model.head_width
+            self._refuse_unread_options()
+        if self.settings.attention != "auto":
+            backend.attention_for(self.settings, head_size, self.config.model.dropout > 0)
+
+    def _refuse_unread_options(self) -> None:
+        options: Any = self.config.model.options  # an `Options`, though its key's type is `dict`
+        options.refuse_unread()
+
+    def _read_corpus(self, given: Corpus | None, tokenizer: Tokenizer | None) -> None:
+        """Also fill in the keys that were left at 0."""
+        config = self.config
+        self.corpus = given or self.world.in_turn(
+            lambda: prepare(config.data, config.model.context, tokenizer)
+        )
+        self.world.require_same("corpus", self.corpus.fingerprint)
+        if tokenizer and tokenizer.fingerprint != self.corpus.tokenizer.fingerprint:
+            raise XtrainError("the corpus was made with another tokenizer than the model's")
+        # Tensor cores want sizes that divide by 64, so the vocabulary gets rows that no token uses.
+        tokens = self.corpus.tokenizer.vocab_size
+        rows = config.model.vocab_size or round_up(tokens, 64)
+        if rows < tokens:
+            raise XtrainError(
+                f"model.vocab_size = {rows}: expected at least the tokenizer's {tokens}, or 0"
+            )
+        config.model = replace(config.model, vocab_size=rows)
+        config.optim.decay_steps = config.optim.decay_steps or config.train.steps
+
+    def _build_model(self, factory: build.Factory, start: Pretrained | None) -> nn.Module:
+        config = self.config.model
+        with frozen.building_on_host(bool(config.lora or config.freeze)):
+            model = build.construct(factory, config)
+        if start:
+            if change := interface.changed_sources(model, start.sources):
+                self.remarks.append(change)
+            model.load_state_dict(start.weights)
+        freeze(model, config)
+        if config.lora and (names := lora.left_out(model)):
+            more = f" and {len(names) - 3} more" if len(names) > 3 else ""
+            listed = ", ".join(names[:3]) + more
+            self.remarks.append(
+                f"model.lora adapts only nn.Linear, so these stay as they are: {listed}"
+            )
+        if self.settings.precision == "fp8" and not any(map(fp8.gains, model.parameters())):
+            self.remarks.append("no layer is large enough to gain from FP8, so all work in bf16")
+        return model
+
+    def _pack(self) -> Corpus | None:
+        """The corpus with several examples in a sequence, or None if each gets its own."""
+        asked, context = self.config.data.pack, self.config.model.context
+        packable = Conversations if asked == "auto" else Examples
+        if not asked or not isinstance(self.corpus.train, packable):
+            return None
+        if self.settings.attention == "cudnn":
+            obstacle = 'compute.attention = "cudnn" cannot keep examples apart'
+        else:
+            vocab = self.corpus.tokenizer.vocab_size
+            obstacle = self.world.first(lambda: probe.packing_obstacle(self.model, vocab, context))
+        if not obstacle:
+            return self.corpus.packed(context)
+        if asked is True:
+            raise XtrainError(f"data.pack = true, but {obstacle}")
+        self.remarks.append(f"conversations are padded, and not packed: {obstacle}")
+        return None

@@ -64,7 +64,7 @@ def either(cuda, request):
 
 def set_scale(trainer, scale):
     with backend.use(trainer.settings):
-        backend.write(trainer._loss_scale.factor, scale)
+        backend.write(trainer.loss_scaler.factor, scale)
 
 
 # ---- Numbers ----
@@ -261,7 +261,7 @@ def test_a_replay_skips_an_overflow(turing):
     set_scale(trainer, 1024)
     check_gradients(trainer, SIXTEEN_ROUNDINGS)
     before = state_after(trainer, 1)
-    assert trainer._update.captured
+    assert trainer.replay.captured
     trainer.model.forward = None  # from here on only the graph may run
     set_scale(trainer, 2**30)
     assert_same_bits(state_after(trainer, 1), before)

@@ -107,7 +107,7 @@ def test_nested_tables_and_lists_are_keys():
         compare.Record(name, dict(compare.flatten({"model": {"options": x}})), [], "", "")
         for name, x in zip("ab", options, strict=True)
     ]
-    table = compare._key_table([runs[:1], runs[1:]])
+    table = compare.key_table([runs[:1], runs[1:]])
     assert [row.split(maxsplit=2) for row in table.split("\n")] == [
         ["model.options.gate.on", "model.options.taps"], ["a", "true", "[1, 2]"], ["b", "1", "-"],
     ]  # fmt: skip
@@ -159,13 +159,10 @@ def test_no_validation():
 def test_a_batch_that_changed():
     plain = dict(losses=[2] * 6, val_loss=[None] * 6)
     written("recorded", **plain, batch=[2, 2, 2, 2, 4, 4], tokens_per_s=[160] * 4 + [320] * 2)
-    written("grown", **plain, tokens_per_s=[160] * 4 + [320] * 2)
-    written("shrunk", **plain, tokens_per_s=[640] * 4 + [320] * 2)
-    written("paused", **plain, seconds=[1, 9, 10, 30, 31, 32])
-    written("saving", "train.save_every=10", **plain, seconds=[5, 10, 15, 20, 25, 30])
-    _, results, notes = shown("recorded", "grown", "shrunk", "paused", "saving")
+    written("unrecorded", **plain)
+    _, results, _ = shown("recorded", "unrecorded")
     assert results["recorded"]["tokens"] == "1,280"
-    assert re.findall(r"(\w+) began with another train.batch", notes) == ["grown", "shrunk"]
+    assert results["unrecorded"]["tokens"] == "1,920"
 
 
 def test_odd_names_are_drawn_as_they_are():

@@ -23,4 +23,4 @@ def test_a_replayed_and_continued_run_has_the_bits_of_an_eager_one(device, tmp_p
     continued = train(tmp_path / "b", "train.steps=6", **parts)
     assert_same_bits(eager.model.state_dict(), continued.model.state_dict())
     if device == "cuda":
-        assert continued._update.captured
+        assert continued.replay.captured

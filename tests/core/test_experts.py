@@ -128,7 +128,7 @@ def check_replay(steps, **sections):
         lines = [trainer.step() or trainer.metrics() for _ in range(steps)]
         lines.append([trainer.evaluate(), trainer.evaluate()])
         if graph:
-            assert trainer._update.captured and trainer._scorer._forward.captured
+            assert trainer.replay.captured and trainer.scorer._forward.captured
         return lines, state_after(trainer, 0)
 
     (eager, first), (replayed, second) = run(False), run(True)

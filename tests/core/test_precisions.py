@@ -30,7 +30,7 @@ def small_layers_too(monkeypatch):
 
 
 def set_scale(trainer, scale):
-    trainer._loss_scale.state[0] = scale
+    trainer.loss_scaler.state[0] = scale
 
 
 @pytest.mark.parametrize("fused", [True, False])

@@ -213,7 +213,7 @@ def test_graph_replay_gives_the_bits_of_eager(cuda, precision, name):
         state_after(trainer, 2)
         trainer.evaluate()  # borrows the graph's temporaries, and must leave no trace
         states.append(state_after(trainer, 2))
-    assert trainer._update.captured
+    assert trainer.replay.captured
     assert_same_bits(*states)
 
 

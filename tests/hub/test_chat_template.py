@@ -84,7 +84,7 @@ def test_a_run_with_the_built_in_template_answers_and_stops_in_transformers(kind
     keys += " model.width=32 model.dropout=0 train.batch=1 train.steps=100 optim.decay_steps=100"
     train("tiny.toml", f"data.tokenizer={kind}", *keys.split())
     said = capsys.readouterr().out
-    assert "2 examples, 0 of them cut, packed into 1 sequences" in said and "100.00 passes" in said
+    assert "2 examples, 0 of them cut, packed into 1 sequences" in said and "100.00 epochs" in said
     export("run", "out")
 
     model, tokenizer = load_model("run")

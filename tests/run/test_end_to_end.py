@@ -53,7 +53,7 @@ def test_a_completion_is_scored_after_its_prompt_of_any_length(learn):
 def test_the_header_says_what_was_read_and_not_used(learn, capsys):
     learn([("a", "b")] * 8, "train.steps=2", "data.vocab_size=300")
     said = capsys.readouterr().out
-    assert "1.00 passes" in said and "a.jsonl as JSON Lines, prompts and completions" in said
+    assert "1.00 epochs" in said and "a.jsonl as JSON Lines, prompts and completions" in said
     assert 'not used, since data.tokenizer is not "bpe": data.vocab_size' in said
 
 

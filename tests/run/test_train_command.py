@@ -141,7 +141,7 @@ def test_the_schedule_keeps_its_length(on_cpu, capsys):
     train("tiny.toml", "run.dir=run", "optim.decay_steps=0", "train.steps=6")
     train("run", "train.steps=9")
     assert [line["lr"] for line in lines("run")[6:]] == [1e-4] * 3
-    assert "the rate stays at 0.0001" in capsys.readouterr().out
+    assert "the learning rate stays at 0.0001" in capsys.readouterr().out
 
 
 def test_a_finished_run_is_left_as_it_is(on_cpu, capsys):

@@ -10,7 +10,6 @@ from tests.support.runs import lines, refusal
 from xtrain import backend, optim, sample
 from xtrain.config import load_config
 from xtrain.data import prepare
-from xtrain.run import setup
 from xtrain.run.report import describe
 from xtrain.train import train
 
@@ -102,8 +101,7 @@ def test_the_heads_in_the_config_are_not_those_of_a_users_class(capsys, monkeypa
     monkeypatch.setattr(backend, "choose", lambda **keys: flash)
     monkeypatch.setattr(backend, "free_memory", lambda: 1 << 30)
     for key in ("model.family=mine.py:Bigram", "model.head_size=64"):
-        plan = setup.Plan(load_config("tiny.toml", [key]), None, None)
-        assert setup.choose_compute(plan, None)[0] is flash
+        assert "found no file" in refusal("tiny.toml", key, "data.path=nowhere")  # the next check
     assert "not 8" in refusal("tiny.toml")
 
 
@@ -116,7 +114,7 @@ def test_a_reused_config_says_that_its_decay_has_another_length(capsys):
     assert "ends before its decay does, at optim.decay_steps = 4" in capsys.readouterr().out
 
 
-def test_the_rate_that_is_advised_for_tuning_decays(capsys):
+def test_the_learning_rate_that_is_advised_for_tuning_decays(capsys):
     advice = "optim.lr=1e-4 optim.min_lr=1e-5"
     for page in ("huggingface.md", "your-own-text.md"):
         assert advice in (runs.ROOT / "docs" / page).read_text("utf-8")

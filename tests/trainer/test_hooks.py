@@ -14,6 +14,7 @@ from xtrain import XtrainError, nn, ops, optim
 from xtrain.config import Config, OptimConfig, apply_overrides
 from xtrain.export import export
 from xtrain.pretrained import load_model
+from xtrain.run.folder import Line
 from xtrain.train import train
 from xtrain.trainer import Trainer
 
@@ -78,10 +79,10 @@ def test_everything_at_once_follows_pytorch_under_replay(name, device):
     groups = [
         dict(params=[w[k]], lr=lr, weight_decay=d * (not plain)) for k, (lr, d) in peaks.items()
     ]
-    twin = torch.optim.SGD(groups, momentum=0 if plain else 0.9)
+    reference = torch.optim.SGD(groups, momentum=0 if plain else 0.9)
     if name == "adamw":
-        twin = torch.optim.AdamW(groups, betas=(0.9, 0.99), eps=1e-4)
-    rates = torch.optim.lr_scheduler.LambdaLR(twin, lambda step: schedule(step) / 0.01)
+        reference = torch.optim.AdamW(groups, betas=(0.9, 0.99), eps=1e-4)
+    rates = torch.optim.lr_scheduler.LambdaLR(reference, lambda step: schedule(step) / 0.01)
     for step in range(4):
         inputs, targets = (
             torch.tensor(x).long() for x in trainer.corpus.train.batch(0, step, 4, 8)
@@ -89,9 +90,9 @@ def test_everything_at_once_follows_pytorch_under_replay(name, device):
         x = (w["table.weight"][inputs] @ w["hidden.weight"].T + w["hidden.bias"]) * w["gain"]
         logits = (x @ w["head.weight"].T + w["head.bias"])[..., :65]
         loss = torch.nn.functional.cross_entropy(logits.flatten(0, 1), targets.ravel())
-        twin.zero_grad()
+        reference.zero_grad()
         (loss := loss + 0.1 * logits.square().mean()).backward()
-        twin.step()
+        reference.step()
         rates.step()
         trainer.step()
         line = trainer.metrics()
@@ -140,7 +141,7 @@ def test_muon_gives_each_matrix_of_a_stack_its_groups_rates(device):
 
 
 @pytest.mark.parametrize("form", ["mean", "each"])
-def test_pieces_are_weighed_by_their_targets(form, monkeypatch):
+def test_micro_batches_are_weighed_by_their_targets(form, monkeypatch):
     def each(logits, targets):
         chosen = (logits * (targets[:, :, None] == xtrain.tensor(np.arange(65)))).sum(-1)
         return ops.log(ops.exp(logits).sum(-1)) - chosen
@@ -189,7 +190,7 @@ def test_a_run_that_a_callback_stopped_continues_with_the_same_bits(name, on_cpu
     assert Path("out/model.safetensors").exists()
 
 
-def test_a_run_continues_on_a_card_under_replay(on_cpu, cuda):
+def test_a_run_continues_on_a_gpu_under_replay(on_cpu, cuda):
     keys = "tiny.toml", "compute.device=cuda", "compute.graph=true", "model.freeze=table"
     keys += ("optim.name=sgd", "train.eval_tokens=16", "train.batch=1")
     parts = dict(model=Small, loss=penalised, schedule=schedule, groups=GROUPS)
@@ -241,12 +242,11 @@ def test_mistakes_are_named(parts, message):
         make(**parts).step()
 
 
-def test_a_figure_cannot_take_a_name_that_compare_reads():
-    from xtrain.diagnostics.compare import Line
-    from xtrain.run import hooks
-
+def test_a_metric_cannot_take_a_name_that_compare_reads():
     free = {"task_accuracy", "task_accuracy_norm"}  # released programs may log these themselves
-    assert [hooks._figure(name, 0.5) for name in free] == [0.5, 0.5]
+    trainer = make(callback=lambda _: dict.fromkeys(free, 0.5))
+    trainer.step()
+    assert [trainer.metrics()[name] for name in free] == [0.5, 0.5]
     for name in set(Line.__struct_fields__) - free:
         with pytest.raises(XtrainError, match="another name"):
-            hooks._figure(name, 1)
+            make(callback=lambda _, name=name: {name: 1}).step()

@@ -27,8 +27,8 @@ MIB = 1 << 20
 def free(monkeypatch):
     """Pretend that so many bytes may be used."""
 
-    def pretend(room, device="cpu"):
-        monkeypatch.setattr(package(device), "free_memory", lambda: int(room / HEADROOM))
+    def pretend(limit, device="cpu"):
+        monkeypatch.setattr(package(device), "free_memory", lambda: int(limit / HEADROOM))
 
     return pretend
 
@@ -53,11 +53,11 @@ def make(device="cpu", build=None, optimizer=None, **sections):
 
 
 def sizes(trainer):
-    return [piece.stop - piece.start for piece in trainer.pieces]
+    return [rows.stop - rows.start for rows in trainer.micro_batches]
 
 
 @pytest.mark.parametrize("rows_that_fit, expected", [(12, [12]), (5, [4] * 3), (1, [1] * 12)])
-def test_auto_takes_the_fewest_equal_pieces_that_fit(rows_that_fit, expected, device, free):
+def test_auto_takes_the_fewest_equal_micro_batches_that_fit(rows_that_fit, expected, device, free):
     free((rows_that_fit + 0.5) * Hungry.appetite, device)
     trainer = make(device, Hungry, train=dict(batch=12))
     trainer.step()
@@ -132,7 +132,7 @@ def test_an_update_that_runs_out_is_not_made_twice(device):
     "accumulate, rows, remedy", [(2, 1.5, "Raise train.accumulate"), ("auto", 0.5, "model.context")]
 )
 @pytest.mark.slow_to_emulate
-def test_a_piece_that_cannot_fit_is_refused(accumulate, rows, remedy, device, free):
+def test_a_micro_batch_that_cannot_fit_is_refused(accumulate, rows, remedy, device, free):
     free(rows * Hungry.appetite, device)
     with pytest.raises(XtrainError, match=f"GiB of memory.*GiB free.*{remedy}"):
         make(device, Hungry, train=dict(accumulate=accumulate)).step()
@@ -160,7 +160,7 @@ def test_a_refusal_in_the_first_step_leaves_nothing_behind(place, on_cpu, free):
     keys = ["tiny.toml", f"run.dir={place}", "train.steps=1", "train.batch=256"]
     assert "Raise train.accumulate" in refusal(*keys, "model.width=64", "train.accumulate=1")
     assert set(Path().rglob("*")) == before
-    assert len(train(*keys, "model.width=64").pieces) > 1
+    assert len(train(*keys, "model.width=64").micro_batches) > 1
 
 
 def test_the_header_gives_what_the_run_takes_even_while_it_is_traced(on_cpu, capsys):

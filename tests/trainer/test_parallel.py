@@ -95,7 +95,7 @@ def test_a_terminal_gets_one_bar(count, on_cpu, ranks):
 
 
 def test_a_batch_that_does_not_divide_continues_under_other_counts(on_cpu, ranks):
-    """Five rows over two ranks and three, with padded examples, pieces, Muon and experts."""
+    """Five rows over two ranks and three, with padded examples, micro-batches, Muon and experts."""
     words = runs.TEXT.split()
     pairs = zip(words[:40], words[1:], strict=False)
     Path("pairs.jsonl").write_text(
@@ -110,7 +110,7 @@ def test_a_batch_that_does_not_divide_continues_under_other_counts(on_cpu, ranks
     assert_follows("many", "one")
 
 
-def test_a_rank_that_is_short_of_memory_takes_more_pieces_alone(on_cpu, ranks):
+def test_a_rank_that_is_short_of_memory_takes_more_micro_batches_alone(on_cpu, ranks):
     short = f"""{NO_PLOT}
 import pathlib, xtrain.trainer as t
 from xtrain.backend import cpu
@@ -118,12 +118,12 @@ from xtrain import parallel
 rank, step = parallel.world().rank, t.Trainer.step
 if rank == 1:
     cpu.free_memory = lambda: 4 << 20
-t.Trainer.step = lambda s: (step(s), pathlib.Path(f"pieces{{rank}}").write_text(str(len(s.pieces))))
+t.Trainer.step = lambda s: (step(s), pathlib.Path(f"n{{rank}}").write_text(str(s.memory.accumulate)))
 """
     keys = "train.batch=64", "model.context=64", "train.steps=5"
     train("tiny.toml", "run.dir=one", *keys)
     succeeds("tiny.toml", "run.dir=many", *keys, **ranks(2, short))
-    assert int(Path("pieces1").read_text()) > int(Path("pieces0").read_text()) == 1
+    assert int(Path("n1").read_text()) > int(Path("n0").read_text()) == 1
     assert_follows("many", "one")
 
 
@@ -251,7 +251,7 @@ def test_nccl_with_one_rank_changes_no_bit(precision, on_cpu):
     keys = "compute.device=cuda", "compute.graph=true", f"compute.precision={precision}"
     train("tiny.toml", "run.dir=plain", *keys)
     trainer = train("tiny.toml", "run.dir=nccl", "compute.all_reduce=nccl", *keys)
-    assert trainer.all_reduce == "nccl" and trainer._update.captured
+    assert trainer.all_reduce == "nccl" and trainer.replay.captured
     assert bits("nccl") == bits("plain") and lines("nccl") == lines("plain")
 
 

@@ -162,14 +162,14 @@ def test_auto_recomputes_only_if_one_sequence_does_not_fit():
     def first_step(room, **compute):
         config = toy_config("cpu", model=DEEP, train=dict(batch=2), compute=compute)
         trainer = Trainer(config, corpus=toy_corpus())
-        trainer.memory.room = trainer.memory.held + room
+        trainer.memory.limit = trainer.memory.held + room
         trainer.step()
         return trainer, trainer.memory.peak - trainer.memory.held
 
     whole, both = first_step(1e10)
     halves, one = first_step(0.75 * both)
     least, _ = first_step(0.6 * one)
-    plans = [(len(x.pieces), x.memory.recomputed) for x in (whole, halves, least)]
+    plans = [(len(x.micro_batches), x.memory.recomputed) for x in (whole, halves, least)]
     assert plans == [(1, 0), (2, 0), (2, 16)]
     assert least.metrics()["loss"] == pytest.approx(whole.metrics()["loss"], rel=1e-6)
     with pytest.raises(XtrainError, match="compute.recompute"):

@@ -11,14 +11,15 @@ import xtrain
 from tests.support import runs
 from tests.support.helpers import assert_same_bits, toy_config, toy_corpus
 from tests.support.runs import bits, contents, refusal
-from xtrain import XtrainError, backend, checkpoint
+from xtrain import XtrainError, backend, checkpoint, optim
+from xtrain.checkpoint import BASE, BEST, LAST
 from xtrain.export import export
 from xtrain.models import build_model
 from xtrain.pretrained import load_model, read_model
-from xtrain.run import setup
-from xtrain.run.folder import BASE, BEST, LAST
 from xtrain.train import train
 from xtrain.trainer import Trainer
+from xtrain.tuning.freeze import freeze
+from xtrain.tuning.frozen import building_on_host
 
 on_cpu, no_plot = runs.on_cpu, runs.no_plot
 pytestmark = pytest.mark.usefixtures("on_cpu", "no_plot")
@@ -38,8 +39,10 @@ def test_a_card_holds_two_bytes_for_each_even_while_building(keys, cuda):
     weights = sum(p.array.size for p in trainer.model.parameters() if not p.requires_grad)
     assert 2 * weights < trainer.memory.held < 2.1 * weights
     with xtrain.use(trainer.settings), backend.measure_memory(2.1 * weights) as usage:
-        plan = setup.Plan(trainer.config, None, None)
-        model, _ = plan.build(trainer.config, None, None)
+        with building_on_host(True):
+            model = build_model(trainer.config.model)
+        freeze(model, trainer.config.model)
+        optim.AdamW(model)
         assert model.token_embedding(xtrain.tensor([[1]])).dtype == xtrain.float32
     assert usage.peak > 2 * weights
 

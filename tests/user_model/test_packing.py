@@ -42,7 +42,7 @@ def whole_passes(keys, steps=2, **parts):
         f"{keys} data.pack=true compute.device=cpu compute.precision=fp32", **parts
     )
     context = probe.config.model.context
-    counts = [len(x.train.windows(context)[0]) for x in (probe._packed, probe.corpus)]
+    counts = [len(x.train.windows(context)[0]) for x in (probe.packed, probe.corpus)]
     assert counts[0] < counts[1]
     for pack_them, count in zip(["true", "false"], counts, strict=True):
         trainer = trainer_with(f"{keys} data.pack={pack_them} train.batch={count}", **parts)
@@ -88,13 +88,13 @@ def test_a_packed_step_is_replayed(cuda):
     for _ in range(3):
         ours.step()
         expected.step()
-    assert ours._update.captured
+    assert ours.replay.captured
     assert_alike(ours, expected, 1e-4)
 
 
 def test_each_pass_has_every_example_once_and_a_batch_has_no_state():
     trainer = trainer_with()
-    split, count = trainer._packed.train, len(trainer._packed.train.windows(64)[0])
+    split, count = trainer.packed.train, len(trainer.packed.train.windows(64)[0])
 
     def examples(inputs, targets, positions, documents):
         for row in range(len(inputs)):
@@ -109,7 +109,7 @@ def test_each_pass_has_every_example_once_and_a_batch_has_no_state():
         expected.append((inputs[:end].tolist(), targets[:end].tolist()))
     passes = [list(examples(*split.batch(7, step, count, 64))) for step in (1, 0)]
     assert sorted(passes[0]) == sorted(passes[1]) == sorted(expected) and passes[0] != passes[1]
-    assert list(examples(*trainer_with()._packed.train.batch(7, 0, count, 64))) == passes[1]
+    assert list(examples(*trainer_with().packed.train.batch(7, 0, count, 64))) == passes[1]
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -124,10 +124,10 @@ def test_sequences_are_never_too_full_and_no_two_could_be_one(seed):
 
 
 def test_what_each_value_of_the_key_packs():
-    assert trainer_with()._packed and not trainer_with("data.pack=false")._packed
+    assert trainer_with().packed and not trainer_with("data.pack=false").packed
     write_pairs(Path("pairs.jsonl"), [("ab", "c")] * 9)
-    assert not trainer_with("data.path=pairs.jsonl")._packed
-    assert not trainer_with("data.path=text.txt data.pack=true")._packed
+    assert not trainer_with("data.path=pairs.jsonl").packed
+    assert not trainer_with("data.path=text.txt data.pack=true").packed
     assert_alike(*whole_passes("data.path=pairs.jsonl data.val_path=text.txt"))
 
 
@@ -144,7 +144,7 @@ def test_a_packed_run_continues_to_the_same_bits(no_plot, capsys):  # noqa: F811
     train("tiny.toml", *keys, "data.pack=false", "model.context=32", "run.dir=padded")
     said = capsys.readouterr().out
     rows = trainer_with().corpus.train.windows(64)[0]
-    count = len(trainer_with()._packed.train.windows(64)[0])
+    count = len(trainer_with().packed.train.windows(64)[0])
     full = np.count_nonzero(rows) / (count * 64)  # no byte of the text is 0
     assert f"12 examples, 0 of them cut, packed into {count} sequences, {full:.0%} full" in said
     assert "12 examples, 3 of them cut, padded to" in said
@@ -227,7 +227,7 @@ def shifted(x):
 @pytest.mark.parametrize("model", [with_blocks(shifted), Counting, Unbatched, Strict, Whole])
 def test_a_model_that_would_leak_is_padded_or_refused(model):
     trainer = trainer_with(model=model)
-    assert not trainer._packed and "padded, and not packed" in trainer.remarks[-1]
+    assert not trainer.packed and "padded, and not packed" in trainer.remarks[-1]
     trainer.step()
     with pytest.raises(XtrainError, match="data.pack = true, but the model"):
         trainer_with("data.pack=true", model=model)

@@ -3,17 +3,17 @@
 import collections
 import contextlib
 import dataclasses
-import itertools
 import json
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
 import msgspec
 import numpy as np
 import safetensors
 
+from xtrain.checkpoint import BEST, LAST
 from xtrain.config import config_to_dict, load_config
 from xtrain.data import Tokenizer
 from xtrain.data.sources import inside
@@ -22,24 +22,11 @@ from xtrain.run import folder
 
 SEED, CUSTOM, SOURCE = "train.seed", "from Python", "source"
 _TOKENIZER_KEYS = "data.tokenizer", "data.vocab_size", "data.path", "model.init"
-_HELD_OUT_KEYS = "data.path", "data.val_path", "data.val_fraction", "train.eval_tokens"
+_VALIDATION_KEYS = "data.path", "data.val_path", "data.val_fraction", "train.eval_tokens"
 _COLUMNS = {
     "steps": ",.0f", "tokens": ",.0f", "loss": ".4f", "val loss": ".4f", "best val loss": ".4f",
     "bits/byte": ".4f", "best bits/byte": ".4f", "tokens/s": ",.0f", "seconds": ",.1f",
 }  # fmt: skip
-_Count = Annotated[int, msgspec.Meta(ge=1, le=10**9)]
-
-
-class Line(msgspec.Struct):
-    step: _Count
-    loss: float
-    seconds: float
-    tokens_per_s: float
-    val_loss: float | None = None
-    val_bits_per_byte: float | None = None
-    task_accuracy: float | None = None
-    task_accuracy_norm: float | None = None
-    batch: _Count | None = None  # of the steps since the line before, if the run recorded it
 
 
 @dataclasses.dataclass
@@ -48,7 +35,7 @@ class Record:
 
     name: str
     keys: dict[str, Any]  # by dotted name
-    lines: list[Line]
+    lines: list[folder.Line]
     tokenizer: str  # a fingerprint, like `corpus`; both are "" until the run has saved
     corpus: str
     damaged: int = 0  # lines of the metrics that cannot be read
@@ -63,12 +50,12 @@ class Record:
         steps = np.diff([0, *(line.step for line in self.lines)])
         return steps * np.array(batches, float) * self.keys["model.context"]
 
-    def curve(self, figure: str) -> dict[int, tuple[float, float, float]]:
-        """For each step that has this figure: the tokens and the seconds so far, and its value."""
+    def curve(self, metric: str) -> dict[int, tuple[float, float, float]]:
+        """For each step that has this metric: the tokens and the seconds so far, and its value."""
         return {
             line.step: (tokens, line.seconds, value)
             for line, tokens in zip(self.lines, self.new_tokens().cumsum(), strict=True)
-            if (value := getattr(line, figure)) is not None
+            if (value := getattr(line, metric)) is not None
         }
 
 
@@ -82,14 +69,14 @@ def read_groups(names: Sequence[str]) -> list[Group]:
     paths = [Path(os.path.expanduser(name)) for name in names]
     groups: list[Group] = []
     for run in map(_read, {os.path.realpath(path): path for path in paths}.values()):
-        if group := next((g for g in groups if all(_twins(run, other) for other in g)), None):
+        if group := next((g for g in groups if all(_are_repeats(run, other) for other in g)), None):
             group.append(run)
         else:
             groups.append([run])
     return groups
 
 
-def _twins(a: Record, b: Record) -> bool:
+def _are_repeats(a: Record, b: Record) -> bool:
     """Equal seeds repeat no experiment, and a mean over different steps would say nothing."""
     same_text = len({a.corpus, b.corpus} - {""}) < 2
     return _differing([a, b]) == [SEED] and a.step == b.step and same_text
@@ -105,7 +92,9 @@ def _read(path: Path) -> Record:
         raise XtrainError(f"cannot compare {path}: {error}") from None
     del keys["run.dir"]
     tokenizer, corpus, keys[CUSTOM], keys[SOURCE] = _header(path)
-    lines, damaged = _lines(path / folder.METRICS)
+    found = [line for _, line in folder.read_metrics(path)]
+    by_step = {line.step: line for line in found if line}
+    lines, damaged = [by_step[step] for step in sorted(by_step)], found.count(None)
     return Record(_printable(str(path)), keys, lines, tokenizer, corpus, damaged)
 
 
@@ -117,23 +106,10 @@ def flatten(table: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]
             yield prefix + name, value
 
 
-def _lines(file: Path) -> tuple[list[Line], int]:
-    """The lines in order of step, and how many were left out, as one that a kill has torn."""
-    lines, damaged = {}, 0
-    with file.open(encoding="utf-8-sig", errors="replace") as texts:
-        for text in filter(str.strip, texts):
-            try:
-                line = msgspec.json.decode(text, type=Line)
-                lines[line.step] = line
-            except (RecursionError, msgspec.MsgspecError):
-                damaged += 1
-    return [lines[step] for step in sorted(lines)], damaged
-
-
 def _header(path: Path) -> tuple[str, str, list[str], str]:
     """The tokenizer, the corpus, the parts that came from Python, and the model's own files."""
     unreadable = OSError, KeyError, ValueError, RecursionError, XtrainError, msgspec.MsgspecError
-    for file in path / folder.LAST, path / folder.BEST:
+    for file in path / LAST, path / BEST:
         with contextlib.suppress(*unreadable, safetensors.SafetensorError):  # the metrics will do
             if inside(file).is_file():
                 with safetensors.safe_open(file, "numpy") as opened:
@@ -159,30 +135,9 @@ def one_tokenizer(runs: Sequence[Record]) -> bool:
     return not set(_differing(runs)) & set(_TOKENIZER_KEYS)
 
 
-def _other_batch(run: Record) -> bool:
-    """Whether a run that did not record its batch began with another than it ended with.
-
-    Speed times seconds is the tokens between two lines, or more if the run paused between them.
-    So the least of a few early spans is taken, each long enough to outweigh rounding and logging.
-    """
-    pauses = run.keys["train.save_every"], run.keys["train.sample_every"]
-    ratios, counted, timed, seconds = [], 0.0, 0.0, 0.0
-    for (before, line), tokens in zip(
-        itertools.pairwise(run.lines), run.new_tokens()[1:], strict=True
-    ):
-        paused = line.val_loss is not None or any(n and before.step % n == 0 for n in pauses)
-        if not paused and line.batch is None:
-            span = line.seconds - before.seconds
-            counted, timed = counted + tokens, timed + line.tokens_per_s * span
-            if (seconds := seconds + span) >= 0.1:
-                ratios.append(timed / counted)
-                counted = timed = seconds = 0.0
-    return len(ratios) >= 3 and not 0.8 < min(ratios[:3]) < 1.4
-
-
 def _notes(groups: list[Group]) -> Iterator[str]:
     runs = sum(groups, [])
-    other_text = bool(set(_differing(runs)) & set(_HELD_OUT_KEYS))
+    other_text = bool(set(_differing(runs)) & set(_VALIDATION_KEYS))
     if one_tokenizer(runs):
         other_text = other_text or len({run.corpus for run in runs} - {""}) > 1
     else:
@@ -203,8 +158,6 @@ def _notes(groups: list[Group]) -> Iterator[str]:
     for run in runs:
         if run.damaged:
             yield f"{run.name}: {run.damaged:,} of the lines of {folder.METRICS} cannot be read"
-    for run in filter(_other_batch, runs):
-        yield f"by its speed, {run.name} began with another train.batch: its tokens are miscounted"
 
 
 # ---- Tables ----
@@ -212,10 +165,10 @@ def _notes(groups: list[Group]) -> Iterator[str]:
 
 def tables(groups: list[Group]) -> str:
     notes = "\n".join(f"note: {note}" for note in _notes(groups))
-    return "\n\n".join(filter(None, [_key_table(groups), _result_table(groups), notes]))
+    return "\n\n".join(filter(None, [key_table(groups), _result_table(groups), notes]))
 
 
-def _key_table(groups: list[Group]) -> str:
+def key_table(groups: list[Group]) -> str:
     if not (keys := _differing(sum(groups, []))):
         return "No key differs."
     rows = [["", *keys]]
@@ -231,11 +184,11 @@ def _result_table(groups: list[Group]) -> str:
     columns = [column for column in _COLUMNS if any(column in r for r in sum(results, []))]
     rows = [["", *columns]]
     for group, found in zip(groups, results, strict=True):
-        figures = [([r[c] for r in found if c in r], _COLUMNS[c]) for c in columns]
-        rows.append([name_of(group), *(f"{np.mean(x):{f}}" if x else "-" for x, f in figures)])
+        cells = [([r[c] for r in found if c in r], _COLUMNS[c]) for c in columns]
+        rows.append([name_of(group), *(f"{np.mean(x):{f}}" if x else "-" for x, f in cells)])
         if len(group) > 1:
             for label, end in ("  lowest", min), ("  highest", max):
-                rows.append([label, *(f"{end(x):{f}}" if x else "-" for x, f in figures)])
+                rows.append([label, *(f"{end(x):{f}}" if x else "-" for x, f in cells)])
     return _table(rows)
 
 
@@ -245,8 +198,8 @@ def _results(run: Record, comparable: bool) -> dict[str, float]:
         found |= {"loss": run.lines[-1].loss, "seconds": run.lines[-1].seconds}
         # The median leaves out the first steps, in which kernels are compiled.
         found["tokens/s"] = np.median([line.tokens_per_s for line in run.lines])
-    for column, figure in ("val loss", "val_loss"), ("bits/byte", "val_bits_per_byte"):
-        if values := [value for _, _, value in run.curve(figure).values()]:
+    for column, metric in ("val loss", "val_loss"), ("bits/byte", "val_bits_per_byte"):
+        if values := [value for _, _, value in run.curve(metric).values()]:
             found |= {column: values[-1], f"best {column}": min(values)}
     hidden = ["best bits/byte"] if comparable else ["val loss", "best val loss"]
     return {column: value for column, value in found.items() if column not in hidden}

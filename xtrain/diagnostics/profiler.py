@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from xtrain import backend
-from xtrain.backend.types import Destination
+from xtrain.backend.types import Array, Destination
 from xtrain.diagnostics.recorder import Recorder
 from xtrain.trainer import Trainer
 
@@ -29,28 +29,29 @@ class Entry:
     calls: int = 0
     seconds: float = 0.0
     bytes: float = 0.0  # each operand counted once, or twice if it is both read and written
-    flops: float = 0.0  # of matrix products
+    flops: float = 0.0  # of matmuls
     source: str = ""  # "file:line" of the model
     fused: str = ""  # the ops that ran as one
 
 
 def profile(trainer: Trainer, repeats: int = 10) -> list[Entry]:
     """The median of several steps, slowest entry first. The trainer does take these steps."""
-    recorder, before, runs = Recorder(), (trainer.settings, trainer._update), []
+    recorder, runs = Recorder(), []
+    settings, replay = trainer.settings, trainer.replay
 
-    def learn(*inputs: Any) -> Any:
+    def recorded_step(*inputs: Array) -> Array:
         recorder.start()
-        return trainer._learn(*inputs)
+        return replay.function(*inputs)
 
+    trainer.settings = dataclasses.replace(settings, profiler=recorder)
+    trainer.replay = backend.replay(recorded_step)
     try:
-        trainer.settings = dataclasses.replace(trainer.settings, profiler=recorder)
-        with backend.use(trainer.settings):
-            trainer._update = backend.replay(learn)
-            for _ in range(repeats + 2):
+        with backend.using(trainer.settings):
+            for _ in range(repeats + 2):  # the first two warm up and capture
                 trainer.step()
                 runs.append(_entries(recorder))
     finally:
-        trainer.settings, trainer._update = before
+        trainer.settings, trainer.replay = settings, replay
     for key, entry in runs[-1].items():
         entry.seconds = float(np.median([run[key].seconds for run in runs[2:] if key in run]))
     return sorted(runs[-1].values(), key=lambda entry: -entry.seconds)
@@ -73,30 +74,30 @@ def _best_seconds(work: Callable[[], Any]) -> float:
 
 
 def ceilings() -> tuple[float, float]:
-    """This device's measured bytes per second in a large copy, and FLOP/s in a large product."""
+    """This device's measured bytes per second in a large copy, and FLOP/s in a large matmul."""
     n = 8192 if backend.current().device == "cuda" else 1024
     noise = backend.array(np.random.default_rng(0).standard_normal((256, n), np.float32))
     a, b, c = (backend.empty((n, n), backend.current().dtype) for _ in range(3))
     for operand in a, b:  # two arrays, as NumPy would halve the work of a @ a.T
         backend.deposit(noise, Destination(operand.reshape(-1, 256, n)))
     library = "cublas" if backend.current().device == "cuda" else "numpy"
-    with backend.use(dataclasses.replace(backend.current(), gemm=library, tuning="")):
-        product = _best_seconds(lambda: backend.matmul(a, b.T, c))
+    with backend.using(dataclasses.replace(backend.current(), gemm=library, tuning="")):
+        matmul = _best_seconds(lambda: backend.matmul(a, b.T, c))
     source, target = (backend.full((16384 * n,), 1) for _ in range(2))
     copy = _best_seconds(lambda: backend.deposit(source, Destination(target)))
-    return 2 * source.nbytes / copy, 2 * n**3 / product
+    return 2 * source.nbytes / copy, 2 * n**3 / matmul
 
 
 def profile_table(trainer: Trainer) -> str:
     entries = profile(trainer)
-    with backend.use(trainer.settings):
-        bandwidth, rate = ceilings()
+    with backend.using(trainer.settings):
+        bandwidth, flops = ceilings()
     total = sum(entry.seconds for entry in entries)
     heading = f"{'op: primitive':<56}{'line':<22}{'calls':>6}{'ms':>9}{'share':>7}"
     lines = ["", f"{heading}  achieved, and its share of the ceiling"]
     for entry in entries:
         work, unit, ceiling = (
-            (entry.flops, "TFLOP/s", rate) if entry.flops else (entry.bytes, "TB/s", bandwidth)
+            (entry.flops, "TFLOP/s", flops) if entry.flops else (entry.bytes, "TB/s", bandwidth)
         )
         speed = work / max(entry.seconds, 1e-9)
         times = f"{entry.calls:>6}{1e3 * entry.seconds:>9.3f}{entry.seconds / total:>7.1%}"
@@ -105,7 +106,7 @@ def profile_table(trainer: Trainer) -> str:
     lines.append(f"{'total':<84}{1e3 * total:>9.3f}")
     lines.append(
         f"measured ceilings: {bandwidth / 1e12:.3f} TB/s in a copy, "
-        f"{rate / 1e12:.3f} TFLOP/s in a product"
+        f"{flops / 1e12:.3f} TFLOP/s in a matmul"
     )
     return "\n".join([*lines, *_what_was_fused(entries), *_costliest_unfused(entries)])
 
@@ -127,7 +128,7 @@ def _what_was_fused(entries: list[Entry]) -> list[str]:
 
 
 def _costliest_unfused(entries: list[Entry]) -> list[str]:
-    """Among the model's passes over memory. A product is work of another kind."""
+    """Among the model's passes over memory. A matmul is work of another kind."""
     entry = next((e for e in entries if e.source and not e.fused and not e.flops), None)
     if entry is None:
         return []

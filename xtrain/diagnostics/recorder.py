@@ -10,9 +10,9 @@ from pathlib import Path
 from types import FrameType
 from typing import Any, NamedTuple
 
-from xtrain import backend
-from xtrain.autograd import Op
-from xtrain.backend import cpu
+from xtrain import backend, trainer
+from xtrain.backend import cpu, writes
+from xtrain.backend.types import Array
 
 _PACKAGE = Path(__file__).parents[1]
 _NOT_WORK = {"array", "empty", "write", "to_numpy", "mark", "seconds_between", "replayable"}
@@ -42,27 +42,30 @@ class Recorder:
         return _Timed(package, self)
 
     def call(self, name: str, primitive: Any, *args: Any, **options: Any) -> Any:
-        result, name = primitive(*args, **options), _WORDS.get(name, name)
+        result = primitive(*args, **options)
+        name = _WORDS.get(name, name)
         if result is False or (name == "dropout" and result is args[0]):  # it did nothing
             return result
-        who, op = _caller()
-        sizes = (
-            " " + "x".join(map(str, (*args[2].shape, args[0].shape[-1])))
-            if name == "matmul"
-            else ""
-        )
-        source, fused = op._source if op else self.source(), ", ".join(getattr(op, "names", ()))
+        if running := writes.running_op.get():
+            op = running.op
+            kind = op.rule[0] if hasattr(op, "rule") else type(op).__name__
+            title, source = f"{kind}.{running.direction}: {name}", op._source
+            fused = ", ".join(getattr(op, "names", ()))
+        else:
+            title, source, fused = f"{_calling_function()}: {name}", self.source(), ""
+        if name == "matmul":
+            title += " " + "x".join(map(str, (*args[2].shape, args[0].shape[-1])))
         work = _bytes(name, args, result), _flops(name, args)
-        self.spans.append(Span(f"{who}: {name}{sizes}", source, fused, *work, backend.mark()))
+        self.spans.append(Span(title, source, fused, *work, backend.mark()))
         return result
 
     def source(self) -> str:
-        """The line outside the engine that is running, or that made the waiting op which is."""
+        """The line outside the engine that is running, or that made the lazy op which is."""
         for frame in _frames():
-            path, function = Path(frame.f_code.co_filename), frame.f_code.co_qualname
-            if function == "Node.run":
+            path = Path(frame.f_code.co_filename)
+            if frame.f_code.co_qualname == "Node.run":
                 return frame.f_locals["self"].source
-            if function == "Trainer._learn":
+            if path == Path(trainer.__file__):  # its callers are no part of the step
                 break
             if not path.is_relative_to(_PACKAGE) or path.parent.name == "models":
                 return f"{path}:{frame.f_lineno}"
@@ -82,32 +85,21 @@ class _Timed:
 
 def _frames() -> Iterator[FrameType]:
     frame = inspect.currentframe()
-    while frame := frame and frame.f_back:
+    while frame is not None:
         yield frame
+        frame = frame.f_back
 
 
-def _caller() -> tuple[str, Any]:
-    """The op that called a primitive, in words and itself. Or, failing that, the function."""
-    functions = []
+def _calling_function() -> str:
+    """A title for work that no op does, such as the optimizer's."""
     for frame in _frames():
-        code, folder = frame.f_code, Path(frame.f_code.co_filename).parent
-        if code.co_name in ("forward", "backward") and code.co_varnames[:1] == ("self",):
-            if isinstance(op := frame.f_locals["self"], Op):
-                return f"{getattr(op, 'rule', [type(op).__name__])[0]}.{code.co_name}", op
-        elif code.co_qualname == "backward.<locals>.send":  # adding up two gradients of one value
-            node = frame.f_locals["edge"].node
-            return "backward", _Unnamed(node._source if isinstance(node, Op) else "")
-        if not folder.is_relative_to(_PACKAGE / "backend") and code.co_filename != __file__:
-            functions.append(code.co_qualname.partition(".<")[0])
-    return functions[0], None
+        path = Path(frame.f_code.co_filename)
+        if path != Path(__file__) and not path.is_relative_to(_PACKAGE / "backend"):
+            return frame.f_code.co_qualname.partition(".<")[0]
+    return ""
 
 
-class _Unnamed:
-    def __init__(self, source: str) -> None:
-        self._source = source
-
-
-def _arrays(value: Any) -> list[Any]:
+def _arrays(value: object) -> list[Array]:
     if isinstance(value, tuple | list):
         return [x for item in value for x in _arrays(item)]
     return [value] if hasattr(value, "nbytes") else []
@@ -125,6 +117,6 @@ def _flops(name: str, args: Any) -> float:
     if name.startswith(("matmul", "gemm")):
         pairs = zip(_arrays(args[0]), _arrays(args[1]), strict=True)
         return sum(2 * a.size * b.shape[-1] for a, b in pairs)
-    if name.startswith("flash_attention"):  # half of two full products, or of five in backward
+    if name.startswith("flash_attention"):  # half of two full matmuls, or of five in backward
         return (5 if name.endswith("backward") else 2) * args[0].size * args[0].shape[1]
     return 0

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from xtrain import checkpoint, nn
+from xtrain.checkpoint import BASE, BEST, LAST
 from xtrain.errors import XtrainError
-from xtrain.run.folder import BASE, BEST, LAST
 from xtrain.tuning.frozen import Frozen
 
 

@@ -4,25 +4,25 @@ import contextlib
 import itertools
 import json
 import os
-import shlex
-import subprocess
 import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import filelock
 import msgspec
 
+from xtrain.checkpoint import BASE, BEST, LAST
 from xtrain.data.sources import inside
-from xtrain.errors import XtrainError
+from xtrain.errors import XtrainError, quoted
 from xtrain.files import replace_atomically
+from xtrain.user_model.permission import ORIGIN
 
 CONFIG, METRICS, PLOT, BOARD = "config.toml", "metrics.jsonl", "loss.png", "tensorboard"
-LAST, BEST, BASE = "checkpoint.safetensors", "best.safetensors", "base.safetensors"
-ORIGIN, LOCK, UNSAVED = ".origin.json", ".lock", ".unsaved"
+LOCK, UNSAVED = ".lock", ".unsaved"
 MOST_POINTS = 10_000  # of a curve
+_Count = Annotated[int, msgspec.Meta(ge=1, le=10**9)]
 _FILES = (CONFIG, METRICS, LAST, BEST, PLOT)
 
 
@@ -33,17 +33,18 @@ class Origin(msgspec.Struct, rename={"custom_parts": "own", "path_digests": "rec
     path_digests: list[str] = []  # of the paths that its user named: see `resume.path_digests`
 
 
-class _Line(msgspec.Struct):
-    step: int
+class Line(msgspec.Struct):
+    """What is read back from a line of the metrics."""
+
+    step: _Count
     loss: float
+    seconds: float = 0.0
+    tokens_per_s: float = 0.0
     val_loss: float | None = None
+    val_bits_per_byte: float | None = None
     task_accuracy: float | None = None
     task_accuracy_norm: float | None = None
-
-
-def quoted(words: list[str]) -> str:
-    """As they must be typed in this system's shell."""
-    return subprocess.list2cmdline(words) if sys.platform == "win32" else shlex.join(words)
+    batch: _Count | None = None  # of the steps since the line before, if the run recorded it
 
 
 def command(name: str, path: Path) -> str:
@@ -121,8 +122,9 @@ def tidy(path: Path, step: int) -> None:
         else:
             (path / UNSAVED).unlink(missing_ok=True)
     metrics = path / METRICS
+    kept = (text for text, line in read_metrics(path) if line and line.step <= step)
     with writing(metrics), replace_atomically(metrics) as temporary, temporary.open("wb") as file:
-        file.writelines(f"{text}\n".encode() for text, line in _lines(path) if line.step <= step)
+        file.writelines(f"{text}\n".encode() for text in kept)
 
 
 def write(file: Path, content: bytes) -> None:
@@ -141,8 +143,9 @@ def log(path: Path, line: dict[str, Any]) -> None:
 
 
 def curve(path: Path, key: str) -> list[tuple[int, float]]:
-    """(step, value) for a figure of `_Line`. A long curve is thinned evenly, and keeps its end."""
-    found = ((line.step, x) for _, line in _lines(path) if (x := getattr(line, key)) is not None)
+    """(step, value) for a field of `Line`. A long curve is thinned evenly, and keeps its end."""
+    lines = (line for _, line in read_metrics(path) if line)
+    found = ((line.step, x) for line in lines if (x := getattr(line, key)) is not None)
     points, last, stride = [], [], 1
     for number, point in enumerate(found):
         if number % stride:
@@ -156,7 +159,7 @@ def curve(path: Path, key: str) -> list[tuple[int, float]]:
 
 
 def last_step(path: Path) -> int:
-    return max((line.step for _, line in _lines(path)), default=0)
+    return max((line.step for _, line in read_metrics(path) if line), default=0)
 
 
 def origin(path: Path) -> Origin:
@@ -166,14 +169,17 @@ def origin(path: Path) -> Origin:
         return Origin()  # a copy may well leave out a hidden file
 
 
-def _lines(path: Path) -> Iterator[tuple[str, _Line]]:
-    """The whole lines of the metrics, one at a time. A kill may have torn the last one."""
+def read_metrics(path: Path) -> Iterator[tuple[str, Line | None]]:
+    """One line at a time: its text, and what it says, or None if it is damaged, as by a kill."""
     if not (path / METRICS).exists():
         return
     with (path / METRICS).open(encoding="utf-8-sig", errors="replace") as texts:
-        for text in texts:
-            with contextlib.suppress(ValueError, RecursionError, msgspec.MsgspecError):
-                yield text.rstrip("\n"), msgspec.json.decode(text, type=_Line)
+        for text in filter(str.strip, texts):
+            try:
+                line = msgspec.json.decode(text, type=Line)
+            except (ValueError, RecursionError, msgspec.MsgspecError):
+                line = None
+            yield text.rstrip("\n"), line
 
 
 @contextlib.contextmanager

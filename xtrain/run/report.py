@@ -1,4 +1,4 @@
-"""What a run shows while it goes: its plan, a progress bar, samples, and the loss plot."""
+"""What a run shows while it goes: its header, a progress bar, samples, and the loss plot."""
 
 import contextlib
 import io
@@ -14,14 +14,14 @@ import psutil
 from tqdm import tqdm
 
 from xtrain import backend, memory, parallel
-from xtrain.config import OptimConfig
+from xtrain.config import Config, OptimConfig
 from xtrain.data import chat_prompt
 from xtrain.data.examples import Conversations
 from xtrain.generate import generate
-from xtrain.run import folder, sequences
+from xtrain.run import folder
 from xtrain.run.run import Run
 from xtrain.trainer import Trainer
-from xtrain.user_model import own
+from xtrain.user_model import interface
 
 
 def say(text: str) -> None:
@@ -51,10 +51,10 @@ def describe(trainer: Trainer, more_remarks: Sequence[str] = ()) -> list[str]:
     config, settings, model = trainer.config, trainer.settings, trainer.config.model
     parameters = sum(math.prod(p.shape) for p in trainer.model.parameters())
     tokens = config.train.steps * config.train.batch * model.context
-    corpus = trainer._packed or trainer.corpus
-    passes = corpus.passes(config.train.steps, config.train.batch, model.context)
+    corpus = trainer.data
+    epochs = corpus.passes(config.train.steps, config.train.batch, model.context)
     frozen = sum(math.prod(p.shape) for p in trainer.model.parameters() if not p.requires_grad)
-    if trainer.own_model and (settings.attention, settings.device) != ("auto", "cpu"):
+    if not trainer.has_stock_model and (settings.attention, settings.device) != ("auto", "cpu"):
         attention = settings.attention  # its heads need not be the config's, so each call decides
     else:
         attention = backend.attention_for(settings, model.head_width, model.dropout > 0)
@@ -63,15 +63,16 @@ def describe(trainer: Trainer, more_remarks: Sequence[str] = ()) -> list[str]:
     if settings.cpu == "numba":
         usual = (gemm, settings.attention) == ("numpy", "auto")
         kernels = "compiled by numba" + ("" if usual else f", {kernels}")
+    sources = interface.sources_of(trainer.model)
     lines = [
         f"model    {type(trainer.model).__name__.lower()}, {parameters:,} parameters, "
         + (f"{frozen:,} of them frozen and {parameters - frozen:,} trained, " if frozen else "")
         + f"vocabulary {trainer.corpus.tokenizer.vocab_size:,}"
         + (f", from {model.init}" if model.init else ""),
-        *(f"source   {file}, sha256 {x[:12]}" for file, x in own.sources_of(trainer.model).items()),
+        *(f"source   {file}, sha256 {digest[:12]}" for file, digest in sources.items()),
         f"data     {len(trainer.corpus.train):,} tokens; {config.train.steps:,} steps see "
-        f"{tokens:,}, which is {passes:.2f} passes",
-        *(f"         {line}" for line in [*corpus.sources, *sequences.describe(trainer)]),
+        f"{tokens:,}, which is {epochs:.2f} epochs",
+        *(f"         {line}" for line in [*corpus.sources, *corpus.describe_rows(model.context)]),
         f"compute  {settings.device}, {settings.precision}, {kernels}, "
         f"{'fused' if settings.fused else 'unfused'}, {'graph' if settings.graph else 'no graph'}",
     ]
@@ -87,7 +88,7 @@ def describe(trainer: Trainer, more_remarks: Sequence[str] = ()) -> list[str]:
         remarks.append(
             f"a step is about {work:.1f} TFLOP, which is slow on a CPU: this wants a GPU"
         )
-    if trainer.steps < config.train.steps and not trainer.hooks.schedule:
+    if trainer.steps < config.train.steps and not trainer.schedule:
         remarks += _on_the_decay(config.optim, config.train.steps)
     return lines + [f"note     {remark}" for remark in [*remarks, *more_remarks]]
 
@@ -95,10 +96,11 @@ def describe(trainer: Trainer, more_remarks: Sequence[str] = ()) -> list[str]:
 def _on_the_decay(optim: OptimConfig, steps: int) -> list[str]:
     """Changing `lr` or `steps` alone can leave a schedule that was not meant."""
     if 0 < optim.lr <= optim.min_lr:
-        return [f"the rate does not decay: optim.min_lr = {optim.min_lr:g} is not below optim.lr"]
+        why = f"optim.min_lr = {optim.min_lr:g} is not below optim.lr"
+        return [f"the learning rate does not decay: {why}"]
     if (end := max(optim.decay_steps, optim.warmup)) < steps:
         why = f"optim.decay_steps = {optim.decay_steps} is below train.steps"
-        return [f"the rate stays at {optim.final_lr:g} from step {end:,} on: {why}"]
+        return [f"the learning rate stays at {optim.final_lr:g} from step {end:,} on: {why}"]
     if optim.decay_steps > steps:
         return [f"the run ends before its decay does, at optim.decay_steps = {optim.decay_steps}"]
     return []
@@ -109,14 +111,16 @@ def describe_memory(trainer: Trainer) -> str:
     gib = trainer.memory.peak / memory.GIB
     size = f"{gib:.2f} GiB" if gib >= 0.1 else f"{math.ceil(1024 * gib)} MiB"
     again = f", recomputing {count} blocks" if (count := trainer.memory.recomputed) else ""
-    return f"memory   about {size}, with accumulate {len(trainer.pieces)}{again}"
+    return f"memory   about {size}, with accumulate {trainer.memory.accumulate}{again}"
 
 
 class Report(contextlib.ExitStack):
     def __init__(self, run: Run) -> None:
         super().__init__()
-        self.run, self.trainer, self.config = run, run.trainer, run.trainer.config
-        self.first_step, self.board, leads = self.trainer.steps, None, run.world.rank == 0
+        self.run, self.trainer = run, run.trainer
+        self.first_step = self.trainer.steps
+        self.board = None
+        leads = run.world.rank == 0
         if self.config.train.tensorboard and leads:
             from xtrain.run.board import Board
 
@@ -133,9 +137,14 @@ class Report(contextlib.ExitStack):
         self.bar = self.enter_context(bar)
         self.restart_clock()
 
+    @property
+    def config(self) -> Config:
+        return self.trainer.config
+
     def count_step(self) -> None:
         if self.trainer.steps == self.first_step + 1:
             say(describe_memory(self.trainer))
+        self.bar.total = self.config.train.steps  # which a callback may change
         self.bar.update()
 
     def restart_clock(self) -> None:
@@ -167,8 +176,8 @@ class Report(contextlib.ExitStack):
         if not train.sample_tokens:
             return
         tokenizer, turn = trainer.corpus.tokenizer, self._before_a_reply()
-        with backend.use(trainer.settings):
-            pieces = generate(
+        with backend.using(trainer.settings):
+            text = generate(
                 trainer.model,
                 tokenizer,
                 turn or train.prompt,
@@ -178,7 +187,7 @@ class Report(contextlib.ExitStack):
                 context=self.config.model.context,
             )
             prompt = tokenizer.decode(turn) if turn else train.prompt
-            say(f"--- sample at step {trainer.steps:,} ---\n{prompt}{''.join(pieces)}\n---")
+            say(f"--- sample at step {trainer.steps:,} ---\n{prompt}{''.join(text)}\n---")
 
     def _before_a_reply(self) -> list[int]:
         """In a run on conversations: `train.prompt` as a user's turn, or else one from the data."""
@@ -192,7 +201,9 @@ class Report(contextlib.ExitStack):
 
     def finish(self) -> None:
         path, steps, ranks = self.run.folder, self.config.train.steps, self.run.world.size
-        again = f"{parallel.launcher(ranks)} " * (ranks > 1) + folder.command("train", path)
+        again = folder.command("train", path)
+        if ranks > 1:
+            again = f"{parallel.launcher(ranks)} {again}"
         if self.trainer.steps < steps:  # said first, as whoever stopped us may not wait for long
             say(f"Stopped and saved at step {self.trainer.steps:,}. To go on:\n  {again}")
             return plot(path)

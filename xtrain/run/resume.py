@@ -3,13 +3,15 @@
 import glob
 import json
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
-from xtrain.checkpoint import Checkpoint
-from xtrain.config import Config, apply_overrides, config_to_dict, load_config
+from xtrain.checkpoint import BEST, LAST, Checkpoint, Groups
+from xtrain.config import Config, apply_overrides, config_from_dict, config_to_dict, load_config
 from xtrain.config.family import file_of
+from xtrain.config.loading import parse_overrides
+from xtrain.config.parsing import read_toml
 from xtrain.data.cache import digest
 from xtrain.data.sources import BUILTIN, find_files, is_url
 from xtrain.errors import XtrainError
@@ -21,6 +23,35 @@ FREE = ("model.dropout", "model.balance")
 _DATA = ("data.path", "data.val_path", "train.task")
 _AT_START = ("data.tokenizer", "model.init")  # a checkpoint takes their place
 _PATHS = (*_DATA, *_AT_START, "compute.tuning")
+
+
+def read_config(file: Path, saved: Config, overrides: Sequence[str]) -> Config:
+    """A key that the file has lost keeps the value in the checkpoint, and not its default."""
+    sections: dict[str, Any] = config_to_dict(saved)
+    for name, keys in (read_toml(file) if file.exists() else {}).items():
+        sections[name] = sections.get(name, {}) | keys if isinstance(keys, dict) else keys
+    return config_from_dict(sections | parse_overrides(overrides))
+
+
+def lost_keys(file: Path) -> list[str]:
+    """Those that a run's config.toml lacks."""
+    sections = read_toml(file)
+    places = (key.split(".") for key in _flat(Config()))
+    return [f"{name}.{key}" for name, key in places if key not in sections.get(name, {})]
+
+
+def changed_groups(saved: Checkpoint, groups: Groups) -> str:
+    """A sentence, or ""."""
+    if "groups" in saved.custom_parts and not saved.groups:  # the checkpoint does not record them
+        return ""
+    changed = sorted({name for name, _ in saved.groups.items() ^ groups.items()})
+    if not changed:
+        return ""
+    old, new = (x.get(changed[0], (None, None)) for x in (saved.groups, groups))
+    return (
+        f"the groups have changed for {len(changed)} of the parameters: the (lr, weight_decay) of "
+        f"{changed[0]} was {tuple(old)}, and is now {tuple(new)}"
+    )
 
 
 def check_unchanged(saved: Checkpoint, config: Config) -> None:
@@ -47,12 +78,11 @@ def check_never_saved(path: Path) -> None:
     train, reached = load_config(path / folder.CONFIG).train, folder.last_step(path)
     first_save = min(train.steps, train.save_every or train.steps)
     if reached >= first_save or (path / folder.PLOT).exists():  # a stop saves, and then draws
-        best = path / folder.BEST
+        best = path / BEST
+        advice = f", and model.init={best} for its best weights" if best.exists() else ""
         raise XtrainError(
-            f"{path} reached step {reached:,}, but its {folder.LAST} is gone. Put it back, or "
-            f"start a new run from {path / folder.CONFIG} with another run.dir"
-            + f", and model.init={best} for its best weights"
-            * best.exists()
+            f"{path} reached step {reached:,}, but its {LAST} is gone. Put it back, or "
+            f"start a new run from {path / folder.CONFIG} with another run.dir{advice}"
         )
 
 

@@ -6,13 +6,14 @@ import math
 import os
 import time
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, NamedTuple, get_args
 
 import msgspec
 
 from xtrain import backend, checkpoint, parallel
+from xtrain.checkpoint import BEST, LAST
 from xtrain.config import (
     Config,
     RunConfig,
@@ -21,20 +22,29 @@ from xtrain.config import (
     load_config,
 )
 from xtrain.config.loading import PRESETS, changed_keys, parse_overrides, typed_keys
-from xtrain.errors import XtrainError
+from xtrain.errors import XtrainError, quoted
 from xtrain.files import InUse
 from xtrain.run import folder, resume, unused
 from xtrain.run.base import Base
-from xtrain.run.folder import BEST, CONFIG, LAST, LOCK, METRICS, ORIGIN, UNSAVED
+from xtrain.run.folder import CONFIG, LOCK, METRICS, UNSAVED
 from xtrain.run.task import Task
 from xtrain.trainer import Trainer
-from xtrain.user_model import own, permission
-from xtrain.user_model.likeness import is_stock
+from xtrain.user_model import interface, permission
+from xtrain.user_model.permission import ORIGIN
 
+_CORPUS_KEYS = "data.path", "data.val_path", "data.tokenizer"
 _NOTHING_TO_ADAPT = (
     "model.lora without model.init: unless the model loads weights of its own, the adapters train "
     "over random ones that stay frozen, and learn little. Name a model to tune as model.init"
 )
+
+
+class _Best(NamedTuple):
+    """The lowest validation loss so far, and what it was measured on."""
+
+    corpus: str  # its fingerprint
+    eval_tokens: int
+    val_loss: float
 
 
 class Run(contextlib.ExitStack):
@@ -44,13 +54,13 @@ class Run(contextlib.ExitStack):
         super().__init__()
         self.world, self.parts = parallel.world(), {k: v for k, v in parts.items() if v is not None}
         self.custom_parts = sorted(self.parts.keys() & set(get_args(checkpoint.Part)))
-        self._unused_keys = ("data.path", "data.val_path", "data.tokenizer") * (
-            "corpus" in self.custom_parts
-        )
+        self._unused_keys = _CORPUS_KEYS if "corpus" in self.custom_parts else ()
         self.remarks: list[str] = []
         self._given = set(parse_overrides(overrides))  # keys that the user set for this start
         self._former_families: list[str] = []  # what the folder's checkpoints may call the class
-        self.best, self.saved_step, self._began = math.inf, 0, time.perf_counter()
+        self._best: _Best | None = None
+        self.saved_step = self.logged_step = 0
+        self._began = time.perf_counter()
         path = None if isinstance(source, Config) else Path(os.path.expanduser(source))
         try:
             if path and self.world.first(lambda: folder.holds_run(path)):
@@ -66,6 +76,7 @@ class Run(contextlib.ExitStack):
             if not self.trainer.config.train.profile:
                 self.trainer.config.run = RunConfig(dir=str(self.folder))
                 self.world.first(self._write_files)
+            self.trainer.config_watch.accept(self.trainer.config, self.trainer.optimizer)
         except BaseException:
             self.close()
             raise
@@ -112,9 +123,7 @@ class Run(contextlib.ExitStack):
         self.trainer = Trainer(config, **self.parts | more)
         given = self._given | changed_keys(before or Config(), config)
         self.remarks += self.trainer.remarks + unused.notes(self.trainer, config, given, self.parts)
-        model, sizes = self.trainer.model, self.trainer.config.model
-        with backend.use(self.trainer.settings):
-            self._stock = "model" in self.parts and is_stock(model, sizes)
+        self._stock = "model" in self.parts and self.trainer.has_stock_model
         try:
             if config.train.sample_tokens:
                 self.trainer.corpus.tokenizer.encode(config.train.prompt)
@@ -126,13 +135,15 @@ class Run(contextlib.ExitStack):
     def _reopen(self, path: Path, overrides: Sequence[str]) -> None:
         self.folder = path
         self.world.first(lambda: self.enter_context(folder.locked(path)))
-        has = self.world.first(lambda: {name for name in (CONFIG, LAST) if (path / name).exists()})
-        best = self.world.first(self._read_best)
-        saved = checkpoint.load(path / LAST, own_model=True) if LAST in has else None
-        if saved and CONFIG not in has:
-            config = apply_overrides(saved.config, overrides)
+        self._best = self.world.first(self._read_best)
+        saved = None
+        if self.world.first((path / LAST).exists):
+            saved = checkpoint.load(path / LAST, own_model=True)
+            config = resume.read_config(path / CONFIG, saved.config, overrides)
         else:
             config = load_config(path / CONFIG, overrides)
+            if lost := resume.lost_keys(path / CONFIG):
+                self.remarks.append(f"{CONFIG} has no value for {', '.join(lost)}")
         named, config = parse_overrides(overrides), resume.anchored(config)
         if os.path.realpath(os.path.expanduser(named.get("run.dir", path))) != str(path.resolve()):
             raise XtrainError("run.dir cannot change when a run continues. Copy the folder instead")
@@ -145,10 +156,8 @@ class Run(contextlib.ExitStack):
         else:
             self.world.first(lambda: resume.check_never_saved(path))
             self._build(config)
-        if best and self._measures_alike(*best[:2]):
-            self.best = best[2]
 
-    def _with_allowed_class(self, config: Config, home: Path, named: Any) -> Config:
+    def _with_allowed_class(self, config: Config, home: Path, named: Collection[str]) -> Config:
         """The folder `home` gave this config, and only the user can ask for code to be run."""
         family = config.model.family
         if config.model.is_stock or "model.family" in named:
@@ -157,35 +166,35 @@ class Run(contextlib.ExitStack):
             raise permission.refusal(home, family)
         return apply_overrides(config, [f"model.family={allowed}"])
 
-    def _read_best(self) -> tuple[str, int, float] | None:
-        """The corpus and the `train.eval_tokens` of the lowest validation loss, and that loss."""
+    def _read_best(self) -> _Best | None:
         try:
             if (self.folder / BEST).exists():
                 best = checkpoint.load(self.folder / BEST, own_model=True)
                 self._former_families.append(best.model_name)
                 if best.val_loss is not None:
-                    return best.corpus, best.config.train.eval_tokens, best.val_loss
+                    return _Best(best.corpus, best.config.train.eval_tokens, best.val_loss)
         except XtrainError as error:
             self.remarks.append(f"{error}. The next evaluation replaces it")
         return None
 
-    def _measures_alike(self, fingerprint: str, eval_tokens: int) -> bool:
-        """Whether the coming evaluations will score the same tokens."""
-        corpus, caps = self.trainer.corpus, (eval_tokens, self.trainer.config.train.eval_tokens)
-        if corpus.val is None or corpus.fingerprint != fingerprint:
-            return False
-        context = self.trainer.config.model.context
-        return (
-            caps[0] == caps[1] or len({len(corpus.val.windows(context, x)[0]) for x in caps}) == 1
-        )
+    def _loss_to_beat(self) -> float:
+        """The best loss counts only against one that was measured on the same tokens."""
+        best, corpus, config = self._best, self.trainer.corpus, self.trainer.config
+        if best is None or corpus.val is None or corpus.fingerprint != best.corpus:
+            return math.inf
+        caps = {best.eval_tokens, config.train.eval_tokens}
+        if len(caps) > 1:
+            windows = {len(corpus.val.windows(config.model.context, cap)[0]) for cap in caps}
+            if len(windows) > 1:
+                return math.inf
+        return best.val_loss
 
     def _check_origin(
-        self, config: Config, saved: checkpoint.Checkpoint | None, named: Any
+        self, config: Config, saved: checkpoint.Checkpoint | None, named: Collection[str]
     ) -> None:
         origin = folder.origin(self.folder)
-        for part in {*origin.custom_parts, *(saved.custom_parts if saved else [])} - set(
-            self.custom_parts
-        ):
+        needed = {*origin.custom_parts, *(saved.custom_parts if saved else [])}
+        for part in needed - set(self.custom_parts):
             replaced = {
                 "corpus": "data.path" in named,
                 "model": not config.model.is_stock and "model.family" in named,
@@ -196,38 +205,36 @@ class Run(contextlib.ExitStack):
                     f"Continue it from Python: train(folder, {part}=...)"
                 )
         digests = resume.path_digests(config, bool(saved), skip=[*named, *self._unused_keys])
-        if unknown := [
-            words for words, digest in digests.items() if digest not in origin.path_digests
-        ]:
+        unknown = [words for words, digest in digests.items() if digest not in origin.path_digests]
+        if unknown:
             raise XtrainError(
                 f"{self.folder} names files that it has not used on this machine, or that have "
                 "been replaced. If it should use them, add to the command: "
-                f"{folder.quoted(unknown)}"
+                f"{quoted(unknown)}"
             )
 
     def _restore(self, config: Config, saved: checkpoint.Checkpoint) -> None:
         # The checkpoint takes the place of `model.init`, which need not be there any more.
-        without_init, before = (
-            apply_overrides(config, ["model.init="]),
-            resume.anchored(saved.config),
-        )
-        self._build(without_init, before, tokenizer=saved.tokenizer)
+        without_init = apply_overrides(config, ["model.init="])
+        self._build(without_init, resume.anchored(saved.config), tokenizer=saved.tokenizer)
         trainer = self.trainer
         trainer.config.model.init = config.model.init
         self._former_families.append(saved.model_name)
-        if change := own.changed_sources(trainer.model, saved.sources):
+        if change := interface.changed_sources(trainer.model, saved.sources):
             self.remarks.append(change)
         try:
-            with backend.use(trainer.settings):
+            with backend.using(trainer.settings):
                 trainer.model.load_state_dict(saved.weights)
                 trainer.optimizer.load_state_dict(saved.optimizer)
-                if trainer._loss_scale and saved.loss_scale:
-                    backend.write(trainer._loss_scale.state, saved.loss_scale)
+                if trainer.loss_scaler and saved.loss_scale:
+                    backend.write(trainer.loss_scaler.state, saved.loss_scale)
         except XtrainError as error:
             why = f"{error}; {change}" if change else error
             raise XtrainError(f"cannot continue from {self.folder / LAST}: {why}") from None
-        trainer.steps = self.saved_step = saved.step
+        trainer.steps = self.saved_step = self.logged_step = saved.step
         self._began -= saved.seconds
+        if regrouped := resume.changed_groups(saved, dict(trainer.optimizer.groups)):
+            self.remarks.append(regrouped)
         if trainer.corpus.fingerprint != saved.corpus:
             self.remarks.append("the corpus is not the one that this run has trained on so far")
 
@@ -246,10 +253,15 @@ class Run(contextlib.ExitStack):
                 permission.grant(self.folder, config.model.family, formerly)
             except OSError as error:
                 self.remarks.append(f"model.family must be named for each use of this run: {error}")
+        self._write_config()
+
+    def _write_config(self) -> None:
+        file, config = self.folder / CONFIG, self.trainer.config
+        self._written_config = repr(config)
         with contextlib.suppress(XtrainError):
-            if load_config(self.folder / CONFIG) == config:
+            if load_config(file) == config and not resume.lost_keys(file):
                 return  # and the user's comments stay
-        folder.write(self.folder / CONFIG, config_to_toml(config).encode())
+        folder.write(file, config_to_toml(config).encode())
 
     @property
     def seconds(self) -> float:
@@ -257,13 +269,16 @@ class Run(contextlib.ExitStack):
 
     def log(self, line: dict[str, Any]) -> None:
         """Add a line to the metrics, and keep the weights if they are the best so far."""
+        self.logged_step = line["step"]
         if self.world.rank == 0:
             more = {"batch": self.trainer.config.train.batch, "seconds": round(self.seconds, 3)}
             folder.log(self.folder, line | more)
-            if line.get("val_loss", math.inf) < self.best:
+            if "val_loss" in line and line["val_loss"] < self._loss_to_beat():
                 with self._unless_in_use():
                     self._save(BEST, line["val_loss"])
-                    self.best = line["val_loss"]
+                    eval_tokens = self.trainer.config.train.eval_tokens
+                    fingerprint = self.trainer.corpus.fingerprint
+                    self._best = _Best(fingerprint, eval_tokens, line["val_loss"])
 
     def save(self, final: bool = True) -> None:
         with contextlib.nullcontext() if final else self._unless_in_use():
@@ -281,7 +296,7 @@ class Run(contextlib.ExitStack):
 
     def _save(self, name: str, val_loss: float | None = None) -> None:
         trainer = self.trainer
-        with backend.use(trainer.settings):
+        with backend.using(trainer.settings):
             saved = checkpoint.Checkpoint(
                 config=trainer.config,
                 tokenizer=trainer.corpus.tokenizer,
@@ -293,14 +308,17 @@ class Run(contextlib.ExitStack):
                 seconds=self.seconds,
                 val_loss=val_loss,
                 custom_parts=self.custom_parts,
-                sources=own.sources_of(trainer.model),
+                sources=interface.sources_of(trainer.model),
                 stock=self._stock,
-                loss_scale=trainer._loss_scale.saved() if trainer._loss_scale else None,
+                loss_scale=trainer.loss_scaler.saved() if trainer.loss_scaler else None,
+                groups=dict(trainer.optimizer.groups),
                 buffers=dict(trainer.model.named_buffers()),
             )
         checkpoint.save(self.folder / name, saved)
         if name == LAST:
             (self.folder / UNSAVED).unlink(missing_ok=True)
+            if repr(trainer.config) != self._written_config:  # a callback has changed it
+                self._write_config()
 
     @contextlib.contextmanager
     def _removed_unless_it_starts(

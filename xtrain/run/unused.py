@@ -1,7 +1,6 @@
 """Every key that was given is either used, or named as unused with the reason."""
 
 from collections.abc import Collection, Iterator
-from typing import TYPE_CHECKING, Any
 
 from xtrain import optim
 from xtrain.backend import Settings
@@ -9,11 +8,9 @@ from xtrain.config import Config, DataConfig, ModelConfig
 from xtrain.config.loading import changed_keys
 from xtrain.data.examples import Examples
 from xtrain.models import Transformer
+from xtrain.trainer import Trainer
 
-if TYPE_CHECKING:
-    from xtrain.trainer import Trainer
-
-_Rule = tuple[Any, str, str]  # whether it holds, the reason, and the keys that then have no effect
+_Rule = tuple[object, str, str]  # whether it holds, the reason, and the keys that it leaves unused
 _SCHEDULE = "optim.min_lr optim.warmup optim.decay_steps optim.schedule optim.hold"
 _SAMPLES, _EVALUATIONS = "train.prompt train.sample_every", "train.eval_every train.eval_tokens"
 _FILES = "run.dir train.tensorboard train.log_every train.save_every"
@@ -23,7 +20,7 @@ _FOR_ANY_MODEL = ("family", "options", "context", "positions", "vocab_size", *_F
 
 
 def notes(
-    trainer: "Trainer", asked: Config, given: Collection[str], parts: Collection[str]
+    trainer: Trainer, asked: Config, given: Collection[str], parts: Collection[str]
 ) -> list[str]:
     """`asked` is the config that the trainer was made from, and `parts` came from Python."""
     found: dict[str, str] = {}
@@ -40,7 +37,7 @@ def notes(
     return [f"{why}: {', '.join(keys)}" for why, keys in by_reason.items() if keys]
 
 
-def _rules(trainer: "Trainer", asked: Config, parts: Collection[str]) -> Iterator[_Rule]:
+def _rules(trainer: Trainer, asked: Config, parts: Collection[str]) -> Iterator[_Rule]:
     """The first rule that names a key gives its reason."""
     model, train = trainer.config.model, trainer.config.train
     data_keys = " ".join(f"data.{key}" for key in DataConfig.__struct_fields__ if key != "pack")
@@ -51,7 +48,7 @@ def _rules(trainer: "Trainer", asked: Config, parts: Collection[str]) -> Iterato
     overruled = changed_keys(asked, Config(model=model)) - {"model.options"}
     overruled = {key for key in overruled if key.startswith("model.")}
     yield model.init, "model.init brings its own", " ".join(sorted(overruled))
-    if not trainer.own_model:
+    if trainer.has_stock_model:
         yield not model.experts, "model.experts is 0", "model.active_experts model.balance"
         rotation = f"model.rope_base model.rope_factor {_SCALING}"
         yield model.family == "gpt2", "gpt2 learns its positions", rotation
@@ -67,21 +64,22 @@ def _rules(trainer: "Trainer", asked: Config, parts: Collection[str]) -> Iterato
     everything = f"{_FILES} {_EVALUATIONS} {_SAMPLES} train.sample_tokens train.task"
     yield train.profile, "train.profile only times a step", everything
     of_text = "train.eval_tokens" if train.task else _EVALUATIONS
-    yield trainer.corpus.val is None, "no text is held out", of_text
+    yield trainer.corpus.val is None, "there is no validation split", of_text
     yield not train.sample_tokens, "train.sample_tokens is 0", _SAMPLES
 
     yield "gemm" in parts, "the gemm comes from Python", "compute.gemm"
     yield from of_compute(asked, trainer.settings, trainer.all_reduce)
 
 
-def _of_the_optimizer(trainer: "Trainer", parts: Collection[str]) -> Iterator[_Rule]:
+def _of_the_optimizer(trainer: Trainer, parts: Collection[str]) -> Iterator[_Rule]:
     config, kind = trainer.config.optim, type(trainer.optimizer)
     yield "optimizer" in parts, "the optimizer comes from Python", "optim.name"
     yield kind is optim.AdamW, "the optimizer is AdamW", "optim.muon_lr optim.momentum"
     yield kind is optim.SGD, "the optimizer is SGD", "optim.muon_lr optim.betas optim.eps"
-    if "schedule" in parts:  # Muon's rate and a group's are in proportion to optim.lr
-        one_rate = kind in (optim.AdamW, optim.SGD) and "groups" not in parts
-        yield True, "the schedule comes from Python", "optim.lr " * one_rate + _SCHEDULE
+    if "schedule" in parts:  # Muon's learning rate and a group's are in proportion to optim.lr
+        has_one_lr = kind in (optim.AdamW, optim.SGD) and "groups" not in parts
+        yield has_one_lr, "the schedule comes from Python", "optim.lr"
+        yield True, "the schedule comes from Python", _SCHEDULE
     else:
         yield not config.lr, "optim.lr is 0", f"optim.muon_lr {_SCHEDULE}"
         yield config.schedule != "linear", 'optim.schedule is not "linear"', "optim.hold"
