@@ -95,7 +95,7 @@ class Trainer:
                 optim.set_groups(self.optimizer, groups)
             self.loss_scaler = optim.LossScaler() if self.settings.precision == "fp16" else None
             self.packed = self._pack()  # the corpus, if its examples share sequences
-            self.scorer = Scorer(self.model, self.corpus.tokenizer)
+            self.scorer = Scorer(self.model, self.corpus.tokenizer, rows, config.model.context)
             self.replay = backend.replay(self._train_on)
             self._last_loss, self._last_lr = backend.full((), 0), 0.0
         self.config_watch = hooks.ConfigWatch(self.config, self.optimizer)
@@ -250,7 +250,7 @@ class Trainer:
         windows = self.data.val.windows(self.config.model.context, self.config.train.eval_tokens)
         mine = [array[self.world.share(len(array))] for array in windows]
         with self._computing():
-            own = self._fit(lambda: self.scorer.windows(*mine, rows=self.memory.micro_batch_size))
+            own = self._fit(lambda: self._score(mine))
             self.recapture_together()
             first, *others = self.world.gather(own)
             score = sum(others, start=first)
@@ -258,6 +258,10 @@ class Trainer:
                 raise diverged(self.config.optim, self.steps, "the validation loss")
         self._validation = {"val_loss": score.loss, "val_bits_per_byte": score.bits_per_byte}
         return dict(self._validation)
+
+    def _score(self, windows: list[np.ndarray]) -> Any:
+        self.scorer.rows = self.memory.micro_batch_size
+        return self.scorer(*windows)
 
     @property
     def data(self) -> Corpus:
