@@ -118,12 +118,12 @@ from xtrain import parallel
 rank, step = parallel.world().rank, t.Trainer.step
 if rank == 1:
     cpu.free_memory = lambda: 4 << 20
-t.Trainer.step = lambda s: (step(s), pathlib.Path(f"n{{rank}}").write_text(str(s.memory.accumulate)))
+t.Trainer.step = lambda s: (step(s), pathlib.Path(str(rank)).write_text(str(s.memory.accumulate)))
 """
     keys = "train.batch=64", "model.context=64", "train.steps=5"
     train("tiny.toml", "run.dir=one", *keys)
     succeeds("tiny.toml", "run.dir=many", *keys, **ranks(2, short))
-    assert int(Path("n1").read_text()) > int(Path("n0").read_text()) == 1
+    assert int(Path("1").read_text()) > int(Path("0").read_text()) == 1
     assert_follows("many", "one")
 
 
