@@ -9,12 +9,11 @@ from typing import Any
 from xtrain import cli, nn
 from xtrain.data import Tokenizer, chat_prompt
 from xtrain.errors import XtrainError
-from xtrain.generate import KeptCache, generate_ids
-from xtrain.generate.loop import Options
+from xtrain.generate import KeptCache, Options, generate_ids
 from xtrain.generate.text import Text
 from xtrain.pretrained import load_model
 from xtrain.sample import add_sampling_options
-from xtrain.user_model.own import longest_of
+from xtrain.user_model.interface import max_context
 
 __all__ = ["Chat"]
 
@@ -25,7 +24,8 @@ class Chat:
     def __init__(
         self, model: nn.Module, tokenizer: Tokenizer, system: str | None = None, **options: Any
     ) -> None:
-        self.model, self.tokenizer, self.turns = model, tokenizer, 0
+        self.model, self.tokenizer = model, tokenizer
+        self.turns = 0
         self.system = [] if system is None else [{"role": "system", "content": system}]
         self.messages: list[dict[str, str]] = []  # the user's and the assistant's, in turn
         self.finished = True  # whether the last reply came to an end of its own
@@ -33,35 +33,37 @@ class Chat:
         self.options = options
         self.tokens = options.get("tokens", Options.tokens)
         options.setdefault("cache", KeptCache())
-        self.context = options.get("context") or longest_of(model)
-        # Nothing is drawn yet, but a bad option or template shows before anybody has typed.
-        self._draw(self._ids([{"role": "user", "content": " "}]))
+        self.context = options.get("context") or max_context(model)
+        # Nothing is sampled yet, but a bad option or template shows before anybody has typed.
+        self._sample(self._ids([{"role": "user", "content": " "}]))
 
     def reply(self, message: str) -> Iterator[str]:
-        """In pieces as they come. However much of it is taken becomes the assistant's turn."""
-        ids = self._make_room({"role": "user", "content": message})
-        (text, drawn), turn = self._draw(ids), {"role": "assistant", "content": ""}
+        """In chunks as they come. However much of it is taken becomes the assistant's turn."""
+        ids = self._fit_context({"role": "user", "content": message})
+        text, sampled = self._sample(ids)
+        turn = {"role": "assistant", "content": ""}
         self.messages += {"role": "user", "content": message}, turn
         self.turns += 1
-        for piece in text.pieces(drawn):
-            turn["content"] += piece
-            yield piece
+        for chunk in text.chunks(sampled):
+            turn["content"] += chunk
+            yield chunk
         self.finished = text.ended
 
     def _ids(self, messages: list[dict[str, str]]) -> list[int]:
         return chat_prompt(self.tokenizer, self.system + messages).tolist()
 
-    def _draw(self, ids: list[int]) -> tuple[Text, Iterator[int]]:
-        seed = None if self.seed is None else self.seed + self.turns  # or turns would draw alike
-        drawn = generate_ids(
+    def _sample(self, ids: list[int]) -> tuple[Text, Iterator[int]]:
+        seed = None if self.seed is None else self.seed + self.turns  # or turns would sample alike
+        sampled = generate_ids(
             self.model, ids, seed=seed, vocab=self.tokenizer.vocab_size, **self.options
         )
-        return Text(self.tokenizer, ids, self.stop), drawn
+        return Text(self.tokenizer, ids, self.stop), sampled
 
-    def _make_room(self, message: dict[str, str]) -> list[int]:
-        """Drop the oldest turns, until the prompt leaves room for a fair part of a reply."""
-        room, dropped = self.context - min(self.tokens, self.context // 4), 0
-        while len(ids := self._ids([*self.messages, message])) > room and self.messages:
+    def _fit_context(self, message: dict[str, str]) -> list[int]:
+        """Drop the oldest turns, until a fair part of a reply fits after the prompt."""
+        longest = self.context - min(self.tokens, self.context // 4)
+        dropped = 0
+        while len(ids := self._ids([*self.messages, message])) > longest and self.messages:
             del self.messages[:2]
             dropped += 2
         if dropped:
@@ -76,8 +78,8 @@ def _note(words: str) -> None:
 
 
 def _answer(chat: Chat, line: str) -> None:
-    for piece in chat.reply(line):
-        print(piece, end="", flush=True)
+    for chunk in chat.reply(line):
+        print(chunk, end="", flush=True)
     print(flush=True)
     if not chat.finished:
         _note("the reply was cut short. --tokens allows a longer one")
@@ -87,9 +89,11 @@ def _at_a_terminal(chat: Chat) -> None:
     """Neither a mistake nor Ctrl-C in a reply costs the conversation."""
     with contextlib.suppress(ImportError):
         import readline  # noqa: F401 - `input` then has a line editor
+    prompt = "> " if sys.stdout.isatty() else ""
     with contextlib.suppress(EOFError):
         while True:
-            if not (line := input("> " * sys.stdout.isatty())).strip():
+            line = input(prompt)
+            if not line.strip():
                 continue
             try:
                 _answer(chat, line)
@@ -126,7 +130,11 @@ def main(argv: Sequence[str] | None = None) -> None:
     model, tokenizer = load_model(options.pop("model"), *overrides)
     if not tokenizer.chat_template:
         _note("this model has no chat template, so it may never have seen a conversation")
-    (_at_a_terminal if sys.stdin.isatty() else _from_a_pipe)(Chat(model, tokenizer, **options))
+    chat = Chat(model, tokenizer, **options)
+    if sys.stdin.isatty():
+        _at_a_terminal(chat)
+    else:
+        _from_a_pipe(chat)
 
 
 if __name__ == "__main__":

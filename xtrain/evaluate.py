@@ -8,18 +8,14 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-from tqdm import tqdm
-
 from xtrain import backend, cli, memory, nn, tasks
 from xtrain.config import DataConfig
 from xtrain.data import Reader, Tokenizer, evaluation_batches
 from xtrain.data.sources import find_files, select
 from xtrain.errors import XtrainError
-from xtrain.likelihood import TOKENS_AT_ONCE, Likelihood
 from xtrain.pretrained import load_model
-from xtrain.scoring import Score, Scorer
-from xtrain.user_model.own import longest_of
+from xtrain.scoring import TOKENS_AT_ONCE, Score, Scorer, progress_bar
+from xtrain.user_model.interface import max_context
 
 __all__ = ["evaluate"]
 
@@ -41,39 +37,35 @@ def evaluate(
         raise XtrainError(f"{shard} is a token shard: expected text or JSON Lines")
     for note in found.notes + reader.misnamed():
         warnings.warn(note, stacklevel=2)
+    scorer = scorer_for(model, tokenizer)
     if not tasks.is_task(reader):
-        return _of_text(model, tokenizer, reader, context)
+        return _of_text(scorer, reader, context)
     questions, notes = tasks.read_task(reader.files, tokenizer, context, reader.encoding)
     for note in notes:
         warnings.warn(note, stacklevel=2)
-    return tasks.accuracies(tasks.mark(questions, Likelihood(model, tokenizer.vocab_size)))
+    return tasks.accuracies(tasks.mark(questions, scorer))
+
+
+def scorer_for(model: nn.Module, tokenizer: Tokenizer) -> Scorer:
+    """One that refuses a batch before it takes all the memory that is free."""
+    return Scorer(model, tokenizer, lambda remedy: memory.refusing(backend.free_memory(), remedy))
 
 
 def context_for(model: nn.Module, asked: int) -> int:
-    if not (longest := longest_of(model) or asked):
+    longest = max_context(model) or asked
+    if not longest:
         raise XtrainError("context is 0: expected the most tokens that the model accepts")
     if not 0 <= asked <= longest:
         raise XtrainError(f"--context is {asked}: expected at most the model's {longest}")
     return asked or longest
 
 
-def _of_text(
-    model: nn.Module, tokenizer: Tokenizer, reader: Reader, context: int
-) -> dict[str, float]:
+def _of_text(scorer: Scorer, reader: Reader, context: int) -> dict[str, float]:
     """Predict every token but each document's first, once, in consecutive windows of `context`."""
-    scorers: dict[tuple[int, int], Scorer] = {}
-
-    def score(inputs: np.ndarray, targets: np.ndarray) -> Score:
-        if (shape := inputs.shape) in scorers:
-            return scorers[shape](inputs, targets)
-        with memory.refusing(backend.free_memory(), f"Lower --context from {shape[1]:,}"):
-            scorers[shape] = Scorer(model, tokenizer, *shape)
-            return scorers[shape](inputs, targets)
-
     total, rows = Score(0.0, 0, 0), max(1, TOKENS_AT_ONCE // context)
-    with tqdm(unit=" tokens", unit_scale=True, disable=None, leave=False, delay=1) as bar:
-        for inputs, targets in evaluation_batches(tokenizer, reader, rows, context):
-            total += score(inputs, targets)
+    with progress_bar() as bar:
+        for inputs, targets in evaluation_batches(scorer.tokenizer, reader, rows, context):
+            total += scorer.windows(inputs, targets, rows=len(inputs))
             bar.update(total.tokens - bar.n)
     if not total.tokens:
         raise XtrainError(f"{reader.source} has nothing to predict: a text needs at least 2 tokens")

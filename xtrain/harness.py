@@ -13,13 +13,14 @@ from tqdm import tqdm
 from xtrain import cli, nn, tasks
 from xtrain.data import Tokenizer
 from xtrain.errors import XtrainError
-from xtrain.evaluate import context_for
+from xtrain.evaluate import context_for, scorer_for
 from xtrain.generate import generate
-from xtrain.likelihood import Ending, Likelihood
 from xtrain.pretrained import load_model
+from xtrain.scoring import Ending
 
 try:
     from lm_eval.__main__ import cli_evaluate
+    from lm_eval.api.instance import Instance
     from lm_eval.api.model import LM
     from lm_eval.api.registry import register_model
     from lm_eval.models.utils import normalize_gen_kwargs
@@ -40,16 +41,17 @@ class XtrainLM(LM):
         super().__init__()
         self.model, self._tokenizer = model, tokenizer
         self.max_length = context_for(model, context)
-        self._likelihood = Likelihood(model, tokenizer.vocab_size, greedy=True)
+        self._scorer = scorer_for(model, tokenizer)
 
     @classmethod
     def create_from_arg_obj(cls, arg_dict: dict, additional_config: Any = None) -> "XtrainLM":
         loaded = load_model(arg_dict["pretrained"], *arg_dict.get("overrides", []))
         return cls(*loaded, arg_dict.get("context", 0))
 
-    def loglikelihood(self, requests: list[Any]) -> list[tuple[float, bool]]:
+    def loglikelihood(self, requests: list[Instance]) -> list[tuple[float, bool]]:
         """The continuations of one prompt are encoded together, so that they can be compared."""
-        pairs, choices_of = [tuple(request.args) for request in requests], dict[str, list[str]]()
+        pairs = [tuple(request.args) for request in requests]
+        choices_of: dict[str, list[str]] = {}
         for prompt, choice in pairs:
             choices_of.setdefault(prompt, []).append(choice)
         endings: dict[tuple, Ending] = {}
@@ -58,14 +60,14 @@ class XtrainLM(LM):
             endings |= {(prompt, choice): x for choice, x in zip(choices, encoded, strict=True)}
             for note in notes:
                 warnings.warn(f"in some requests, {note}", stacklevel=1)  # which is shown once
-        scores = self._likelihood([endings[pair] for pair in pairs])
+        scores = self._scorer.endings([endings[pair] for pair in pairs], greedy=True)
         for pair, score in zip(pairs, scores, strict=True):
             self.cache_hook.add_partial("loglikelihood", pair, score)
         return scores
 
-    def loglikelihood_rolling(self, requests: list[Any]) -> list[float]:
+    def loglikelihood_rolling(self, requests: list[Instance]) -> list[float]:
         windows = [self._windows(*request.args) for request in requests]
-        scores = iter(self._likelihood([window for some in windows for window in some]))
+        scores = iter(self._scorer.endings([window for some in windows for window in some]))
         return [sum((next(scores)[0] for _ in some), 0.0) for some in windows]
 
     def _windows(self, text: str) -> list[Ending]:
@@ -77,7 +79,7 @@ class XtrainLM(LM):
             windows.append(Ending(ids[max(0, end - 1 - size) : end - 1], ids[at:end]))
         return windows
 
-    def generate_until(self, requests: list[Any]) -> list[str]:
+    def generate_until(self, requests: list[Instance]) -> list[str]:
         texts = []
         for request in tqdm(requests, disable=None, leave=False):
             texts.append(self._continuation(*request.args))
@@ -91,10 +93,11 @@ class XtrainLM(LM):
         top_k, top_p = options.pop("top_k", 0), options.pop("top_p", 1.0)
         if options:
             warnings.warn(f"not used in generating: {', '.join(options)}", stacklevel=1)
-        # The prompt makes room for the answer. If none of it would be left, the window slides.
+        # The prompt is cut so that the answer fits. If none of it would be left, the window slides.
         ids = self._tokenizer.encode(prompt)
-        if 0 < (room := self.max_length - tokens - len(self._tokenizer.begin_tokens)) < len(ids):
-            prompt = self._tokenizer.decode(ids[-room:]).lstrip("\ufffd")  # half a character
+        kept = self.max_length - tokens - len(self._tokenizer.begin_tokens)
+        if 0 < kept < len(ids):
+            prompt = self._tokenizer.decode(ids[-kept:]).lstrip("\ufffd")  # half a character
         options = dict(stop=stop, tokens=tokens, temperature=temperature, top_k=top_k, top_p=top_p)
         options |= dict(context=self.max_length, seed=np.random.randint(2**31))  # lm-eval seeds it
         return "".join(generate(self.model, self._tokenizer, prompt, **options))

@@ -9,35 +9,18 @@ from xtrain import cli
 from xtrain.errors import XtrainError
 from xtrain.generate import generate, generate_batch
 from xtrain.pretrained import load_model
-from xtrain.user_model.own import longest_of
+from xtrain.user_model.interface import max_context
 
 
 def add_sampling_options(parser: argparse.ArgumentParser) -> None:
     """Each is parsed to the keyword of `generate` that has its name."""
-    parser.add_argument(
-        "--tokens", type=int, default=200, metavar="N", help="at most this many (200)"
-    )
-    parser.add_argument(
-        "--temperature", type=float, default=0.8, metavar="X", help="0 is greedy (0.8)"
-    )
-    parser.add_argument(
-        "--top-k", type=int, default=0, metavar="K", help="draw from the K likeliest"
-    )
-    parser.add_argument(
-        "--top-p",
-        type=float,
-        default=1.0,
-        metavar="P",
-        help="and from the likeliest that add up to P",
-    )
-    parser.add_argument(
-        "--stop",
-        action="append",
-        default=[],
-        metavar="TEXT",
-        help="end before this; may be repeated",
-    )
-    parser.add_argument("--seed", type=int, metavar="N", help="without it, each sample differs")
+    add = parser.add_argument
+    add("--tokens", type=int, default=200, metavar="N", help="at most this many (200)")
+    add("--temperature", type=float, default=0.8, metavar="X", help="0 is greedy (0.8)")
+    add("--top-k", type=int, default=0, metavar="K", help="sample from the K likeliest")
+    add("--top-p", type=float, default=1.0, metavar="P", help="and from those that add up to P")
+    add("--stop", action="append", default=[], metavar="TEXT", help="end before this; repeatable")
+    add("--seed", type=int, metavar="N", help="without it, each sample differs")
 
 
 @cli.command
@@ -59,11 +42,11 @@ def main(argv: Sequence[str] | None = None) -> None:
         raise XtrainError(f"samples is {samples}: expected 1 or more")
 
     model, tokenizer = load_model(options.pop("model"), *overrides)
-    if len(tokenizer.encode_prompt(prompt)) > (longest := longest_of(model)):
+    if len(tokenizer.encode_prompt(prompt)) > (longest := max_context(model)):
         print(f"xtrain: the model sees only the prompt's last {longest} tokens", file=sys.stderr)
     if samples == 1:
-        for piece in itertools.chain([prompt], generate(model, tokenizer, prompt, **options)):
-            print(piece, end="", flush=True)
+        for chunk in itertools.chain([prompt], generate(model, tokenizer, prompt, **options)):
+            print(chunk, end="", flush=True)
     else:
         completions = generate_batch(model, tokenizer, [prompt] * samples, **options)
         print(*(prompt + completion.text for completion in completions), sep="\n---\n", end="")

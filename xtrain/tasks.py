@@ -12,7 +12,7 @@ import numpy as np
 
 from xtrain.data import Reader, Tokenizer, formats
 from xtrain.errors import XtrainError
-from xtrain.likelihood import Ending, Likelihood
+from xtrain.scoring import TOKENS_AT_ONCE, Ending, Scorer
 
 FIELDS = ("prompt", "choices", "answer")
 INSIDE_A_TOKEN = "the prompt ends inside a token, so its last piece is scored with the choices"
@@ -40,7 +40,8 @@ def read_task(
     files: Sequence[Path], tokenizer: Tokenizer, context: int, encoding: str = "utf-8"
 ) -> tuple[list[Question], list[str]]:
     """The questions, and notes on those that are not scored quite as they are written."""
-    questions, noted = [], dict[str, list[str]]()
+    questions = []
+    noted: dict[str, list[str]] = {}  # for each note, the lines that it is about
     for path in files:
         for where, record in formats.records(path, encoding, formats.JSON_LINES):
             try:
@@ -53,14 +54,15 @@ def read_task(
                 noted.setdefault(note, []).append(where)
     if not questions:
         raise XtrainError(f"{files[0]} holds no questions")
-    return questions, [
-        f"{first}{f' and {len(more):,} more' if more else ''}: {note}"
-        for note, (first, *more) in noted.items()
-    ]
+    summaries = []
+    for note, (first, *more) in noted.items():
+        where = f"{first} and {len(more):,} more" if more else first
+        summaries.append(f"{where}: {note}")
+    return questions, summaries
 
 
 def _fields(record: dict[str, Any]) -> tuple[str, list[str], int]:
-    def require(fine: Any, name: str, expected: str) -> None:
+    def require(fine: bool, name: str, expected: str) -> None:
         if not fine:
             found = json.dumps(record[name], ensure_ascii=False)[:60]
             raise XtrainError(f"{name!r} is {found}, expected {expected}")
@@ -83,9 +85,8 @@ def _fields(record: dict[str, Any]) -> tuple[str, list[str], int]:
 
 def opening(tokenizer: Tokenizer) -> list[int]:
     """What stands before a text's first token, so that it too can be predicted."""
-    return [
-        *(tokenizer.begin_tokens or tokenizer.end_tokens[:1] or tokenizer.encode("\n").tolist())
-    ]
+    special = tokenizer.begin_tokens or tokenizer.end_tokens[:1]
+    return list(special) if special else tokenizer.encode("\n").tolist()
 
 
 def encode_choices(
@@ -100,7 +101,7 @@ def encode_choices(
     texts = [prompt.rstrip(), *(prompt + choice for choice in choices)]
     alone, *wholes = (tokenizer.encode_prompt(text).tolist() for text in texts)
     shared = len(os.path.commonprefix([alone, *wholes]))
-    notes = [INSIDE_A_TOKEN] * (shared < len(alone))
+    notes = [INSIDE_A_TOKEN] if shared < len(alone) else []
     if not shared:
         start = opening(tokenizer)
         begun = tuple(start) == tokenizer.end_tokens[:1]  # a text may spell that token out
@@ -112,15 +113,17 @@ def encode_choices(
                 f"the choice {choice[:40]!r} has {count:,} tokens: "
                 f"expected from 1 to the context's {context:,}"
             )
-    notes += [TOO_LONG] * (max(map(len, wholes)) > context + 1)
+    if max(map(len, wholes)) > context + 1:
+        notes.append(TOO_LONG)
     return [Ending(tuple(ids[-context - 1 : -1]), tuple(ids[shared:])) for ids in wholes], notes
 
 
-def mark(questions: Sequence[Question], likelihood: Likelihood, bar: bool = True) -> np.ndarray:
+def mark(
+    questions: Sequence[Question], scorer: Scorer, tokens: int = TOKENS_AT_ONCE, bar: bool = True
+) -> np.ndarray:
     """(questions, 2): whether the answer has the highest score, in all and for each character."""
-    scores = iter(
-        likelihood([ending for question in questions for ending in question.endings], bar)
-    )
+    every_ending = [ending for question in questions for ending in question.endings]
+    scores = iter(scorer.endings(every_ending, tokens, bar=bar))
     right = np.zeros((len(questions), 2), bool)
     for row, (endings, lengths, answer) in enumerate(questions):
         sums = np.array([next(scores)[0] for _ in endings])

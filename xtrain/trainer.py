@@ -27,7 +27,7 @@ from xtrain.models.experts import Experts
 from xtrain.ops import fp8
 from xtrain.optim.optimizer import diverged
 from xtrain.pretrained import Pretrained, read_model
-from xtrain.scoring import Scorer
+from xtrain.scoring import Score, Scorer
 from xtrain.step import train_step
 from xtrain.tensor import Tensor
 from xtrain.tuning import frozen, lora
@@ -95,7 +95,7 @@ class Trainer:
                 optim.set_groups(self.optimizer, groups)
             self.loss_scaler = optim.LossScaler() if self.settings.precision == "fp16" else None
             self.packed = self._pack()  # the corpus, if its examples share sequences
-            self.scorer = Scorer(self.model, self.corpus.tokenizer, rows, config.model.context)
+            self.scorer = Scorer(self.model, self.corpus.tokenizer)
             self.replay = backend.replay(self._train_on)
             self._last_loss, self._last_lr = backend.full((), 0), 0.0
         self.config_watch = hooks.ConfigWatch(self.config, self.optimizer)
@@ -259,9 +259,8 @@ class Trainer:
         self._validation = {"val_loss": score.loss, "val_bits_per_byte": score.bits_per_byte}
         return dict(self._validation)
 
-    def _score(self, windows: list[np.ndarray]) -> Any:
-        self.scorer.rows = self.memory.micro_batch_size
-        return self.scorer(*windows)
+    def _score(self, windows: list[np.ndarray]) -> Score:
+        return self.scorer.windows(*windows, rows=self.memory.micro_batch_size)
 
     @property
     def data(self) -> Corpus:

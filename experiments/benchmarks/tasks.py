@@ -23,8 +23,8 @@ import xtrain
 from experiments.benchmarks.harness import Contestant, Json, race, timed
 from xtrain import tasks
 from xtrain.backend.cpu.measuring import usable_cores
-from xtrain.likelihood import Likelihood
 from xtrain.pretrained import load_model
+from xtrain.scoring import Scorer
 from xtrain.user_model.own import longest_of
 
 ROUNDS = 1
@@ -46,7 +46,7 @@ def read(path: Path) -> list[dict]:
 def our_scores(model, tokenizer, path: Path) -> list[float]:
     questions, _ = tasks.read_task([path], tokenizer, longest_of(model))
     endings = [ending for question in questions for ending in question.endings]
-    return [score for score, _ in Likelihood(model, tokenizer.vocab_size)(endings)]
+    return [score for score, _ in Scorer(model, tokenizer).endings(endings)]
 
 
 @torch.inference_mode()

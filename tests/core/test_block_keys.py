@@ -6,10 +6,10 @@ import torch
 import torch.nn.functional as F
 
 import xtrain
+from tests.support.decoding import cached_logits
 from tests.support.helpers import assert_close, switched
 from xtrain import ops, tensor
 from xtrain.config import ModelConfig
-from xtrain.generate import _with_cache
 from xtrain.models import build_model
 from xtrain.models.sizes import weight_count
 
@@ -106,7 +106,7 @@ def check(model):
         assert_close(parameter.grad.numpy(), twins[name].grad, 5e-5, name)
     with xtrain.no_grad():
         assert_close(model(tensor(IDS)).numpy(), expected.detach(), 2e-5)
-        predict = _with_cache(model, 12)
+        predict = cached_logits(model, 12)
         cached = [predict(IDS[0, :end].tolist()) for end in range(5, 11)]
     assert_close(cached, expected.detach()[0, 4:], 2e-5)
 

@@ -10,6 +10,7 @@ import xtrain
 from experiments import peer
 from tests.core.test_training import make, state_after
 from tests.generate.test_generate import random_model
+from tests.support.decoding import cached_logits
 from tests.support.helpers import (
     assert_close,
     assert_same_bits,
@@ -20,7 +21,6 @@ from tests.support.helpers import (
 )
 from xtrain import XtrainError, bfloat16, float32, ops, tensor
 from xtrain.forward_pass import Batch, ForwardPass
-from xtrain.generate import _with_cache
 from xtrain.models.padding import token_weights
 from xtrain.ops import grouped
 from xtrain.trainer import Trainer
@@ -128,7 +128,7 @@ def check_replay(steps, **sections):
         lines = [trainer.step() or trainer.metrics() for _ in range(steps)]
         lines.append([trainer.evaluate(), trainer.evaluate()])
         if graph:
-            assert trainer.replay.captured and trainer.scorer._forward.captured
+            assert trainer.replay.captured and trainer.scorer.captured
         return lines, state_after(trainer, 0)
 
     (eager, first), (replayed, second) = run(False), run(True)
@@ -182,7 +182,7 @@ def test_sampling_is_replayed(cuda, monkeypatch):
 
     def logits(graph):
         with switched(graph=graph, precision="bf16"), xtrain.no_grad():
-            predict = _with_cache(random_model("experts", layers=1, width=8, hidden=8).eval(), 5)
+            predict = cached_logits(random_model("experts", layers=1, width=8, hidden=8).eval(), 5)
             return np.array([predict([3, 1, 4, 1, 5][:end]) for end in range(2, 6)])
 
     assert np.array_equal(logits("auto"), logits(False)) and len(launches) == 2

@@ -9,10 +9,10 @@ import torch
 
 import xtrain
 from tests.generate.test_generate import random_model
+from tests.support.decoding import cached_logits
 from tests.support.helpers import assert_close, toy_config, toy_corpus
 from xtrain import ops, tensor
 from xtrain.fusion import head
-from xtrain.generate import _with_cache
 from xtrain.models import Transformer, build_model, transformer
 from xtrain.trainer import Trainer
 
@@ -59,7 +59,7 @@ def test_replacing_any_layer_changes_the_loss_and_the_sample(keys):
         config = toy_config("cpu", model=dict(tied=False, layers=2, **keys))
         trainer = Trainer(config, corpus=toy_corpus(), model=build)
         with xtrain.no_grad():
-            cached = _with_cache(trainer.model.eval(), 8)([1, 2, 3]).sum()
+            cached = cached_logits(trainer.model.eval(), 8)([1, 2, 3]).sum()
         scored = trainer.evaluate()["val_loss"]
         trainer.step()
         return np.array([cached, scored, trainer.metrics()["loss"]]), len(trainer.model.modules())
@@ -78,6 +78,6 @@ def test_an_edit_to_the_attention_call_is_sampled_with_a_cache_too(family, monke
     exec(source.replace("ops.attention(q,", "-ops.attention(q * 3,"), vars(transformer), made := {})
     monkeypatch.setattr(transformer.Attention, "forward", made["forward"])
     with xtrain.no_grad():
-        uncached, predict = model(tensor([ids])).numpy()[0, 1:], _with_cache(model, 8)
+        uncached, predict = model(tensor([ids])).numpy()[0, 1:], cached_logits(model, 8)
         assert_close([predict(ids[:end]) for end in range(2, 7)], uncached, 2e-5)
     assert np.abs(uncached - unedited).max() > 0.1

@@ -1,8 +1,9 @@
 """Many prompts at once, and what is kept between calls."""
 
 import gc
+import sys
 import weakref
-from unittest import mock
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -13,11 +14,14 @@ import xtrain
 from tests.generate.test_generate import FAMILIES, random_model
 from tests.hub.test_folders import IDS, their_greedy, their_model
 from tests.support.helpers import assert_close, switched, toy_config, toy_corpus
-from xtrain import XtrainError, nn, ops, tensor
-from xtrain.data import Tokenizer
-from xtrain.generate import KeptCache, generate, generate_batch, generate_ids, trial
+from xtrain import XtrainError, backend, nn, ops, tensor
+from xtrain.autograd import grad_enabled
+from xtrain.chat import Chat
+from xtrain.data import Tokenizer, chat_prompt
+from xtrain.generate import KeptCache, generate, generate_batch, generate_ids
 from xtrain.pretrained import load_model
 from xtrain.trainer import Trainer
+from xtrain.user_model import probe
 
 # No test but those that expect it may pass by sampling one row at a time.
 pytestmark = pytest.mark.filterwarnings("error:prompts are read one at a time")
@@ -101,7 +105,7 @@ def test_each_row_ends_by_itself(monkeypatch):
     assert shapes.count((8, 1)) == 1
 
 
-def test_a_shared_prompt_is_read_once_and_the_trial_is_not_repeated(monkeypatch):
+def test_a_shared_prompt_is_read_once_and_the_probe_is_not_repeated(monkeypatch):
     shapes = record_calls(model := random_model("llama").train(), monkeypatch)
     for _ in range(2):
         shapes.clear()
@@ -213,17 +217,25 @@ def test_one_that_cannot_be_batched_is_still_right(kind):
         assert list(generate_ids(model, PROMPTS[2], cache=kept, **OWN)) == expected[2]
 
 
-def test_a_mistake_behind_a_parameter_that_starts_at_zero_is_found_once_it_matters():
-    (model := OnePositionForAll()).gain.assign(0)
-    batch_ids(model, PROMPTS, **OWN)
-    with mock.patch.object(trial, "passes", side_effect=AssertionError):  # nothing has changed
-        batch_ids(model, PROMPTS, **OWN)
-    model.gain.assign(1)
-    with pytest.warns(UserWarning, match="gave other logits"):
-        assert batch_ids(model, PROMPTS, **OWN) == one_by_one(model, PROMPTS, **OWN)
+def test_a_mistake_behind_a_parameter_that_starts_at_zero_is_found():
+    model = OnePositionForAll()
+    for gain in 0, 1:
+        model.gain.assign(gain)
+        with pytest.warns(UserWarning, match="gives other logits"):
+            assert batch_ids(model, PROMPTS, **OWN) == one_by_one(model, PROMPTS, **OWN)
 
 
 # ---- Between calls ----
+
+
+@pytest.fixture
+def captures(cuda, monkeypatch):
+    """Gains an item for each graph that is captured."""
+    from xtrain.backend.cuda import driver
+
+    made, capture = [], driver.Graph.__init__
+    monkeypatch.setattr(driver.Graph, "__init__", lambda *args: made.append(capture(*args)))
+    return made
 
 
 def test_a_kept_cache_reads_only_what_is_new(real_device, monkeypatch):
@@ -252,6 +264,119 @@ def test_a_kept_cache_outlives_a_stop_string(monkeypatch):
     assert shapes[-1] == (1, 2)
 
 
+def assign(model):
+    model.gain.assign(-2)
+
+
+def load(model):
+    model.load_state_dict({name: 2 * x for name, x in model.state_dict().items()})
+
+
+def replace(model):
+    model.places = nn.Parameter(-3 * model.places.numpy())
+
+
+@pytest.mark.parametrize("change", [assign, load, replace])
+def test_a_kept_cache_is_dropped_when_a_weight_changes(change):
+    model, kept, options = Own(), KeptCache(), OWN | dict(logprobs=True)
+    generate_batch(model, None, PROMPTS[2:3], cache=kept, **options)
+    change(model)
+    [got] = generate_batch(model, None, PROMPTS[2:3], cache=kept, **options)
+    [expected] = generate_batch(model, None, PROMPTS[2:3], cache=False, **options)
+    assert_close(got.logprobs, expected.logprobs, 1e-5)
+
+
+def test_also_when_it_is_written_through_data_that_was_taken_earlier():
+    with xtrain.use(device="cpu"):
+        model, kept, options = Own(), KeptCache(), OWN | dict(logprobs=True)
+        places = model.places.data
+        generate_batch(model, None, PROMPTS[2:3], cache=kept, **options)
+        places *= -3
+        [got] = generate_batch(model, None, PROMPTS[2:3], cache=kept, **options)
+        [expected] = generate_batch(model, None, PROMPTS[2:3], cache=False, **options)
+    assert_close(got.logprobs, expected.logprobs, 1e-5)
+
+
+def test_also_when_a_replay_writes_it(cuda, monkeypatch):
+    monkeypatch.setattr(probe, "cache_obstacle", lambda *_: "")  # slow on the emulator
+    with switched(graph=True):
+        model, kept, options = Own(), KeptCache(), OWN | dict(tokens=1, logprobs=True)
+        gain = model.gain.array
+        update = backend.replay(lambda: backend.elementwise(lambda x: -x, gain, out=gain))
+        update(), update()
+        generate_batch(model, None, PROMPTS[:1], cache=kept, **options)
+        update()
+        [got] = generate_batch(model, None, PROMPTS[:1], cache=kept, **options)
+    with xtrain.use(device="cpu"):
+        (reference := Own()).gain.assign(-1)
+        [expected] = generate_batch(reference, None, PROMPTS[:1], cache=False, **options)
+    assert update.captured
+    assert_close(got.logprobs, expected.logprobs, 1e-4)
+
+
+def test_a_chat_reads_the_conversation_again_after_training(real_device, monkeypatch):
+    config = toy_config(real_device, optim=dict(lr=0.05))
+    model, tokenizer = random_model("llama", context=200, vocab_size=320), Tokenizer.from_bytes()
+    optimizer, shapes = xtrain.optim.SGD(model, config.optim), record_calls(model, monkeypatch)
+    kept, fresh = (
+        Chat(model, tokenizer, tokens=4, temperature=2, seed=0, **cache)
+        for cache in ({}, {"cache": False})
+    )
+    assert "".join(kept.reply("ab")) == "".join(fresh.reply("ab"))
+    ops.cross_entropy(model(tensor([[1, 2]])), tensor([[2, 3]])).backward()
+    optimizer.step()
+    whole = len(chat_prompt(tokenizer, [*kept.messages, {"role": "user", "content": "c"}]))
+    shapes.clear()
+    assert "".join(kept.reply("c")) == "".join(fresh.reply("c"))
+    assert shapes[0] == (1, whole)
+
+
+def test_threads_sample_and_train_as_they_do_one_after_the_other(real_device):
+    def weights_after_training():
+        trainer = Trainer(toy_config(real_device, model=dict(dropout=0.1)), corpus=toy_corpus())
+        for _ in range(4):
+            trainer.step()
+        return np.concatenate([x.ravel() for x in trainer.model.state_dict().values()]).tolist()
+
+    def text(seed):
+        with backend.using(settings):
+            return list(generate_ids(model, [1, 2], tokens=28, temperature=2, seed=seed))
+
+    model, settings = random_model("gpt2").train(), backend.current()
+    jobs = [lambda: text(0), lambda: text(1), weights_after_training]
+    expected, interval = [job() for job in jobs], sys.getswitchinterval()
+    sys.setswitchinterval(1e-5)
+    try:
+        with ThreadPoolExecutor(len(jobs)) as threads:
+            assert list(threads.map(lambda job: job(), jobs)) == expected
+    finally:
+        sys.setswitchinterval(interval)
+    assert all(module.training for module in model.modules())
+
+
+@pytest.mark.parametrize("cache", [True, False])
+def test_nothing_is_held_between_two_tokens(real_device, cache):
+    def lock_is_free():
+        if free := backend.lock.acquire(blocking=False):
+            backend.lock.release()
+        return free
+
+    model, settings = random_model("gpt2").train(), backend.current()
+    with ThreadPoolExecutor(1) as other:
+        for _ in generate_ids(model, [1], tokens=3, cache=cache):
+            assert grad_enabled.get() and backend.current() == settings
+            assert all(module.training for module in model.modules())
+            assert other.submit(lock_is_free).result()
+
+
+def test_prompts_of_new_lengths_leave_the_decode_graph_alone(cuda, captures):
+    model = Own()
+    with switched(graph=True):
+        for length in 1, 2, 3:
+            list(generate_ids(model, [1] * length, **OWN | dict(tokens=3)))
+    assert len(captures) == 1
+
+
 def test_batches_between_training_steps_see_the_new_weights(real_device):
     trainer = Trainer(toy_config(real_device, optim=dict(lr=0.05)), corpus=toy_corpus())
     options, seen = dict(tokens=3, temperature=0.2, seed=0, vocab=65), []
@@ -263,20 +388,16 @@ def test_batches_between_training_steps_see_the_new_weights(real_device):
 
 
 @pytest.mark.parametrize("prompts", [PROMPTS[:1], [[2, 7], [9], [2, 7]]], ids=["one", "three"])
-def test_a_captured_step_is_kept_for_as_long_as_it_is_right(cuda, prompts, monkeypatch):
-    from xtrain.backend.cuda import driver
-
-    captures, capture = [], driver.Graph.__init__
-    monkeypatch.setattr(driver.Graph, "__init__", lambda *args: captures.append(capture(*args)))
-    monkeypatch.setattr(trial, "passes", lambda *_: True)  # slow on the emulator: see below
+def test_a_captured_step_is_kept_for_as_long_as_it_is_right(cuda, prompts, captures, monkeypatch):
+    monkeypatch.setattr(probe, "cache_obstacle", lambda *_: "")  # slow on the emulator: see below
     options, model = OWN | dict(tokens=3, context=8, logprobs=True), Own()
     with xtrain.use(device="cpu"):
-        twin = Own()
+        reference = Own()
 
     def check(change, count):
         with xtrain.use(device="cpu"):
-            change(twin)
-            expected = generate_batch(twin, None, prompts, cache=False, **options)
+            change(reference)
+            expected = generate_batch(reference, None, prompts, cache=False, **options)
         change(model)
         got = generate_batch(model, None, prompts, **options)
         assert_close([x.logprobs for x in got], [x.logprobs for x in expected], 1e-4)
@@ -300,7 +421,7 @@ def test_a_captured_step_is_kept_for_as_long_as_it_is_right(cuda, prompts, monke
 @pytest.mark.slow
 @pytest.mark.parametrize("cache", [True, False])
 def test_a_llama_in_bf16_is_replayed_in_a_batch(cuda, cache, monkeypatch):
-    monkeypatch.setattr(trial, "passes", lambda *_: True)
+    monkeypatch.setattr(probe, "cache_obstacle", lambda *_: "")
     sizes = dict(layers=1, width=8, hidden=8, context=8)
     with switched(graph=True, precision="bf16"):
         model = random_model("llama", **sizes)
@@ -314,9 +435,8 @@ def test_a_llama_in_bf16_is_replayed_in_a_batch(cuda, cache, monkeypatch):
             assert_close(row.logprobs, expected, 0.1)
 
 
-def test_the_trial_on_a_card(cuda):
-    with xtrain.no_grad():
-        assert trial.passes(Own(), 32, 4) and not trial.could_hide_a_mistake(Own())
+def test_the_probe_on_a_gpu(cuda):
+    assert not probe.cache_obstacle(Own(), 32, 4)
 
 
 def test_two_unfinished_calls_do_not_share_a_step(real_device):

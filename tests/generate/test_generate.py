@@ -11,11 +11,12 @@ import scipy.stats
 
 import xtrain
 from tests.hub.test_folders import our_run
+from tests.support.decoding import cached_logits, pick
 from tests.support.helpers import assert_close, switched
 from xtrain import XtrainError, nn, sample
 from xtrain.config import ModelConfig
 from xtrain.data import Tokenizer
-from xtrain.generate import _with_cache, generate, generate_batch, generate_ids, pick
+from xtrain.generate import generate, generate_batch, generate_ids
 from xtrain.models import build_model
 
 FAMILIES = {
@@ -46,7 +47,7 @@ def test_a_block_that_is_used_twice_has_a_cache_for_each_use(device):
     model.blocks *= 2
     with xtrain.no_grad():
         expected = model(xtrain.tensor([ids])).numpy()[0, 1:]
-        predict = _with_cache(model, 8)
+        predict = cached_logits(model, 8)
         assert_close([predict(ids[:end]) for end in range(2, 6)], expected, 2e-5)
 
 
@@ -56,7 +57,7 @@ def check_cached_logits(family, length, **sizes):
     with xtrain.no_grad():
         with xtrain.use(device="cpu"):
             expected = random_model(family, **sizes).eval()(xtrain.tensor([ids])).numpy()[0, 1:]
-        predict = _with_cache(random_model(family, **sizes).eval(), length)
+        predict = cached_logits(random_model(family, **sizes).eval(), length)
         assert_close([predict(ids[:end]) for end in range(2, length + 1)], expected, 2e-5)
 
 
@@ -99,7 +100,7 @@ def test_past_the_context_the_window_slides(real_device, family, prompt):
 def test_cached_logits_equal_uncached_in_bf16(real_device):
     ids, model = list(range(12)), random_model("llama", layers=1, width=128).eval()
     with xtrain.no_grad(), switched(precision="bf16"):
-        predict, whole = _with_cache(model, 12), model(xtrain.tensor([ids])).numpy()[0, 3:]
+        predict, whole = cached_logits(model, 12), model(xtrain.tensor([ids])).numpy()[0, 3:]
         assert_close([predict(ids[:end]) for end in range(4, 13)], whole, 0.1)
 
 
@@ -137,6 +138,14 @@ def test_the_distribution_that_is_drawn_from(temperature, top_k, top_p, weights)
     counts = np.bincount(drawn, minlength=4)
     assert np.abs(counts - 1000 * np.array(weights) / sum(weights)).max() <= 1
     assert ((counts == 0) == (np.array(weights) == 0)).all()
+
+
+def test_top_k_orders_its_candidates_from_the_likeliest_down():
+    logits = np.random.default_rng(0).normal(0, 1, 200).round(1).astype(np.float32)
+    ids, shares = by_sorting(logits, 1, 30, 1)
+    for seed in range(20):
+        expected = ids[np.searchsorted(np.cumsum(shares), np.random.default_rng(seed).random())]
+        assert pick(logits, 1, 30, 1, np.random.default_rng(seed)) == expected
 
 
 def by_sorting(logits, temperature, top_k, top_p):

@@ -13,8 +13,9 @@ from xtrain import XtrainError, backend, bfloat16, nn, tensor
 from xtrain.backend.settings import primitives
 from xtrain.backend.types import Destination
 from xtrain.data import Tokenizer
-from xtrain.generate import KeptCache, generate_batch, generate_ids, trial
-from xtrain.generate.drawing import pick_rows
+from xtrain.generate import KeptCache, generate_batch, generate_ids
+from xtrain.generate.sampling import Sampling, sample_tokens
+from xtrain.user_model import probe
 
 OPTIONS = [(1, 0, 1), (0.6, 0, 1), (1.5, 12, 1), (1, 0, 0.8), (1.4, 20, 0.9), (1, 1200, 0.7)]
 
@@ -40,7 +41,7 @@ def check_against_the_host(logits, options):
     points = np.random.default_rng(1).random(len(logits))
     (tokens, logprobs, _), (ids, positions) = draw(logits, points, options)
     logits = logits.astype(np.float32)
-    expected = pick_rows(logits, *options, [At(point) for point in points])
+    expected = sample_tokens(logits, Sampling(*options), [At(point) for point in points])
     assert tokens.tolist() == ids.tolist() == expected.tolist() and (positions == 8).all()
     with np.errstate(over="ignore"):
         scores = (logits - logits.max(1, keepdims=True)).astype(float) / (options[0] or 1)
@@ -107,7 +108,7 @@ def on_the_cpu(work):
 
 @pytest.mark.slow_to_emulate
 def test_rows_end_by_themselves_and_then_slide_as_on_the_cpu(cuda, monkeypatch):
-    monkeypatch.setattr(trial, "passes", lambda *_: True)
+    monkeypatch.setattr(probe, "cache_obstacle", lambda *_: "")
     tokenizer = Tokenizer.from_characters("abcdefgh")
     tokenizer.end_tokens = (7,)
     options = dict(tokens=18, temperature=9, top_p=0.95, seed=range(6), context=16, stop="ab")
@@ -125,12 +126,12 @@ def test_rows_end_by_themselves_and_then_slide_as_on_the_cpu(cuda, monkeypatch):
 @pytest.mark.slow_to_emulate
 @pytest.mark.parametrize("lengths", [[3], [3, 1, 2]], ids=str)
 def test_from_the_third_call_on_no_python_of_the_model_runs(cuda, lengths, monkeypatch):
-    monkeypatch.setattr(trial, "passes", lambda *_: True)
+    monkeypatch.setattr(probe, "cache_obstacle", lambda *_: "")
     shapes, model, rng = record_calls(Own(), monkeypatch), Own(), np.random.default_rng(0)
     for call in range(4):
         prompts = [rng.integers(0, 32, length).tolist() for length in lengths]
         options = OWN | dict(temperature=call * 4, top_p=1 - call / 9)
-        expected = on_the_cpu(lambda twin: batch_ids(twin, prompts, **options))  # noqa: B023
+        expected = on_the_cpu(lambda reference: batch_ids(reference, prompts, **options))  # noqa: B023
         shapes.clear()
         with switched(graph=True):
             assert batch_ids(model, prompts, **options) == expected
@@ -144,7 +145,7 @@ def test_a_kept_cache_forgets_what_the_device_drew_past_the_end(cuda):
         drawn = generate_ids(model, [3, 1], cache=kept, **options)
         text = [3, 1, *(next(drawn) for _ in range(5))]
         drawn.close()
-        assert kept.step.read == text[:-1]
+        assert kept.ids == text[:-1]
         return text, list(generate_ids(model, [*text, 4], cache=kept, **options))
 
     with switched(graph=True):

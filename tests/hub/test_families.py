@@ -14,12 +14,12 @@ from msgspec.structs import replace
 import xtrain
 from tests.hub.test_finetune import tune
 from tests.hub.test_folders import TEXT, edit_config, open_theirs, our_logits, our_run, their_logits
+from tests.support.decoding import cached_logits
 from tests.support.helpers import assert_close
 from xtrain import XtrainError
 from xtrain.config import ModelConfig
 from xtrain.data import Tokenizer
 from xtrain.export import export
-from xtrain.generate import _with_cache
 from xtrain.hub import fields
 from xtrain.models import Llama
 from xtrain.pretrained import load_model, read_model
@@ -107,9 +107,9 @@ def assert_same_logits(got, expected):
     assert np.abs(got - expected).max() < 1e-3
 
 
-def cached_logits(folder, ids, prompt):
+def decoded_logits(folder, ids, prompt):
     with xtrain.no_grad():
-        predict = _with_cache(load_model(folder)[0], len(ids))
+        predict = cached_logits(load_model(folder)[0], len(ids))
         return np.array([predict(ids[:end])[:VOCAB].copy() for end in range(prompt, len(ids) + 1)])
 
 
@@ -118,13 +118,13 @@ def cached_logits(folder, ids, prompt):
 def test_logits_going_in(real_device, tmp_path, name, old_spelling):
     expected = expected_of(publish(tmp_path, name, old_spelling))
     assert_same_logits(our_logits(tmp_path, IDS), expected)
-    assert_same_logits(cached_logits(tmp_path, IDS, 288), expected[287:])
+    assert_same_logits(decoded_logits(tmp_path, IDS, 288), expected[287:])
 
 
 @pytest.mark.parametrize("name", ["llama-untied", "qwen2-sliding", "qwen3-sliding"])
 def test_logits_on_the_cuda_backend(cuda, tmp_path, name):
     expected = expected_of(publish(tmp_path, name), IDS[:12])
-    assert_same_logits(cached_logits(tmp_path, IDS[:12], 11), expected[10:])
+    assert_same_logits(decoded_logits(tmp_path, IDS[:12], 11), expected[10:])
 
 
 @pytest.mark.parametrize(

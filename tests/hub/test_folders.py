@@ -27,6 +27,7 @@ from xtrain.generate import generate_ids
 from xtrain.hub import write_folder
 from xtrain.models import build_model
 from xtrain.pretrained import load_model, read_model
+from xtrain.scoring import Score
 
 transformers.logging.disable_progress_bar()
 TEXT = "The tide comes in , and the tide goes out.\n  Ça va? 潮 isn't  late!\n" * 12
@@ -700,6 +701,10 @@ def test_the_memory_of_evaluate_follows_neither_the_context_nor_the_text(
         return most
 
     assert peak(100, 0) < 4 << 20
-    monkeypatch.setattr("xtrain.scoring.Scorer._score_rows", lambda self: None)  # for speed
+
+    def only_count(self, inputs, targets, rows):  # for speed
+        return Score(0.0, int((targets != -1).sum()), 1)
+
+    monkeypatch.setattr("xtrain.scoring.Scorer.windows", only_count)
     monkeypatch.setattr("xtrain.data.streaming.BATCH", 1 << 17)
     assert peak(3_000_000, 64) < 1.5 * peak(300_000, 64)

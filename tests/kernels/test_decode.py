@@ -9,11 +9,13 @@ import torch.nn.functional as F
 
 import xtrain
 from tests.generate.test_generate import random_model
+from tests.support.decoding import cached_logits
 from tests.support.helpers import assert_close, precision_of, switched
 from xtrain import bfloat16, float32, nn, ops, tensor
-from xtrain.generate import _with_cache, generate_batch, trial
-from xtrain.generate.steps import Cached
+from xtrain.generate import generate_batch
+from xtrain.generate.decoder import Decoder
 from xtrain.models import KVCache
+from xtrain.user_model import probe
 
 slowly = pytest.mark.slow_to_emulate
 TOLERANCE = {float32: 2e-5, bfloat16: 2e-2}
@@ -255,14 +257,14 @@ def test_replayed_steps_give_the_logits_of_the_cpu(cuda, kind, dtype):
     with xtrain.use(device="cpu"):
         expected = model_of(kind)(tensor([ids])).numpy()[0, 1:]
     with precision_of(dtype), switched(graph=True):
-        predict = _with_cache(model_of(kind), 8)
+        predict = cached_logits(model_of(kind), 8)
         assert_close([predict(ids[:end]) for end in range(2, 8)], expected, TOLERANCE[dtype])
 
 
 @slowly
 @pytest.mark.parametrize("rows", [3, 9])
 def test_a_batch_gives_the_tokens_of_the_cpu(cuda, rows, monkeypatch):
-    monkeypatch.setattr(trial, "passes", lambda *_: True)
+    monkeypatch.setattr(probe, "cache_obstacle", lambda *_: "")
     prompts = [list(range(i, i + 1 + i % 4)) for i in range(rows)]
 
     def work(model):
@@ -287,7 +289,9 @@ def test_a_long_prompt_stores_no_scores(launches, rows, window):
         expected = model_of("llama", **sizes)(tensor(ids)).numpy()[:, -1]
     with switched(precision="bf16"):
         model = model_of("llama", **sizes)
-        got = Cached(model, rows, 96).start(ids.tolist())
+        decoder = Decoder(model, rows, 96)
+        decoder.prefill(ids.tolist())
+        got = decoder.host_logits()
     assert "flash_forward" in names(launches) and "softmax" not in names(launches)
     assert_close(got, expected, TOLERANCE[bfloat16])
 
@@ -298,8 +302,8 @@ def noted_step(launches, monkeypatch, kind, slots=8):
     monkeypatch.setattr("xtrain.backend.cuda.driver.start", lambda *args: None)
     model = model_of(kind, layers=3)
     nn.keep_half_copies(model.parameters())
-    step = Cached(model, 1, slots)
-    step.read_prompts([[1, 2]])
+    step = Decoder(model, 1, slots)
+    step.prefill([[1, 2]])
     launches.clear()
     step.step()
     return step
@@ -326,8 +330,9 @@ def test_the_kernels_compile_for_other_gpus(launches, monkeypatch, capability, p
     monkeypatch.setattr("xtrain.backend.cuda.driver.sm_count", lambda: 40)
     with switched(precision=precision, graph=False):
         step = noted_step(launches, monkeypatch, "llama", slots=1024)
-        state = step.ids, step.positions, step.draws.ended, step.draws.results
-        sampling.sample(step.logits.array, step.draws.points, 1, 0, 1, (), state)
+        ended, results, points = (tensor(x).array for x in ([0], [0.0] * 3, [0.0]))
+        state = step.ids, step.positions, ended, results
+        sampling.sample(step.logits, points, 1, 0, 1, (), state)
     last = {name: (kernel, kinds) for name, kernel, kinds in launches}
     for name in ("matvec", "attend", "merge", "sample"):
         cubin, ptx = launcher.compile_kernel(*last[name], capability)

@@ -15,8 +15,8 @@ from tests.hub.test_folders import CONTEXT, their_greedy, their_logits, their_mo
 from tests.scoring.test_tasks import BYTES, Bigram, one_by_one, questions, write
 from tests.support.runs import ROOT, TEXT
 from xtrain.evaluate import evaluate
-from xtrain.likelihood import Ending
 from xtrain.pretrained import load_model
+from xtrain.scoring import Ending
 
 lm_eval = pytest.importorskip("lm_eval")
 harness = pytest.importorskip("xtrain.harness")

@@ -21,13 +21,14 @@ from xtrain import XtrainError, compare, nn, tasks
 from xtrain.config import ModelConfig
 from xtrain.data import Tokenizer
 from xtrain.evaluate import evaluate, main
-from xtrain.likelihood import Ending, Likelihood
 from xtrain.models import build_model
 from xtrain.pretrained import load_model
+from xtrain.scoring import Ending, Scorer
 from xtrain.train import train
 
 on_cpu, no_plot, ranks = runs.on_cpu, runs.no_plot, test_parallel.ranks
 GOOD = {"prompt": "the", "choices": [" sea", " tide"], "answer": 1}
+NINE = Tokenizer.from_characters("abcdefghi")
 BYTES = Tokenizer.from_bytes()
 
 
@@ -99,27 +100,27 @@ def test_a_score_does_not_depend_on_its_batch(device):
     xtrain.manual_seed(0)
     model = build_model(ModelConfig(layers=1, heads=2, width=16, context=20, vocab_size=16)).eval()
     rng, endings, weights = np.random.default_rng(0), [], model.state_dict()
-    for length in [20, 17, *[5] * 7, 1]:  # on a card, one shape comes often enough to be replayed
+    for length in [20, 17, *[5] * 7, 1]:  # on a GPU, one shape comes often enough to be replayed
         ids = tuple(rng.integers(0, 9, length + 1).tolist())
         endings.append(Ending(ids[:-1], ids[-min(length, 2) :]))
     endings += [Ending(endings[-1].inputs, (token,)) for token in range(9)]
-    found = Likelihood(model, 9, tokens=40, greedy=True)(endings)
+    found = Scorer(model, NINE).endings(endings, tokens=40, greedy=True)
     with xtrain.use(device="cpu"):
-        twin = build_model(model.config).eval()
-        twin.load_state_dict(weights)
-        expected = [one_by_one(twin, ending, 9) for ending in endings]
+        reference = build_model(model.config).eval()
+        reference.load_state_dict(weights)
+        expected = [one_by_one(reference, ending, 9) for ending in endings]
     np.testing.assert_allclose(found, expected, atol=1e-5)
     assert sum(greedy for _, greedy in found[-9:]) == 1
 
 
-def test_a_card_gets_few_shapes_and_choices_of_one_token_share_a_row():
+def test_a_gpu_gets_few_shapes_and_choices_of_one_token_share_a_row():
     model, shapes = Bigram(9), []
     model.forward = lambda ids: shapes.append(ids.shape) or model.table[ids]
     with xtrain.use(device="cpu"):
-        Likelihood(model, 9)([Ending((1, 2, 3), (token,)) for token in range(4)])
+        Scorer(model, NINE).endings([Ending((1, 2, 3), (token,)) for token in range(4)])
         assert shapes.pop() == (1, 3) and not shapes
         with switched(graph="auto"):
-            Likelihood(model, 9, 128)([Ending((1,) * n, (2,)) for n in range(1, 65)])
+            Scorer(model, NINE).endings([Ending((1,) * n, (2,)) for n in range(1, 65)], 128)
     assert set(shapes) == {(2, 64), (2, 48), (4, 32), (8, 16)}
 
 

@@ -17,13 +17,14 @@ from msgspec.structs import replace
 
 from tests.project.test_manual import blocks
 from tests.support import runs
+from tests.support.decoding import cached_logits
 from tests.support.helpers import assert_close, assert_same_bits, toy_config, toy_corpus
 from tests.support.runs import bits, lines, refusal
 from tests.trainer import test_parallel
 from xtrain import Config, XtrainError, backend, checkpoint, cli, load_config, nn, no_grad, tensor
 from xtrain.config import ModelConfig, apply_overrides, config_to_toml
 from xtrain.export import export
-from xtrain.generate import _with_cache, generate_ids
+from xtrain.generate import generate_ids
 from xtrain.models import build_model
 from xtrain.pretrained import load_model
 from xtrain.train import train
@@ -139,7 +140,7 @@ def test_a_class_that_takes_a_cache_is_sampled_with_it(device):
     model = build_model(ModelConfig(family="mine.py:Cached", vocab_size=8, context=8))
     ids = [3, 1, 4, 1, 5, 2]
     with no_grad():
-        whole, predict = model(tensor([ids])).numpy()[0, 2:], _with_cache(model, 8)
+        whole, predict = model(tensor([ids])).numpy()[0, 2:], cached_logits(model, 8)
         assert_close([predict(ids[:end]) for end in range(3, 7)], whole, 1e-5)
     model.calls.clear()
     assert len(list(generate_ids(model, ids, tokens=2))) == 2 and model.calls == [6, 1]

@@ -16,8 +16,3 @@ from xtrain.backend.dispatch import (
 from xtrain.backend.matmuls import as_rows, matmul, weight_gradients
 from xtrain.backend.replay import Replay as replay
 from xtrain.backend.settings import Settings, current, lock, primitives, sync, using
-
-
-def replayable(function):  # type: ignore[no-untyped-def]
-    """Its callers are switching to `replay`."""
-    return primitives().replayable(function, False)

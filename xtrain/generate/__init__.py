@@ -1,29 +1,86 @@
-"""Text from a model, one token at a time.
+"""Text from a model: get the logits of the next token, sample it, and go on.
 
-`loop.py` has the loop. It gets logits from `steps.py`, and tokens from `drawing.py`, or on a
-GPU from `ahead.py`.
+The loop is here. `decoder.py` gives it logits, `sampling.py` tokens, and `text.py` text.
 """
 
 import contextlib
+import dataclasses
+import math
+import warnings
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence, Sized
-from dataclasses import dataclass
+from collections.abc import Generator, Iterator, Sequence, Sized
 from typing import Any
 
 import numpy as np
 
-from xtrain import nn
+from xtrain import backend, nn
+from xtrain.autograd import no_grad
+from xtrain.backend.types import round_up
 from xtrain.data import Tokenizer
 from xtrain.errors import XtrainError
-from xtrain.generate.drawing import pick
-from xtrain.generate.kept import KeptCache
-from xtrain.generate.loop import Options, Row, extend, in_batches
-from xtrain.generate.steps import Cached
+from xtrain.generate import sampling
+from xtrain.generate.decoder import Decoder, KeptCache, last_call, uncached
 from xtrain.generate.text import Text, prompt_ids
+from xtrain.user_model import interface, probe
 
-__all__ = ["Completion", "KeptCache", "generate", "generate_batch", "generate_ids", "pick"]
+__all__ = ["Completion", "KeptCache", "generate", "generate_batch", "generate_ids"]
+
+BATCH_SLOTS = 1 << 14  # of all the rows of a batch, unless its size is given
+UNCACHED_SLOTS = 1 << 11  # of one pass with no cache, which makes logits for every slot
 
 Prompt = str | Sequence[int]
+Steps = Generator[None, None, None]  # between two yields, some rows gain a token
+
+
+@dataclasses.dataclass
+class Options(sampling.Sampling):
+    tokens: int = 200
+    context: int = 0  # the model sees this many tokens. Only one made by hand needs it given
+    cache: bool | KeptCache = True
+
+    def fitted_to(self, model: nn.Module) -> "Options":
+        if not self.tokens >= 0:
+            raise XtrainError(f"tokens is {self.tokens}: expected 0 or more")
+        context, vocab = self.context, self.vocab
+        if config := interface.config_of(model):
+            context = min(context or config.longest, config.longest)
+            vocab = vocab or config.vocab_size
+        if context < 1:
+            expected = "the most tokens that the model accepts"
+            raise XtrainError(f"context is {context}: expected {expected}")
+        cache = self.cache if interface.takes_cache(model) else False
+        return dataclasses.replace(self, context=context, vocab=vocab, cache=cache)
+
+
+class Row:
+    """One prompt, and the tokens that have been sampled after it."""
+
+    def __init__(
+        self, prompt: Sequence[int], how: Options, rng: np.random.Generator, text: Text | None
+    ) -> None:
+        if not len(prompt):
+            raise XtrainError(f"prompt is {prompt}: expected at least one token")
+        lowest, highest = min(prompt), max(prompt)
+        if lowest < 0 or highest >= (how.vocab or math.inf):
+            raise XtrainError(f"the prompt's ids, {lowest} to {highest}, are not all tokens")
+        self.ids = list(map(int, prompt))
+        self.start, self.limit = len(prompt), len(prompt) + how.tokens
+        self.rng, self.text = rng, text
+        self.logprobs: list[float] = []
+        self.ended = False  # by an end token or a stop string
+
+    def goes_on(self, slots: float = math.inf) -> bool:
+        """Whether it wants another token, and its text still fits so many slots."""
+        return not self.ended and len(self.ids) < self.limit and len(self.ids) <= slots
+
+    def add(self, token: int) -> None:
+        self.ids.append(token)
+        if self.text:
+            self.text.add(token)
+            self.ended = self.text.ended
+
+
+# ---- What a user calls ----
 
 
 def generate(
@@ -34,11 +91,11 @@ def generate(
     stop: Sequence[str] = (),
     **options: Any,
 ) -> Iterator[str]:
-    """The continuation, in pieces as they come. It ends at any end token, or just before
+    """The continuation, in chunks as they come. It ends at any end token, or just before
     any string in `stop`. `options` are those of `generate_ids`."""
     ids, context = prompt_ids(tokenizer, prompt)
-    drawn = generate_ids(model, ids, vocab=tokenizer.vocab_size, **options)
-    return Text(tokenizer, context, stop).pieces(drawn)
+    sampled = generate_ids(model, ids, vocab=tokenizer.vocab_size, **options)
+    return Text(tokenizer, context, stop).chunks(sampled)
 
 
 def generate_ids(
@@ -46,20 +103,14 @@ def generate_ids(
 ) -> Iterator[int]:
     """New token ids, as they come. `options` are the fields of `Options`."""
     how = Options(**options).fitted_to(model)
-    row = Row(how.checked(prompt), _random(seed, 0))
-
-    def drawn() -> Iterator[int]:
-        with contextlib.closing(extend(model, [row], how)) as steps:  # which hands a cache back
-            for _ in steps:
-                yield row.ids[-1]
-
-    return drawn()
+    row = Row(prompt, how, _random(seed, 0), None)
+    return (row.ids[-1] for _ in _extend(model, [row], how, logprobs=False))
 
 
-@dataclass
+@dataclasses.dataclass
 class Completion:
     prompt: list[int]
-    ids: list[int]  # all that were drawn, with the one that ended it
+    ids: list[int]  # all that were sampled, with the one that ended it
     text: str  # as `generate` gives it: without an end token or a stop string
     ended: bool  # by one of those, and not by running out of `tokens`
     logprobs: list[float] | None  # of `ids`, at the temperature and before top-k and top-p
@@ -89,26 +140,25 @@ def generate_batch(
     if tokenizer is None and (any(stops) or any(isinstance(x, str) for x in prompts)):
         raise XtrainError("a prompt that is text, or a stop string, needs a tokenizer")
 
-    rows, copies = [], Counter[Any]()
+    rows = []
+    copies: Counter[tuple] = Counter()  # of each seed and prompt
     for prompt, its_stop, its_seed in zip(prompts, stops, seeds, strict=True):
         ids, context = prompt_ids(tokenizer, prompt) if tokenizer else (list(map(int, prompt)), [])
-        ids = how.checked(ids)
         text = Text(tokenizer, context, its_stop) if tokenizer else None
-        rows.append(Row(ids, _random(its_seed, copies[its_seed, *ids]), text))
+        rows.append(Row(ids, how, _random(its_seed, copies[its_seed, *ids]), text))
         copies[its_seed, *ids] += 1
-    starts = [len(row.ids) for row in rows]
-    for some in in_batches(model, rows, how, batch):
-        for _ in extend(model, some, how, logprobs):
+    for some in _batches(model, rows, how, batch):
+        for _ in _extend(model, some, how, logprobs):
             pass
     return [
         Completion(
-            row.ids[:start],
-            row.ids[start:],
+            row.ids[: row.start],
+            row.ids[row.start :],
             row.text.whole() if row.text else "",
             row.ended,
             row.logprobs if logprobs else None,
         )
-        for row, start in zip(rows, starts, strict=True)
+        for row in rows
     ]
 
 
@@ -119,17 +169,130 @@ def _for_each(prompts: Sequence[Prompt], name: str, value: Any, is_list: bool) -
 
 
 def _random(seed: int | None, copy: int) -> np.random.Generator:
-    """A stream for each copy of a prompt, so that its draws owe nothing to its neighbours."""
+    """A stream for each copy of a prompt, so that its tokens owe nothing to its neighbours."""
     if seed is not None and seed < 0:
         raise XtrainError(f"seed is {seed}: expected 0 or more")
     return np.random.default_rng([seed, copy] if copy and seed is not None else seed)
 
 
-def _with_cache(model: nn.Module, slots: int) -> Callable[[list[int]], np.ndarray]:
-    """The logits after one text, which grows by a token between calls."""
-    step = Cached(model, 1, slots)
+def _batches(model: nn.Module, rows: list[Row], how: Options, size: int) -> Iterator[list[Row]]:
+    """Sorted by length, so that there is little padding, and copies of a prompt stay together."""
+    rows = sorted(rows, key=lambda row: (-len(row.ids), row.ids))
+    if how.cache and size != 1 and len(rows) > 1 and not _passes_probe(model, rows, how):
+        size = 1
+    while rows:
+        count = size or max(1, BATCH_SLOTS // _slots(rows[:1], how))
+        yield rows[:count]
+        rows = rows[count:]
 
-    def predict(ids: list[int], alive: nn.Module = model) -> np.ndarray:
-        return (step.advance if step.read else step.start)([ids])[0]
 
-    return predict
+# ---- The loop ----
+
+
+def _extend(model: nn.Module, rows: list[Row], how: Options, logprobs: bool) -> Steps:
+    """Each step has the lock, eval mode and `no_grad` to itself. None of them is held across a
+    `yield`, where the caller, or another thread, may train this very model."""
+    with backend.lock:  # another thread may be setting the attributes that this walks over
+        evaluating = nn.Evaluating(model)
+    with contextlib.closing(_steps(model, rows, how, logprobs)) as steps:
+        while True:
+            with backend.lock, no_grad(), evaluating:
+                try:
+                    next(steps)
+                except StopIteration:
+                    return
+            yield
+
+
+def _steps(model: nn.Module, rows: list[Row], how: Options, logprobs: bool) -> Steps:
+    slots = _slots(rows, how)
+    fitting = [row for row in rows if row.goes_on(slots)]
+    if how.cache and fitting:
+        with _prefilled(model, fitting, how, slots) as decoder:
+            yield from _decode(decoder, fitting, how, logprobs)
+
+    # Once a text outgrows the context, its window slides. Every position changes with each token,
+    # and so would every cached key.
+    if going := [row for row in rows if row.goes_on()]:
+        logits_after, at_once = uncached(model, slots), max(1, UNCACHED_SLOTS // slots)
+    while going:
+        for start in range(0, len(going), at_once):
+            some = going[start : start + at_once]
+            _sample(some, logits_after([row.ids for row in some]), how, logprobs)
+        yield
+        going = [row for row in going if row.goes_on()]
+
+
+def _decode(decoder: Decoder, rows: list[Row], how: Options, logprobs: bool) -> Steps:
+    """After the prefill, and until no row both wants a token and has a slot for it."""
+    if backend.current().device == "cuda":
+        yield from _follow_the_gpu(decoder, rows, how)
+    else:
+        _sample(rows, decoder.host_logits(), how, logprobs)
+        yield
+    while going := [i for i, row in enumerate(rows) if row.goes_on(decoder.slots)]:
+        decoder.decode([row.ids for row in rows])
+        _sample([rows[i] for i in going], decoder.host_logits()[going], how, logprobs)
+        yield
+
+
+def _sample(rows: list[Row], logits: np.ndarray, how: Options, logprobs: bool) -> None:
+    logits = logits[:, : how.vocab]
+    tokens = sampling.sample_tokens(logits, how, [row.rng for row in rows])
+    for row, token in zip(rows, tokens.tolist(), strict=True):
+        row.add(token)
+    if logprobs:
+        values = sampling.log_probabilities(logits, how.temperature, tokens).tolist()
+        for row, value in zip(rows, values, strict=True):
+            row.logprobs.append(value)
+
+
+def _follow_the_gpu(decoder: Decoder, rows: list[Row], how: Options) -> Steps:
+    """It runs ahead until the longest row is full. What it samples after a stop is dropped."""
+    count = min(how.tokens, decoder.slots + 1 - max(len(row.ids) for row in rows))
+    end_tokens = rows[0].text.end_tokens if rows[0].text else ()
+    rngs = [row.rng for row in rows]
+    for tokens, logprobs in sampling.sample_on_gpu(decoder, how, rngs, end_tokens, count):
+        for row, token, logprob in zip(rows, tokens, logprobs, strict=True):
+            if row.ended:
+                continue
+            if math.isnan(logprob):
+                raise XtrainError(sampling.NOT_FINITE)
+            row.add(token)
+            row.logprobs.append(logprob)
+        yield
+        if all(row.ended for row in rows):
+            return
+
+
+def _slots(rows: list[Row], how: Options) -> int:
+    """Rounded up, so that the next call can have the same decoder."""
+    needed = max(row.limit for row in rows)
+    if isinstance(how.cache, KeptCache):  # it doubles, so a growing text is seldom read again
+        kept = how.cache.decoder
+        needed = max(1 << (needed - 1).bit_length(), kept.slots if kept else 0)
+    return min(how.context, round_up(needed, 64 if len(rows) == 1 else 16))
+
+
+def _prefilled(
+    model: nn.Module, rows: list[Row], how: Options, slots: int
+) -> contextlib.AbstractContextManager[Decoder]:
+    texts = [row.ids for row in rows]
+    if isinstance(how.cache, KeptCache):
+        reuse_prefix = len(rows) == 1 and _passes_probe(model, rows, how)
+        return how.cache.prefilled(model, texts, slots, reuse_prefix)
+    if backend.current().graph:
+        return last_call(model).prefilled(model, texts, slots, reuse_prefix=False)
+    decoder = Decoder(model, len(rows), slots)  # with no graphs, a new one costs nothing
+    decoder.prefill(texts)
+    return contextlib.nullcontext(decoder)
+
+
+def _passes_probe(model: nn.Module, rows: list[Row], how: Options) -> bool:
+    vocab = how.vocab or 1 + max(1, *(max(row.ids) for row in rows))
+    with backend.lock:
+        obstacle = probe.cache_obstacle(model, vocab, how.context)
+    if obstacle:
+        message = f"prompts are read one at a time, and from their start: {obstacle}"
+        warnings.warn(message, stacklevel=1)
+    return not obstacle

@@ -1,4 +1,4 @@
-"""From a prompt to ids, and from drawn ids to text that ends where it should."""
+"""From a prompt to ids, and from sampled ids to text that ends where it should."""
 
 from collections.abc import Iterator, Sequence
 
@@ -30,7 +30,8 @@ class Text:
         if "" in self.stop:
             raise XtrainError("a stop string cannot be empty")
         self.end_tokens, self.decoder = tokenizer.end_tokens, tokenizer.stream(prompt)
-        self.held, self.ended, self.stopped = "", False, False  # `stopped` by a string
+        self.held = ""  # what has not been given out
+        self.ended = self.stopped = False  # `stopped` by a string
         self.reserve = max(map(len, self.stop), default=1) - 1
 
     def add(self, token: int) -> None:
@@ -38,24 +39,24 @@ class Text:
         if not self.ended:
             self._append(self.decoder.step(token))
 
-    def _append(self, piece: str) -> None:
-        self.held += piece
+    def _append(self, chunk: str) -> None:
+        self.held += chunk
         if found := [self.held.index(text) for text in self.stop if text in self.held]:
             self.held, self.ended, self.stopped = self.held[: min(found)], True, True
 
     def whole(self) -> str:
-        """Once no more tokens will come: all that `pieces` has not given out."""
+        """Once no more tokens will come: all that `chunks` has not given out."""
         if not self.stopped:
             self._append(self.decoder.flush())
         return self.held
 
-    def pieces(self, drawn: Iterator[int]) -> Iterator[str]:
+    def chunks(self, sampled: Iterator[int]) -> Iterator[str]:
         """Hold back as much as could still turn out to be the start of a stop string."""
-        for token in drawn:
+        for token in sampled:
             self.add(token)
             if self.ended:
                 break
             cut = max(0, len(self.held) - self.reserve)
-            piece, self.held = self.held[:cut], self.held[cut:]
-            yield piece
+            chunk, self.held = self.held[:cut], self.held[cut:]
+            yield chunk
         yield self.whole()

@@ -128,17 +128,27 @@ class Evaluating:
     def __init__(self, model: Module) -> None:
         self.model = model
         self.modules = model.modules()  # found once, since sampling enters this for each token
+        # A model's own `train` or `eval` may do more than set the flags.
+        kind = type(model)
+        self.has_own_train = kind.train is not Module.train or kind.eval is not Module.eval
 
     def __enter__(self) -> None:
         self.modes = [module.training for module in self.modules]
         if any(self.modes):
-            self.model.eval()
+            if self.has_own_train:
+                self.model.eval()
+            else:
+                self._set_flags([False] * len(self.modules))
 
     def __exit__(self, *error: object) -> None:
         if any(self.modes):
-            self.model.train(self.modes[0])  # a model's own `train` may do more than set the flags
-            for module, mode in zip(self.modules, self.modes, strict=True):
-                module.training = mode
+            if self.has_own_train:
+                self.model.train(self.modes[0])
+            self._set_flags(self.modes)
+
+    def _set_flags(self, modes: list[bool]) -> None:
+        for module, mode in zip(self.modules, modes, strict=True):
+            vars(module)["training"] = mode
 
 
 def check_shapes(found: Mapping[str, Any], wanted: Mapping[str, Any], what: str) -> None:

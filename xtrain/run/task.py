@@ -6,7 +6,7 @@ from xtrain import backend, tasks
 from xtrain.data import Undecodable
 from xtrain.data.sources import select
 from xtrain.errors import XtrainError
-from xtrain.likelihood import TOKENS_AT_ONCE, Likelihood
+from xtrain.scoring import TOKENS_AT_ONCE
 from xtrain.trainer import Trainer
 
 
@@ -16,7 +16,6 @@ class Task:
     def __init__(self, trainer: Trainer) -> None:
         self.trainer = trainer
         self.questions, self.notes = trainer.world.first(self._read)
-        self._likelihood = Likelihood(trainer.model, trainer.corpus.tokenizer.vocab_size)
 
     def _read(self) -> tuple[list[tasks.Question], list[str]]:
         config = self.trainer.config
@@ -32,10 +31,10 @@ class Task:
     def score(self) -> dict[str, float]:
         trainer, world = self.trainer, self.trainer.world
         fits = trainer.memory.micro_batch_size * trainer.config.model.context  # as a step has shown
-        self._likelihood.tokens = min(TOKENS_AT_ONCE, fits)
+        tokens = min(TOKENS_AT_ONCE, fits)
         mine = self.questions[world.rank :: world.size]  # a file may be in order of length
         with backend.using(trainer.settings):
-            right = tasks.mark(mine, self._likelihood, bar=world.rank == 0)
+            right = tasks.mark(mine, trainer.scorer, tokens, bar=world.rank == 0)
         trainer.recapture_together()
         result = tasks.accuracies(np.concatenate(world.gather(right)))
         return {f"task_{name}": result[name] for name in ("accuracy", "accuracy_norm")}

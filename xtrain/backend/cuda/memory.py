@@ -6,6 +6,10 @@ reused the moment Python drops it, even if kernels that read it are still queued
 stream, so whatever writes it next comes after them. `launcher.overlap` is the exception.
 
 Dropping a block makes no call to the driver, so any thread may do it, even during a capture.
+
+A graph's temporaries are idle between replays, and other work may borrow them. If it keeps one, the
+graph has to be captured again. Most arrays that are kept are small, such as the ids of a prompt. So
+a small block that a graph has used is handed out only to other captures, which costs few bytes.
 """
 
 import collections
@@ -20,10 +24,13 @@ from xtrain.backend.cpu.measuring import Usage
 from xtrain.backend.cuda import driver
 from xtrain.backend.types import round_up
 
+SMALL_BLOCK = 1 << 16  # bytes
+
 
 class Pool:
     def __init__(self) -> None:
         self.idle: dict[int, list[int]] = collections.defaultdict(list)  # size -> addresses
+        self.for_graphs: set[int] = set()  # the small blocks that a capture has used
         self.live: set[int] = set()
         self.reserved = self.peak = 0  # bytes taken from the driver
         self.generation = 0  # rises when addresses go back to the driver, which outdates graphs
@@ -31,11 +38,21 @@ class Pool:
         self.before_growing: Callable[[int], None] | None = None  # for `measure_memory`
 
     def take(self, size: int) -> int:
-        address = self.idle[size].pop() if self.idle[size] else self._grow(size)
+        address = self._reuse(size) or self._grow(size)
         self.live.add(address)
         if self.taken is not None:
             self.taken.add(address)
+            if size <= SMALL_BLOCK:
+                self.for_graphs.add(address)
         return address
+
+    def _reuse(self, size: int) -> int | None:
+        """The idle block that was freed last, of those that the caller may have."""
+        idle, capturing = self.idle[size], self.taken is not None
+        for i in reversed(range(len(idle))):
+            if (idle[i] in self.for_graphs) == capturing:
+                return idle.pop(i)
+        return idle.pop() if capturing and idle else None
 
     def give_back(self, address: int, size: int) -> None:
         self.live.remove(address)
@@ -66,6 +83,7 @@ class Pool:
         for size, addresses in list(self.idle.items()):
             for address in [address for address in addresses if address not in keep]:
                 addresses.remove(address)
+                self.for_graphs.discard(address)
                 driver.release(address)
                 self.reserved -= size
         released = self.reserved < reserved_before
