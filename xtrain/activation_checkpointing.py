@@ -1,8 +1,8 @@
 """Activation checkpointing: a module keeps only its inputs, and runs again in backward.
 
-The first pass makes its tape as ever, and the ops then let go of the arrays that they saved. When
+The first pass records its tape as usual, and the ops then drop the arrays that they saved. When
 backward reaches one of them, a second pass makes the same ops again, which hand their arrays over.
-Gradients flow along the first tape alone, so whatever else the module gave out, such as an
+Gradients flow along the first tape alone, so whatever else the module produced, such as an
 `extra_loss`, counts once.
 """
 
@@ -24,34 +24,36 @@ AnyModule = TypeVar("AnyModule", bound=nn.Module)
 
 
 def recompute(module: AnyModule) -> AnyModule:
-    """From now on this module works its activations out again in backward. Returns the module."""
+    """Make a module recompute its activations in backward, and return the module."""
     if not isinstance(module, nn.Module):
         raise TypeError(f"recompute takes a module, not a {type(module).__name__}")
-    if not isinstance(module.forward, _Forward):
-        vars(module)["forward"] = _Forward(module)
+    if not isinstance(module.forward, _CheckpointedForward):
+        vars(module)["forward"] = _CheckpointedForward(module)
     return module
 
 
 def blocks_of(module: nn.Module) -> list[nn.Module]:
-    """What `compute.recompute` takes: the outermost modules that stand in a list or a sequence."""
+    """What `compute.recompute` takes: the outermost modules in a list or a `Sequential`."""
     blocks: list[nn.Module] = []
     inside: set[int] = set()
     for holder in module.modules():  # each comes before those inside it
         if id(holder) not in inside:
-            in_turn = isinstance(holder, nn.Sequential)
-            lists = [x for x in vars(holder).values() if in_turn or isinstance(x, list | tuple)]
-            for block in trees.leaves(lists):
+            values = list(vars(holder).values())
+            if not isinstance(holder, nn.Sequential):
+                values = [x for x in values if isinstance(x, list | tuple)]
+            for block in trees.leaves(values):
                 if isinstance(block, nn.Module):
                     blocks.append(block)
                     inside.update(map(id, block.modules()))
     return blocks
 
 
-class _Forward:
+class _CheckpointedForward:
     """Stands in the place of a module's `forward`."""
 
     def __init__(self, module: nn.Module) -> None:
-        self.module, self.__wrapped__ = module, module.forward
+        self.module = module
+        self.__wrapped__ = module.forward  # `inspect.signature` follows this name
         self.verified = False  # whether its two passes have been seen to agree
 
     def __call__(self, *args: Any, **options: Any) -> Any:
@@ -62,7 +64,7 @@ class _Forward:
             writes.flush()  # so that both passes are fused alike
             call = _Call(self, args, options)
             result, ops = self.run(args, options)
-            call.take_arrays_from(ops, result)
+            call.drop_activations(ops, result)
         return result
 
     def run(self, args: tuple[Any, ...], options: dict[str, Any]) -> tuple[Any, list[Op]]:
@@ -76,11 +78,15 @@ class _Forward:
 
 
 class _Call:
-    """One call of a module, and how everything stood at its start."""
+    """One call of a module, and the state that it started from."""
 
-    def __init__(self, forward: _Forward, args: tuple[Any, ...], options: dict[str, Any]) -> None:
-        self.forward, self.arguments = forward, _copied((args, options))
-        self.context, self.settings = contextvars.copy_context(), backend.current()
+    def __init__(
+        self, forward: _CheckpointedForward, args: tuple[Any, ...], options: dict[str, Any]
+    ) -> None:
+        self.forward = forward
+        self.arguments = _copied((args, options))
+        self.context = contextvars.copy_context()
+        self.settings = backend.current()
         self.forward_pass = forward_pass.current().snapshot()
         held = [*trees.leaves(self.arguments), *(x for _, x in nn.walk(forward.module))]
         self.owners = list({id(x): x for x in held if isinstance(x, nn.Module | Tensor)}.values())
@@ -94,18 +100,19 @@ class _Call:
         """So the second pass reads a buffer's old values, and updates a copy that nobody keeps."""
         self.attributes = writes.with_copies(self.attributes, memory)
 
-    def take_arrays_from(self, ops: list[Op], result: object) -> None:
-        self.ops, self.outline = [weakref.ref(op) for op in ops], _outline(ops)
+    def drop_activations(self, ops: list[Op], result: object) -> None:
+        self.ops = [weakref.ref(op) for op in ops]
+        self.outline = _outline(ops)
         self.checksums = None if self.forward.verified else _checksums(result)
         for op in ops:
             vars(op).update(dict.fromkeys(_saved(op)))
             vars(op)["backward"] = functools.partial(self.backward, weakref.ref(op))
 
-    def backward(self, reached: Any, *grads: Array) -> Any:
+    def backward(self, reached: weakref.ref[Op], *grads: Array) -> Any:
         """Stands in for the `backward` of each op of the first pass, until one is reached."""
         result, repeats = self.context.run(self._run_again)
-        other_values = self.checksums is not None and self.checksums != _checksums(result)
-        if other_values or _outline(repeats) != self.outline:
+        values_differ = self.checksums is not None and self.checksums != _checksums(result)
+        if values_differ or _outline(repeats) != self.outline:
             raise XtrainError(
                 f"{type(self.forward.module).__name__} cannot be recomputed: its second pass "
                 "differs from its first. It may draw random numbers of its own, or read "
@@ -117,7 +124,9 @@ class _Call:
                 vars(op).update(_saved(repeat))
                 del op.backward
         del result, repeats, repeat  # or they would keep what each op frees as backward passes it
-        return reached().backward(*grads)
+        op = reached()
+        assert op is not None  # the tape is calling it
+        return op.backward(*grads)
 
     def _run_again(self) -> tuple[Any, list[Op]]:
         with backend.using(self.settings), self.forward_pass, self._old_attributes():

@@ -30,8 +30,8 @@ from xtrain.pretrained import Pretrained, read_model
 from xtrain.scoring import Score, Scorer
 from xtrain.step import train_step
 from xtrain.tensor import Tensor
-from xtrain.tuning import frozen, lora
-from xtrain.tuning.freeze import freeze
+from xtrain.tuning import lora
+from xtrain.tuning.freeze import building_on_host, freeze
 from xtrain.user_model import interface, probe
 
 __all__ = ["Trainer"]
@@ -356,7 +356,7 @@ class Trainer:
 
     def _build_model(self, factory: build.Factory, start: Pretrained | None) -> nn.Module:
         config = self.config.model
-        with frozen.building_on_host(bool(config.lora or config.freeze)):
+        with building_on_host(bool(config.lora or config.freeze)):
             model = build.construct(factory, config)
         if start:
             if change := interface.changed_sources(model, start.sources):

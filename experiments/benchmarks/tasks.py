@@ -25,7 +25,7 @@ from xtrain import tasks
 from xtrain.backend.cpu.measuring import usable_cores
 from xtrain.pretrained import load_model
 from xtrain.scoring import Scorer
-from xtrain.user_model.own import longest_of
+from xtrain.user_model.interface import max_context
 
 ROUNDS = 1
 COLUMNS = {
@@ -44,7 +44,7 @@ def read(path: Path) -> list[dict]:
 
 
 def our_scores(model, tokenizer, path: Path) -> list[float]:
-    questions, _ = tasks.read_task([path], tokenizer, longest_of(model))
+    questions, _ = tasks.read_task([path], tokenizer, max_context(model))
     endings = [ending for question in questions for ending in question.endings]
     return [score for score, _ in Scorer(model, tokenizer).endings(endings)]
 

@@ -23,7 +23,7 @@ from xtrain import XtrainError, checkpoint, nn, ops, tensor
 from xtrain.config import ModelConfig
 from xtrain.data import Tokenizer
 from xtrain.export import export
-from xtrain.hub import agreement, fields, write_folder
+from xtrain.hub import families, write_folder
 from xtrain.models import Transformer, build_model, transformer
 from xtrain.trainer import Trainer
 
@@ -106,7 +106,7 @@ def test_a_family_of_your_own_is_refused():
     config = ModelConfig()
     config.family = "mine.py:Model"
     with pytest.raises(XtrainError, match='"mine.py:Model" cannot be exported'):
-        fields.model_type(config)
+        families.model_type(config)
 
 
 @pytest.mark.parametrize("family", ["gpt2", "llama"])
@@ -193,7 +193,7 @@ def test_an_export_that_was_killed_can_be_run_again(tmp_path, monkeypatch, exist
     run, home, kills = our_run(tmp_path / "run", BYTES, layers=1), tmp_path / "home", []
     (home / "out" if exists else home).mkdir(parents=True)
     (home / "notes.txt").write_text("mine")
-    monkeypatch.setattr(agreement, "check", lambda *args: None)  # for speed
+    monkeypatch.setattr("xtrain.export.compare_with_transformers", lambda *args: None)  # for speed
     with monkeypatch.context() as patch:
         for name in ("rename", "replace"):
 
@@ -224,7 +224,7 @@ def test_a_file_that_comes_during_an_export_is_kept(tmp_path, monkeypatch, exist
 
     if exists:
         out.mkdir()
-    monkeypatch.setattr(agreement, "check", meanwhile)
+    monkeypatch.setattr("xtrain.export.compare_with_transformers", meanwhile)
     with pytest.raises(XtrainError, match="not an empty folder"):
         export(run, out)
     assert [file.read_text() for file in out.iterdir()] == ["mine"]
@@ -240,4 +240,4 @@ def test_the_working_directory_can_be_the_folder(tmp_path, monkeypatch):
 
 
 def test_gpt2_has_the_context_under_the_name_that_llama_cpp_reads():
-    assert fields.to_theirs(ModelConfig(context=8, positions=24), None)["n_ctx"] == 24
+    assert families.to_theirs(ModelConfig(context=8, positions=24), None)["n_ctx"] == 24

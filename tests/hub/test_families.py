@@ -20,7 +20,7 @@ from xtrain import XtrainError
 from xtrain.config import ModelConfig
 from xtrain.data import Tokenizer
 from xtrain.export import export
-from xtrain.hub import fields
+from xtrain.hub import families
 from xtrain.models import Llama
 from xtrain.pretrained import load_model, read_model
 
@@ -195,7 +195,7 @@ def test_of_two_fields_that_disagree_the_same_one_wins(tmp_path, name, changes):
 )
 def test_a_scaling_that_is_not_llama_3s_is_refused_by_name(changes, message):
     with pytest.raises(XtrainError, match=message):
-        fields.from_theirs(SIZES | MODELS["llama-3.2"] | {"rope_scaling": SCALING | changes})
+        families.from_theirs(SIZES | MODELS["llama-3.2"] | {"rope_scaling": SCALING | changes})
 
 
 def test_any_rotation_or_window_gives_a_config_or_our_own_error():
@@ -208,7 +208,7 @@ def test_any_rotation_or_window_gives_a_config_or_our_own_error():
     def attempt(name, value):
         change = {"rope_scaling": SCALING | {name: value}} if name in SCALING else {name: value}
         try:
-            assert fields.from_theirs(SIZES | MODELS["qwen3-sliding"] | change).qk_norm
+            assert families.from_theirs(SIZES | MODELS["qwen3-sliding"] | change).qk_norm
         except XtrainError as error:
             assert name in str(error)
 
@@ -248,7 +248,7 @@ def test_no_mixture_of_keys_is_dropped_on_the_way_out():
         keys = dict(itertools.compress(choices.items(), chosen))
         config = ModelConfig(family="llama", kv_heads=2, hidden=24, vocab_size=VOCAB, **keys)
         try:
-            back = fields.from_theirs(fields.to_theirs(config, None))
+            back = families.from_theirs(families.to_theirs(config, None))
         except XtrainError as error:
             assert str(error).split()[0].removeprefix("model.") in keys
             assert keys.keys() & {"softcap", "experts", "full_layers"}

@@ -1,4 +1,4 @@
-"""Frozen weights: what a card holds of them, and the file that they are written to once."""
+"""Frozen weights: what a GPU holds of them, and the file that they are written to once."""
 
 import shutil
 from pathlib import Path
@@ -18,8 +18,7 @@ from xtrain.models import build_model
 from xtrain.pretrained import load_model, read_model
 from xtrain.train import train
 from xtrain.trainer import Trainer
-from xtrain.tuning.freeze import freeze
-from xtrain.tuning.frozen import building_on_host
+from xtrain.tuning.freeze import building_on_host, freeze
 
 on_cpu, no_plot = runs.on_cpu, runs.no_plot
 pytestmark = pytest.mark.usefixtures("on_cpu", "no_plot")
@@ -32,7 +31,7 @@ def metadata(path):
 
 
 @pytest.mark.parametrize("keys", [dict(lora=1), dict(freeze=["blocks", "*embedding"])])
-def test_a_card_holds_two_bytes_for_each_even_while_building(keys, cuda):
+def test_a_gpu_holds_two_bytes_for_each_even_while_building(keys, cuda):
     sizes = dict(family="llama", layers=2, width=256, vocab_size=1024) | keys
     config = toy_config(cuda, model=sizes, compute=dict(precision="bf16"))
     trainer = Trainer(config, corpus=toy_corpus())

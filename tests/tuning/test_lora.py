@@ -1,6 +1,7 @@
 """Adapters: their gradients, the models that take them, and merging."""
 
 import functools
+from collections import OrderedDict
 from pathlib import Path
 
 import numpy as np
@@ -20,6 +21,7 @@ from xtrain.models import build_model
 from xtrain.pretrained import load_model
 from xtrain.train import train
 from xtrain.trainer import Trainer
+from xtrain.tuning import lora
 
 on_cpu, no_plot, ranks = runs.on_cpu, runs.no_plot, test_parallel.ranks
 pytestmark = pytest.mark.usefixtures("no_plot")
@@ -76,10 +78,10 @@ def check_gradients(keys, fused, device):
         grads = {k: p.grad.numpy() for k, p in model.named_parameters() if p.grad is not None}
         value = loss.item()
 
-    twins = {k: torch.tensor(x, dtype=torch.float64, requires_grad=True) for k, x in state.items()}
-    weights = {k: x for k, x in twins.items() if "lora" not in k}
-    for layer in [k.removesuffix("lora_a") for k in twins if k.endswith("lora_a")]:
-        change = twins[f"{layer}lora_b"] @ twins[f"{layer}lora_a"]
+    leaves = {k: torch.tensor(x, dtype=torch.float64, requires_grad=True) for k, x in state.items()}
+    weights = {k: x for k, x in leaves.items() if "lora" not in k}
+    for layer in [k.removesuffix("lora_a") for k in leaves if k.endswith("lora_a")]:
+        change = leaves[f"{layer}lora_b"] @ leaves[f"{layer}lora_a"]
         weights[f"{layer}weight"] = weights[f"{layer}weight"] + 3.5 * change
     batch = tuple(torch.tensor(x).long() for x in (inputs, targets))
     theirs = peer.Model(trainer.config.model, 65).double()
@@ -89,11 +91,11 @@ def check_gradients(keys, fused, device):
     assert grads.keys() == trained(trainer) == {k for k in state if "lora" in k}
     assert len(grads) == 8 + 2 * (keys is not LLAMA)
     for name, grad in grads.items():
-        assert_close(grad, twins[name].grad, 1e-5, name)
+        assert_close(grad, leaves[name].grad, 1e-5, name)
 
 
 @pytest.mark.parametrize("fused", [False, True])
-def test_no_product_is_spent_on_a_frozen_weight_or_below_the_lowest_adapter(fused, monkeypatch):
+def test_no_matmul_is_spent_on_a_frozen_weight_or_below_the_lowest_adapter(fused, monkeypatch):
     trainer = adapted(compute=dict(fused=fused), layers=2, freeze=["blocks.0"], hidden=40)
     assert all(name.startswith("blocks.1.") for name in trained(trainer))
     made, matmul = [], backend.cpu.gemm
@@ -192,7 +194,7 @@ def test_experts_stay_as_they_are():
 
 
 @pytest.mark.slow
-def test_a_card_keeps_the_router_of_frozen_experts_in_float32(cuda):
+def test_a_gpu_keeps_the_router_of_frozen_experts_in_float32(cuda):
     trainer, on_cpu = adapted(cuda, dict(precision="bf16"), experts=2), adapted(experts=2)
     experts = trainer.model.blocks[0].mlp
     assert (experts.router.dtype, experts.up.dtype) == (xtrain.float32, xtrain.bfloat16)
@@ -214,6 +216,35 @@ class Closure(nn.Module):
 
     def forward(self, ids):
         return self.head(self.table(ids)) + self.again(self.table(ids))
+
+
+class Indirect(nn.Module):
+    """Reaches its layers in every way except as plain attributes."""
+
+    def __init__(self, config):
+        layers = [nn.Linear(8, 8, std=0.3) for _ in range(5)]
+        self.table = nn.Embedding(config.vocab_size, 8, 1.0)
+        self.pair, self.ordered = (layers[0], [layers[1]]), OrderedDict(a=layers[2])
+        self.rest = nn.Sequential(layers[3], xtrain.recompute(layers[4]))
+        self.calls = [lambda x: layers[0](x), layers[1].forward]
+
+    def forward(self, ids):
+        x = self.table(ids)
+        for call in *self.calls, self.ordered["a"], self.rest:
+            x = x + call(x)
+        return ops.linear(x * 0.1, self.table.weight)
+
+
+def test_however_a_model_holds_its_layers_they_get_their_adapters():
+    trainer = adapted(parts=dict(model=Indirect))
+    assert trained(trainer) == adapters("pair.0", "pair.1.0", "ordered.a", "rest.0", "rest.1")
+    trainer.step()
+    assert all(p.numpy().any() for p in trainer.optimizer.parameters.values())
+    with xtrain.use(trainer.settings):
+        stir(trainer.model)
+        plain = Indirect(trainer.config.model)
+        plain.load_state_dict(lora.merged(trainer.model.state_dict(), 3.5))
+        assert_close(logits(trainer.model), logits(plain), 1e-5)
 
 
 class ByHand(Closure):

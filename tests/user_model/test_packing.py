@@ -18,7 +18,7 @@ from xtrain.models import GPT2, Llama
 from xtrain.pretrained import load_model
 from xtrain.train import train
 from xtrain.trainer import Trainer
-from xtrain.user_model import packing
+from xtrain.user_model import probe
 
 TALKS = [talk("a" * (i % 5), "bcdefg"[i % 6 :], *["h", "ij"] * (i % 4 == 0)) for i in range(12)]
 TINY = "data.path=a.jsonl data.val_path=b.jsonl data.tokenizer=byte model.layers=1 model.heads=2"
@@ -214,10 +214,11 @@ def test_a_block_of_your_own_is_packed_and_the_trial_leaves_no_trace():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])
-def test_rounding_does_not_keep_a_real_model_from_being_packed(name, monkeypatch):
-    monkeypatch.setattr(packing, "TOLERANCE", packing.TOLERANCE / 5)
+def test_rounding_does_not_give_a_real_model_an_obstacle(name, monkeypatch):
+    monkeypatch.setattr(probe, "TOLERANCE", probe.TOLERANCE / 5)
     model, tokenizer = load_model(name)
-    assert packing.obstacle(model, 64, tokenizer.vocab_size) == ""
+    assert probe.packing_obstacle(model, tokenizer.vocab_size, 64) == ""
+    assert probe.cache_obstacle(model, tokenizer.vocab_size, 64) == ""
 
 
 def shifted(x):

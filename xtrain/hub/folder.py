@@ -8,21 +8,22 @@ import re
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import safetensors
 import safetensors.numpy
+import tokenizers
 from msgspec.structs import replace
 
 from xtrain.backend import cpu
+from xtrain.backend.types import Shape
 from xtrain.config import ModelConfig
 from xtrain.data import Tokenizer
 from xtrain.data.chat import ends_of_turns
 from xtrain.errors import XtrainError
 from xtrain.files import replace_atomically
-from xtrain.hub.added_tokens import roles, with_added_tokens
-from xtrain.hub.fields import from_theirs, to_theirs
+from xtrain.hub.families import from_theirs, to_theirs
 from xtrain.hub.layout import HEAD, Weights, links, their_tensors
 
 CONFIG, TOKENIZER, SETTINGS = "config.json", "tokenizer.json", "tokenizer_config.json"
@@ -32,7 +33,9 @@ WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 MAX_JSON_BYTES = 16 << 20
 # Of the generation settings, those that an export works out anew, or that describe the file.
 _NOT_CARRIED = ("bos_token_id", "eos_token_id", "transformers_version", "_from_model_config")
-# Older files hold the causal mask and the rotary speeds, which follow from the config.
+_ROLES = [f"{role}_token" for role in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
+_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+# Older files hold the causal mask and the rotary frequencies, which follow from the config.
 _BUFFERS = re.compile(r"\.(attn\.bias|attn\.masked_bias|rotary_emb\.inv_freq)$")
 
 
@@ -57,31 +60,40 @@ def read_folder(folder: Path) -> tuple[ModelConfig, Weights, Tokenizer]:
             f"{folder / TOKENIZER} has {tokenizer.vocab_size:,} tokens, "
             f"but vocab_size in {CONFIG} is {config.vocab_size:,}"
         )
-    # The first is the one that is written: the tokenizer's usual one, if the config names it.
-    ends = sorted(_ends(fields, tokenizer), key=lambda end: end != tokenizer.end_of_text)
     generation = _optional(folder, GENERATION)
     tokenizer.generation_config = {k: x for k, x in generation.items() if k not in _NOT_CARRIED}
-    ends = [*(ends or tokenizer.end_tokens), *_ends(generation, tokenizer)]
-    tokenizer.end_tokens = tuple(dict.fromkeys(ends))
-    if tokenizer.chat_template:
-        tokenizer.end_tokens = tuple(dict.fromkeys(ends + ends_of_turns(tokenizer)))
-
+    _set_end_tokens(tokenizer, fields, generation)
     with contextlib.ExitStack() as files:
-        sources: dict[str, tuple[Any, str]] = {}  # each tensor's file, and its name there
+        sources: dict[str, _Stored] = {}  # by their short names
         for path in _weight_files(folder):
-            with _blaming(path):
+            with _errors_about(path):
                 file = files.enter_context(safetensors.safe_open(path, "numpy"))
                 for name in file.keys():  # noqa: SIM118
-                    if sources.setdefault(_short(name), (file, name)) != (file, name):
+                    if _short(name) in sources:
                         raise XtrainError(f"the tensor {name} is stored twice")
-        with _blaming(folder):
+                    sources[_short(name)] = _Stored(file, name)
+        with _errors_about(folder):
             return config, _read_weights(config, sources), tokenizer
 
 
 def _read_config(folder: Path) -> tuple[ModelConfig, dict[str, Any]]:
     fields = _read_json(member(folder, CONFIG))
-    with _blaming(folder / CONFIG):
+    with _errors_about(folder / CONFIG):
         return from_theirs(fields), fields
+
+
+# ---- Reading the tokenizer ----
+
+
+def _set_end_tokens(
+    tokenizer: Tokenizer, fields: dict[str, Any], generation: dict[str, Any]
+) -> None:
+    # The first is the one that is written: the tokenizer's usual one, if the config names it.
+    ends = sorted(_ends(fields, tokenizer), key=lambda end: end != tokenizer.end_of_text)
+    ends = [*(ends or tokenizer.end_tokens), *_ends(generation, tokenizer)]
+    tokenizer.end_tokens = tuple(dict.fromkeys(ends))
+    if tokenizer.chat_template:
+        tokenizer.end_tokens = tuple(dict.fromkeys(ends + ends_of_turns(tokenizer)))
 
 
 def _ends(fields: dict[str, Any], tokenizer: Tokenizer) -> list[int]:
@@ -91,38 +103,92 @@ def _ends(fields: dict[str, Any], tokenizer: Tokenizer) -> list[int]:
     return [i for i in ends if 0 <= i < tokenizer.vocab_size and not tokenizer.count_bytes([i])]
 
 
-def _optional(folder: Path, name: str) -> dict[str, Any]:
-    return _read_json(member(folder, name)) if os.path.lexists(folder / name) else {}
-
-
 def _read_tokenizer(folder: Path, rows: int) -> Tokenizer:
-    tokenizer, settings = (
-        Tokenizer.from_file(member(folder, TOKENIZER)),
-        _optional(folder, SETTINGS),
-    )
+    tokenizer = Tokenizer.from_file(member(folder, TOKENIZER))
+    settings = _optional(folder, SETTINGS)
     if "added_tokens_decoder" not in settings:  # older folders have two more files in its place
         added = {str(i): {"content": name} for name, i in _optional(folder, OLD_ADDED).items()}
         settings |= _optional(folder, OLD_SPECIAL) | {"added_tokens_decoder": added}
-    with _blaming(folder / SETTINGS):
+    with _errors_about(folder / SETTINGS):
         try:
-            tokenizer = with_added_tokens(tokenizer, settings, rows)
+            tokenizer = _with_added_tokens(tokenizer, settings, rows)
         except (AttributeError, KeyError, TypeError) as error:
             raise XtrainError(f"its tokens are not as transformers writes them ({error})") from None
     tokenizer.chat_template = _read_template(folder, settings.get("chat_template"))
-    tokenizer.template_tokens = roles(tokenizer, settings) if tokenizer.chat_template else {}
+    tokenizer.template_tokens = _roles(tokenizer, settings) if tokenizer.chat_template else {}
     return tokenizer
 
 
-def _read_template(folder: Path, in_settings: Any) -> str:
+def _read_template(folder: Path, in_settings: object) -> str:
     """A file of its own comes first. The settings hold one template, or several with names."""
     if os.path.lexists(folder / TEMPLATE):
         path = member(folder, TEMPLATE)
-        with _blaming(path):
+        with _errors_about(path):
             return _read_small(path).decode("utf-8-sig")
     if isinstance(in_settings, list):
         usual = [x for x in in_settings if isinstance(x, dict) and x.get("name") == "default"]
         in_settings = usual[0].get("template") if usual else None
     return in_settings if isinstance(in_settings, str) else ""
+
+
+def _with_added_tokens(tokenizer: Tokenizer, settings: dict[str, Any], rows: int) -> Tokenizer:
+    """transformers adds the tokens that tokenizer_config.json names as it loads. One that comes
+    after the embedding's `rows`, as a pad token may, is of no use to the model and stays text."""
+    backend = tokenizers.Tokenizer.from_str(tokenizer.to_json())
+    before = backend.to_str()
+    special = _special_tokens(settings)
+    numbered = {int(i): entry for i, entry in (settings.get("added_tokens_decoder") or {}).items()}
+    for index, entry in sorted(numbered.items()):
+        bare = len(entry) == 1 and index in backend.get_added_tokens_decoder()  # no flags to set
+        if index < rows and not bare:
+            token = _added_token(entry, entry["content"] in special)
+            backend.add_tokens([token])
+            if (found := backend.token_to_id(token.content)) != index:
+                raise XtrainError(
+                    f"it gives {token.content!r} the id {index}, and the tokenizer {found}"
+                )
+    for name, entry in special.items():
+        added = {token.content for token in backend.get_added_tokens_decoder().values()}
+        fits = backend.token_to_id(name) is not None or backend.get_vocab_size() < rows
+        if fits and name not in added:
+            backend.add_tokens([_added_token(entry, special=True)])
+    return tokenizer if backend.to_str() == before else Tokenizer(backend)
+
+
+def _roles(tokenizer: Tokenizer, settings: dict[str, Any]) -> dict[str, str]:
+    """What a chat template means by `bos_token` and the like, as far as the vocabulary has them."""
+    entries = {role: settings.get(role) for role in _ROLES}
+    names = {role: x["content"] if isinstance(x, dict) else x for role, x in entries.items()}
+    return {role: x for role, x in names.items() if isinstance(x, str) and x in tokenizer.vocab}
+
+
+def _special_tokens(settings: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    """By name, in the order in which they get their ids. Each is a string, or has flags too."""
+    more = settings.get("extra_special_tokens") or settings.get("additional_special_tokens") or []
+    entries = [settings.get(key) for key in [*_ROLES, *settings] if key.endswith("_token")]
+    entries += more.values() if isinstance(more, dict) else more
+    entries = [{"content": entry} if isinstance(entry, str) else entry for entry in entries]
+    return {entry["content"]: entry for entry in entries if isinstance(entry, dict)}
+
+
+def _added_token(entry: dict[str, Any], special: bool) -> tokenizers.AddedToken:
+    flags = {flag: entry[flag] for flag in _FLAGS if flag in entry}
+    if special:
+        flags["special"] = True
+    return tokenizers.AddedToken(entry["content"], **flags)
+
+
+# ---- Reading the weights ----
+
+
+class _Stored(NamedTuple):
+    """A tensor in an open file."""
+
+    file: safetensors.safe_open
+    name: str
+
+    def read(self) -> np.ndarray:
+        return self.file.get_tensor(self.name)
 
 
 def _weight_files(folder: Path) -> list[Path]:
@@ -149,47 +215,53 @@ def _short(name: str) -> str:
     return name.removeprefix("transformer.").removeprefix("model.")
 
 
-def _read_weights(config: ModelConfig, sources: dict[str, tuple[Any, str]]) -> Weights:
-    def read(source: tuple[Any, str]) -> np.ndarray:
-        return source[0].get_tensor(source[1])
-
+def _read_weights(config: ModelConfig, sources: dict[str, _Stored]) -> Weights:
     # A tied matrix may be stored under either of its names, or both.
     ((embedding, shape),) = next(links(config)).theirs.items()
-    if twin := sources.pop(HEAD, None) if config.tied else None:
-        sources.setdefault(_short(embedding), twin)
-        _check_header(twin, HEAD, shape)
+    head = sources.pop(HEAD, None) if config.tied else None
+    if head:
+        sources.setdefault(_short(embedding), head)
+        _check_header(head, HEAD, shape)
     # The headers alone show whether the config is true, so a false one costs no memory.
-    unused, elements = {name for name in sources if not _BUFFERS.search(f".{name}")}, 0
+    unused = {name for name in sources if not _BUFFERS.search(f".{name}")}
+    elements = 0
     for link in links(config):
         for name, shape in link.theirs.items():
             _check_header(sources.get(_short(name)), name, shape)
             unused.remove(_short(name))
             elements += math.prod(shape)
     if unused:
-        raise XtrainError(f"the tensor {sources[min(unused)][1]} has no place in this model")
+        raise XtrainError(f"the tensor {sources[min(unused)].name} has no place in this model")
     if 4 * elements > (free := cpu.free_memory()):
         raise XtrainError(
             f"its weights take {elements / 2**28:,.1f} GiB of memory, "
             f"and the machine has {free / 2**30:,.1f} GiB free"
         )
-    if twin and not np.array_equal(read(twin), read(sources[_short(embedding)])):
+    if head and not np.array_equal(head.read(), sources[_short(embedding)].read()):
         raise XtrainError(f"tie_word_embeddings is true, but {HEAD} differs from {embedding}")
     weights = {}
     for link in links(config):
-        weights[link.ours] = link.join([read(sources[_short(name)]) for name in link.theirs])
+        weights[link.ours] = link.join([sources[_short(name)].read() for name in link.theirs])
         if link.zeros and weights.pop(link.ours).any():
             raise XtrainError(f"the tensor {min(link.theirs)} has no place, unless it is zeros")
     return weights
 
 
-def _check_header(source: tuple[Any, str] | None, name: str, shape: tuple[int, ...]) -> None:
+def _check_header(source: _Stored | None, name: str, shape: Shape) -> None:
     if source is None:
         raise XtrainError(f"the tensor {name} is missing")
-    header = source[0].get_slice(source[1])
+    header = source.file.get_slice(source.name)
     if (found := tuple(header.get_shape())) != shape:
         raise XtrainError(f"the tensor {name} has shape {found}, but {CONFIG} implies {shape}")
     if (dtype := header.get_dtype()) not in ("F32", "BF16", "F16", "F64"):
         raise XtrainError(f"the tensor {name} is {dtype}: expected F32, BF16, F16 or F64")
+
+
+# ---- Reading small files ----
+
+
+def _optional(folder: Path, name: str) -> dict[str, Any]:
+    return _read_json(member(folder, name)) if os.path.lexists(folder / name) else {}
 
 
 def _read_small(path: Path) -> bytes:
@@ -199,14 +271,14 @@ def _read_small(path: Path) -> bytes:
 
 
 def _read_json(path: Path) -> dict[str, Any]:
-    with _blaming(path):
+    with _errors_about(path):
         if not isinstance(found := json.loads(_read_small(path)), dict):
             raise ValueError("expected a JSON object")
         return found
 
 
 @contextlib.contextmanager
-def _blaming(path: Path) -> Iterator[None]:
+def _errors_about(path: Path) -> Iterator[None]:
     try:
         yield
     except XtrainError as error:
@@ -215,8 +287,11 @@ def _blaming(path: Path) -> Iterator[None]:
         raise XtrainError(f"{path} is damaged, or only partly downloaded: {error}") from None
 
 
+# ---- Writing and downloading ----
+
+
 def write_folder(folder: Path, config: ModelConfig, weights: Weights, tokenizer: Tokenizer) -> None:
-    config, end = replace(config, vocab_size=tokenizer.vocab_size), tokenizer.end_of_text
+    config = replace(config, vocab_size=tokenizer.vocab_size)
     settings = {
         # A model's own class would rebuild the tokenizer, rather than take the JSON as it is.
         "tokenizer_class": "PreTrainedTokenizerFast",
@@ -226,7 +301,7 @@ def write_folder(folder: Path, config: ModelConfig, weights: Weights, tokenizer:
         "model_input_names": ["input_ids", "attention_mask"],
         "clean_up_tokenization_spaces": False,
     }
-    fields = to_theirs(config, end)
+    fields = to_theirs(config, tokenizer.end_of_text)
     if len(tokenizer.end_tokens) > 1:
         fields["eos_token_id"] = list(tokenizer.end_tokens)
     if tokenizer.begin_tokens:
@@ -270,7 +345,7 @@ def download(name: str) -> Path:
         return Path(snapshot_download(name, revision=folder.name, allow_patterns=wanted))
     except XtrainError:
         raise
-    except Exception as error:  # which kinds, depends on the HTTP client of the day
+    except Exception as error:  # which kinds, depends on the library's HTTP client
         reason = " ".join(str(error).split())[:400]
         raise XtrainError(
             f"{missing}, and no model of that name could be had from the hub ({reason})"

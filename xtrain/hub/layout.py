@@ -15,7 +15,7 @@ Weights = dict[str, np.ndarray]
 
 
 class Link(NamedTuple):
-    """Our tensor is theirs, one on top of the other."""
+    """Our tensor is the concatenation of theirs, along the first axis."""
 
     ours: str
     theirs: dict[str, Shape]
@@ -36,7 +36,10 @@ class Link(NamedTuple):
 
     def split(self, x: np.ndarray) -> dict[str, np.ndarray]:
         edges = np.cumsum([shape[0] for shape in self.theirs.values()])[:-1]
-        x = x.reshape(-1, x.shape[-1]) if self.experts else x.T if self.transposed else x
+        if self.experts:
+            x = x.reshape(-1, x.shape[-1])
+        elif self.transposed:
+            x = x.T
         return dict(zip(self.theirs, map(np.ascontiguousarray, np.split(x, edges)), strict=True))
 
 
@@ -58,7 +61,9 @@ def their_tensors(config: ModelConfig, weights: Weights) -> Weights:
         )
     tensors: Weights = {}
     for name, link in places.items():
-        x = weights.get(name, np.zeros(link.shape, float32) if name.endswith(".bias") else None)
+        x = weights.get(name)
+        if x is None and name.endswith(".bias"):
+            x = np.zeros(link.shape, float32)
         if x is not None and name in ("token_embedding.weight", "head.weight"):
             x = x[: config.vocab_size]  # without the padding
         if x is None or x.shape != link.shape:
@@ -113,7 +118,7 @@ def _llama_block(config: ModelConfig) -> Iterator[Link]:
         yield Link("attention.out.bias", {"self_attn.o_proj.bias": (C,)}, zeros=True)
 
     yield Link("mlp_norm.weight", {"post_attention_layernorm.weight": (C,)})
-    if E:  # Mixtral calls an expert's gate w1, what it gates w3, and the way down w2
+    if E:  # Mixtral calls an expert's gate w1, its up projection w3, and its down projection w2
         each = [f"block_sparse_moe.experts.{e}" for e in range(E)]
         up = [f"{expert}.{w}.weight" for expert in each for w in ("w1", "w3")]
         yield Link("mlp.router", {"block_sparse_moe.gate.weight": (E, C)})

@@ -31,9 +31,8 @@ def staging(folder: Path) -> Iterator[Path]:
     """Yield a draft to write to, which fills `folder` if the block ends well."""
     _remove(_leftovers(folder))
     inside = folder.exists()
-    draft = (
-        folder if inside else folder.parent
-    ) / f"{_prefix(folder)}{uuid.uuid4().hex[:8]}.partial"
+    parent = folder if inside else folder.parent
+    draft = parent / f"{_prefix(folder)}{uuid.uuid4().hex[:8]}.partial"
     draft.mkdir(parents=True)
     try:
         yield draft
@@ -62,9 +61,11 @@ def _leftovers(folder: Path) -> list[Path]:
 
 def _moved(draft: Path) -> list[Path]:
     """The files that have left a draft which was stopped on its way up."""
-    stopped = (draft / "moving").exists() and (draft / CONFIG).exists()
-    optional = stopped and GENERATION in (draft / "moving").read_text()
-    names = [name for name in _BEFORE_CONFIG if stopped and (name != GENERATION or optional)]
+    if not ((draft / "moving").exists() and (draft / CONFIG).exists()):
+        return []
+    names = [WEIGHTS, TOKENIZER, SETTINGS]
+    if GENERATION in (draft / "moving").read_text():  # not every export has this file
+        names.append(GENERATION)
     return [draft.parent / name for name in names if not (draft / name).exists()]
 
 

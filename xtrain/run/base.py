@@ -9,7 +9,7 @@ import numpy as np
 from xtrain import checkpoint, nn
 from xtrain.checkpoint import BASE, BEST, LAST
 from xtrain.errors import XtrainError
-from xtrain.tuning.frozen import Frozen
+from xtrain.tuning.freeze import Frozen
 
 
 class Base:
@@ -25,7 +25,7 @@ class Base:
             return model.state_dict()
         if not self._seen or self._seen != self._stamp():  # it may have been deleted meanwhile
             self._settle(frozen)
-        stored = {name for name, x in frozen.items() if x.in_base and not x.lent}
+        stored = {name for name, x in frozen.items() if x.in_base and not x.data_handed_out}
         return {name: np.asarray(x, np.float32) for name, x in saved.items() if name not in stored}
 
     def _settle(self, frozen: dict[str, Frozen]) -> None:

@@ -1,120 +1,152 @@
-"""Low-rank adapters: a linear layer's weight W stays as it is, and stands for W + scale * B @ A.
+"""LoRA, low-rank adaptation: a linear layer keeps its weight W, and uses W + scale * B @ A.
 
 A is (rank, in) and B is (out, rank). B starts at zero, so the model starts as it was.
 """
 
 import copy
 import functools
-from collections.abc import Iterator
-from typing import Any
+from collections import Counter
+from collections.abc import Iterable
+from types import MethodType
+from typing import NamedTuple, NoReturn
 
 import numpy as np
 
-from xtrain import nn, ops
-from xtrain.config import ModelConfig
+from xtrain import nn, ops, trees
 from xtrain.errors import XtrainError
 from xtrain.tensor import Tensor
 
 ATTRIBUTES = ("lora_a", "lora_b", "lora_scale")
 
 
-class Adapted(nn.Linear):
-    """What a linear layer becomes. Called or read, it is the same layer, so merging is exact."""
+class LoRALinear(nn.Linear):
+    """Takes the place of a linear layer, and has that layer's attributes under the same names."""
 
-    lora_a: nn.Parameter
-    lora_b: nn.Parameter
-    lora_scale: float
+    def __init__(self, layer: nn.Linear, a: nn.Parameter, b: nn.Parameter, scale: float) -> None:
+        vars(self).update(vars(layer))
+        self.lora_a = a
+        self.lora_b = b
+        self.lora_scale = scale
 
     def forward(self, x: Tensor) -> Tensor:
-        """Two thin products, so that neither B @ A nor its gradient is ever formed."""
-        low = ops.linear(x, self.lora_a) * self.lora_scale  # (..., rank)
-        return ops.linear(x, vars(self)["weight"], self.bias) + ops.linear(low, self.lora_b)
+        """Two thin matmuls, so that neither B @ A nor its gradient is ever formed."""
+        low_rank = ops.linear(x, self.lora_a) * self.lora_scale  # (..., rank)
+        return ops.linear(x, vars(self)["weight"], self.bias) + ops.linear(low_rank, self.lora_b)
 
-    @property
-    def weight(self) -> Any:
-        """For a model that does something of its own with the matrix."""
+    @property  # type: ignore[override]
+    def weight(self) -> Tensor:
+        """A model that reads the matrix gets the adapted one, so merging changes nothing."""
         return vars(self)["weight"] + self.lora_scale * (self.lora_b @ self.lora_a)
 
     @weight.setter
-    def weight(self, value: Any) -> None:
+    def weight(self, value: nn.Parameter) -> None:
         vars(self)["weight"] = value
 
 
-class _Retired(nn.Parameter):
-    """A weight as it was before its adapter. Only something like a closure can still hold it, and
-    would compute without the adapter in training, but with it once merged."""
-
-    @property
-    def array(self) -> Any:
-        raise XtrainError(
-            "the model uses a linear layer's weight that it took before model.lora gave the layer "
-            "an adapter. Read `layer.weight` inside `forward` instead"
-        )
+# ---- Putting adapters into a model ----
 
 
-@functools.cache
-def _adapted_class(kind: type) -> type:
-    """`Adapted` goes beneath a subclass, whose own `forward` then reaches it through `super()`."""
-    return Adapted if kind is nn.Linear else type(kind.__name__, (kind, Adapted), {})
+class Adapter(NamedTuple):
+    layers: list[nn.Linear]  # all those that share one weight
+    a: nn.Parameter
+    b: nn.Parameter
 
 
-def attach(model: nn.Module, config: ModelConfig) -> None:
-    """One adapter for each weight, however many layers share it."""
+def new_adapters(model: nn.Module, rank: int) -> dict[str, Adapter]:
+    """One for each weight that can take it, by the name of the first layer with that weight."""
     taken = [name for module in model.modules() for name in ATTRIBUTES if hasattr(module, name)]
     if taken:
         raise XtrainError(f"model.lora needs the name {taken[0]}, which the model already uses")
-    if not (sharers := _adaptable(model)):
+    names = {parameter: name for name, parameter in model.named_parameters()}
+    adapters = {}
+    for weight, layers in _adaptable(model).items():
+        outputs, inputs = weight.shape
+        a = nn.Parameter(nn.normal((rank, inputs), (3 * inputs) ** -0.5))  # PEFT's variance
+        b = nn.Parameter(np.zeros((outputs, rank)))
+        adapters[names[weight].removesuffix(".weight")] = Adapter(layers, a, b)
+    if not adapters:
         raise XtrainError(
-            f"model.lora = {config.lora}, but the model has no nn.Linear that can take an adapter: "
+            f"model.lora = {rank}, but the model has no nn.Linear that can take an adapter: "
             "one whose weight is neither frozen nor tied to another kind of layer"
         )
-    for weight, layers in sharers.items():
-        outputs, inputs = weight.shape
-        a = nn.Parameter(nn.normal((config.lora, inputs), (3 * inputs) ** -0.5))  # PEFT's variance
-        b = nn.Parameter(np.zeros((outputs, config.lora)))
-        base = copy.copy(weight)
-        for layer in layers:
-            layer.__class__ = _adapted_class(type(layer))  # type: ignore[arg-type]
-            vars(layer).update(weight=base, lora_a=a, lora_b=b, lora_scale=config.lora_scale)
-        weight.__class__ = _Retired
+    return adapters
 
 
-def _adaptable(model: nn.Module) -> dict[nn.Parameter, list[nn.Module]]:
+def _adaptable(model: nn.Module) -> dict[nn.Parameter, list[nn.Linear]]:
     """A weight that is also held elsewhere, as a tied head's is, would change there on merging."""
-    sharers: dict[nn.Parameter, list[nn.Module]] = {}
-    elsewhere: set[nn.Parameter] = set()
-    for module in model.modules():
-        for name, x in vars(module).items():
-            is_weight = isinstance(module, nn.Linear) and name == "weight"
-            if is_weight and isinstance(x, nn.Parameter) and x.ndim == 2 and x.requires_grad:
-                sharers.setdefault(x, []).append(module)
-            else:
-                elsewhere.update(_parameters_in(x))
-    return {weight: layers for weight, layers in sharers.items() if weight not in elsewhere}
+    layers_with: dict[nn.Parameter, list[nn.Linear]] = {}
+    for layer in model.modules()[1:]:  # the model itself cannot be replaced
+        weight = vars(layer).get("weight")
+        if not (isinstance(layer, nn.Linear) and isinstance(weight, nn.Parameter)):
+            continue
+        if weight.ndim == 2 and weight.requires_grad:
+            layers_with.setdefault(weight, []).append(layer)
+    holders = Counter(x for _, x in nn.walk(model) if isinstance(x, nn.Parameter))
+    return {w: layers for w, layers in layers_with.items() if holders[w] == len(layers)}
 
 
-def _parameters_in(value: Any) -> Iterator[nn.Parameter]:
-    if isinstance(value, nn.Parameter):
-        yield value
-    elif isinstance(value, list | tuple | dict):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _parameters_in(item)
+def attach(model: nn.Module, adapters: Iterable[Adapter], scale: float) -> None:
+    """Put a `LoRALinear` in the place of each of the adapters' layers."""
+    replacements: dict[int, nn.Module] = {}
+    for layers, a, b in adapters:
+        # A closure may hold the old weight or the old layer, and cannot be given the new one.
+        # So the old weight refuses to be used, and the old layer passes its calls on.
+        old_weight = layers[0].weight
+        weight = copy.copy(old_weight)
+        old_weight.array = _Replaced()
+        for layer in layers:
+            new = _with_lora(type(layer))(layer, a, b, scale)  # type: ignore[arg-type]
+            new.weight = weight
+            replacements[id(layer)] = vars(layer)["forward"] = new
+    _replace(model, replacements)
 
 
-def drop_frozen(model: nn.Module) -> None:
-    """An adapter whose B stays zero would cost time, and add nothing."""
-    for layer in model.modules():
-        if isinstance(layer, Adapted) and not layer.lora_b.requires_grad:
-            layer.__class__ = type(layer).__bases__[0]
-            for name in ATTRIBUTES:
-                delattr(layer, name)
+@functools.cache
+def _with_lora(kind: type[nn.Linear]) -> type[LoRALinear]:
+    """LoRA goes beneath a subclass, whose own `forward` then reaches it through `super()`."""
+    if kind is nn.Linear:
+        return LoRALinear
+    attributes = {"__init__": LoRALinear.__init__, "__module__": kind.__module__}
+    return type(kind.__name__, (kind, LoRALinear), attributes)
+
+
+def _replace(model: nn.Module, replacements: dict[int, nn.Module]) -> None:
+    """Exchange layers, which are given by their ids, wherever the model holds them."""
+
+    def replaced(value: object) -> object:
+        if isinstance(value, MethodType) and id(value.__self__) in replacements:
+            return MethodType(value.__func__, replacements[id(value.__self__)])
+        return replacements.get(id(value), value)
+
+    for _, holder in nn.walk([model, *replacements.values()]):
+        items = holder if isinstance(holder, list | dict) else getattr(holder, "__dict__", None)
+        if isinstance(items, list | dict):
+            for key, item in list(trees.children(items)):
+                if isinstance(item, list | dict):  # it is changed in place, when its turn comes
+                    continue
+                if any(replaced(x) is not x for x in trees.leaves(item)):  # it may be a tuple
+                    items[key] = trees.map_leaves(replaced, item)
+
+
+class _Replaced:
+    """Stands for the array of a weight without its adapter. A closure that computed with that
+    would be one model in training, and another once merged."""
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise XtrainError(
+            "the model uses a linear layer's weight that it took before model.lora gave the layer "
+            "an adapter. Read `self.layer.weight` inside `forward` instead"
+        )
 
 
 def left_out(model: nn.Module) -> list[str]:
-    """The matrices, such as experts, that are neither a linear layer's nor a table."""
+    """The matrices, such as experts, that are neither a linear layer's nor an embedding's."""
     layers = [x for x in model.modules() if isinstance(x, nn.Linear | nn.Embedding)]
-    usual = {p for layer in layers for p in _parameters_in(vars(layer))}
-    return [name for name, p in model.named_parameters() if p.ndim > 1 and p not in usual]
+    usual = {id(x) for layer in layers for x in trees.leaves(vars(layer))}
+    return [name for name, p in model.named_parameters() if p.ndim > 1 and id(p) not in usual]
+
+
+# ---- Taking them out again ----
 
 
 def merged(weights: dict[str, np.ndarray], scale: float) -> dict[str, np.ndarray]:

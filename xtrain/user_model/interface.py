@@ -12,7 +12,8 @@ from xtrain.models import FAMILIES
 from xtrain.models.cache import KVCache
 from xtrain.models.transformer import Transformer
 from xtrain.tensor import Tensor
-from xtrain.tuning import frozen, lora
+from xtrain.tuning import lora
+from xtrain.tuning.freeze import Frozen
 
 # ---- Calling it ----
 
@@ -88,7 +89,7 @@ def is_stock(model: nn.Module, config: ModelConfig) -> bool:
         return structure == _structure(FAMILIES[config.family](config))
 
 
-_BEFORE_TUNING: dict[type, type] = {lora.Adapted: nn.Linear, frozen.Frozen: nn.Parameter}
+_BEFORE_TUNING: dict[type, type] = {lora.LoRALinear: nn.Linear, Frozen: nn.Parameter}
 
 
 def _structure(model: nn.Module) -> dict[str, tuple[type, object]]:

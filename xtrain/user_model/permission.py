@@ -27,16 +27,17 @@ class _Note(msgspec.Struct):
 
 def grant(run: Path, family: str, formerly: Sequence[str]) -> None:
     """For a class that the user has named, or that `allowed` gave."""
-    note, place = _Note(family, [family, *formerly], _seal(run, family)), _place(run)
-    place.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
-    with replace_atomically(place) as temporary:
+    note = _Note(family, [family, *formerly], _seal(run, family))
+    path = _note_path(run)
+    path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
+    with replace_atomically(path) as temporary:
         temporary.write_bytes(msgspec.json.encode(note))
 
 
 def allowed(run: Path, recorded: str) -> str:
     """The class to import where the folder says `recorded`, or "" if there is none."""
     with contextlib.suppress(OSError, ValueError, msgspec.MsgspecError):
-        note = msgspec.json.decode(_place(run).read_bytes(), type=_Note)
+        note = msgspec.json.decode(_note_path(run).read_bytes(), type=_Note)
         if recorded in note.known_as and note.seal == _seal(run, note.family):
             return note.family
     return ""
@@ -50,7 +51,7 @@ def refusal(source: Path, family: str) -> XtrainError:
     )
 
 
-def _place(run: Path) -> Path:
+def _note_path(run: Path) -> Path:
     import platformdirs
 
     state = os.environ.get("XTRAIN_STATE") or platformdirs.user_state_path("xtrain")
@@ -59,7 +60,9 @@ def _place(run: Path) -> Path:
 
 def _seal(run: Path, family: str) -> str:
     """Code inside the folder could be replaced along with the rest, so it is sealed too."""
-    home, code = Path(os.path.realpath(run)), file_of(family)
-    inside = code and Path(os.path.realpath(code.parent)).is_relative_to(home)
-    sources = sorted(code.parent.glob("*.py")) if code and inside else []
+    home = Path(os.path.realpath(run))
+    code = file_of(family)
+    sources = []
+    if code and Path(os.path.realpath(code.parent)).is_relative_to(home):
+        sources = sorted(code.parent.glob("*.py"))
     return digest(identify([home / ORIGIN, *sources]))
