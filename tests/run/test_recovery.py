@@ -2,6 +2,7 @@
 
 import errno
 import os
+import re
 import shutil
 import socket
 import sys
@@ -80,6 +81,28 @@ def test_a_run_whose_checkpoint_is_gone_is_not_started_again(stored, on_cpu):
         assert "checkpoint.safetensors is gone" in refusal("run", "data.path=text.txt", *more)
     assert contents("run") == before
     train("run/config.toml", "run.dir=new", f"model.init={BEST}", "train.steps=1")
+
+
+@pytest.mark.parametrize("lost", [r"\[train\][^[]*", r"\[optim\](?s:.*)", r"\nbatch = 4"])
+def test_what_a_config_has_lost_comes_from_the_checkpoint(lost, on_cpu):
+    train("tiny.toml", "run.dir=whole", "train.steps=4")
+    train("tiny.toml", "run.dir=run", "train.steps=2")
+    file = Path("run/config.toml")
+    whole = file.read_text("utf-8")
+    file.write_text(re.sub(lost, "", whole), "utf-8")
+    train("run", "train.steps=4")
+    assert runs.bits("run") == runs.bits("whole")
+    assert file.read_text("utf-8") == whole.replace("\nsteps = 2\n", "\nsteps = 4\n")
+
+
+def test_a_run_that_never_saved_names_what_its_config_has_lost(on_cpu, capsys):
+    train("tiny.toml", "run.dir=run", "train.steps=1")
+    LAST.unlink()
+    Path("run", folder.UNSAVED).touch()
+    file = Path("run/config.toml")
+    file.write_text(file.read_text("utf-8").replace("\nbatch = 4", ""), "utf-8")
+    train("run")
+    assert "config.toml has no value for train.batch\n" in capsys.readouterr().out
 
 
 def test_a_run_whose_first_save_failed_starts_again(on_cpu, monkeypatch):

@@ -10,7 +10,7 @@ import xtrain
 from tests.support import runs
 from tests.support.helpers import assert_close, assert_same_bits, toy_config, toy_corpus
 from tests.support.runs import bits, lines, refusal
-from xtrain import XtrainError, nn, ops, optim
+from xtrain import XtrainError, checkpoint, nn, ops, optim
 from xtrain.config import Config, OptimConfig, apply_overrides
 from xtrain.export import export
 from xtrain.pretrained import load_model
@@ -250,3 +250,80 @@ def test_a_metric_cannot_take_a_name_that_compare_reads():
     for name in set(Line.__struct_fields__) - free:
         with pytest.raises(XtrainError, match="another name"):
             make(callback=lambda _, name=name: {name: 1}).step()
+
+
+SPARSE = "tiny.toml", "train.steps=6", "train.log_every=0", "train.eval_every=0"
+
+
+@pytest.mark.parametrize("log_every", [0, 1])
+@pytest.mark.parametrize(
+    "broken, error",
+    [
+        (dict(callback=lambda t: 1 / (4 - t.steps) and None), ZeroDivisionError),
+        (dict(schedule=lambda step: schedule(step) if step < 4 else -1), XtrainError),
+        (dict(callback=lambda t: setattr(t.config.train, "batch", 4 + t.steps // 4)), XtrainError),
+    ],
+)
+def test_a_run_is_saved_before_a_hooks_error_is_raised(broken, error, log_every, on_cpu):
+    keys = *SPARSE, f"train.log_every={log_every}"
+    train(*keys, "run.dir=whole", schedule=schedule)
+    with pytest.raises(error):
+        train(*keys, "run.dir=run", **dict(schedule=schedule) | broken)
+    assert checkpoint.load(Path("run", checkpoint.LAST)).step == 4
+    assert [line["step"] for line in lines("run")] == ([1, 2, 3, 4] if log_every else [4])
+    train("run", schedule=schedule)
+    assert bits("run") == bits("whole")
+
+
+def test_a_callback_may_return_an_evaluation(on_cpu):
+    train(*SPARSE, "run.dir=keys", "train.eval_every=2")
+    train(*SPARSE, "run.dir=run", callback=lambda t: t.evaluate() if t.steps % 2 == 0 else None)
+    assert lines("run") == lines("keys")
+    assert bits("run", checkpoint.BEST) == bits("keys", checkpoint.BEST)
+
+
+def test_what_a_callback_changes_in_the_config_lasts(on_cpu):
+    def change(trainer):
+        if trainer.steps == 2:
+            trainer.config.train.steps, trainer.config.train.log_every = 4, 1
+            trainer.config.optim.weight_decay = 3
+
+    keys = "train.steps=4", "train.log_every=1", "optim.weight_decay=3"
+    train(*SPARSE, "run.dir=continued", "train.steps=2")
+    expected = train("continued", *keys).config
+    train(*SPARSE, "run.dir=run", callback=change)
+    assert bits("run") == bits("continued") and [x["step"] for x in lines("run")] == [2, 3, 4]
+    saved = checkpoint.load(Path("run", checkpoint.LAST)).config
+    for config in saved, xtrain.load_config("run/config.toml"):
+        assert (config.train, config.optim) == (expected.train, expected.optim)
+
+
+def test_other_groups_are_shown_when_a_run_continues(on_cpu, capsys):
+    train(*SPARSE, "run.dir=run", "train.steps=1", groups=[{"params": "*.qkv", "lr": 0.1}])
+    train("run", "train.steps=2", groups=[{"params": "blocks.0.attention.qkv", "lr": 0.1}])
+    assert "groups have changed" not in capsys.readouterr().out
+    train("run", "train.steps=3", groups=[{"params": "*.qkv", "lr": 0.2}])
+    assert "qkv.weight was (0.1, None), and is now (0.2, None)" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    "sections", [{}, dict(model=dict(lora=2)), dict(compute=dict(recompute=True))]
+)
+def test_a_misspelt_option_is_refused_though_a_block_stores_the_options(sections):
+    class Block(nn.Module):
+        def __init__(self, config):
+            self.options, self.linear = config.options, nn.Linear(8, 8)
+
+        def forward(self, x):
+            return self.linear(x) * self.options.get("gain", 1)
+
+    def model(config):
+        return nn.Sequential(nn.Embedding(65, 8), Block(config), nn.Linear(8, config.vocab_size))
+
+    def step(**options):
+        keys = sections.get("model", {}) | dict(options=options)
+        make("cpu", sections | dict(model=keys), model=model).step()
+
+    step(gain=2)
+    with pytest.raises(XtrainError, match="nothing reads model.options.gian"):
+        step(gian=2)

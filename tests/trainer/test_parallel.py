@@ -184,6 +184,24 @@ trainer.Trainer.step = lambda self: 1 / 0 if (self.world.rank, self.steps) == (1
     assert checkpoint.load(Path("run/checkpoint.safetensors")).step == 5
 
 
+@pytest.mark.parametrize(
+    "hook",
+    [
+        "schedule=lambda step: 0.01 if (rank, step) != (1, 3) else 1 / 0",
+        "callback=lambda t: t.evaluate() if (rank, t.steps) != (1, 3) else 1 / 0",
+    ],
+)
+def test_a_hook_that_raises_on_one_rank_saves_and_stops_all(hook, on_cpu, ranks):
+    program = f"""
+from xtrain import parallel, train
+rank = parallel.world().rank
+train.train("tiny.toml", "run.dir=run", {hook})
+"""
+    result = command(**ranks(2, program))
+    assert result.returncode and "rank 1 raised ZeroDivisionError" in result.stderr
+    assert checkpoint.load(Path("run/checkpoint.safetensors")).step == 3
+
+
 @pytest.mark.parametrize("name", ["SIGKILL", "SIGTERM"])
 def test_a_signal_to_one_rank_stops_all(name, on_each, ranks):
     saving = f"train.save_every={1 if name == 'SIGKILL' else 0}"
