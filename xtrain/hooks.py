@@ -167,7 +167,7 @@ def _free_keys(section: str, is_shared: bool, own_schedule: bool) -> set[str]:
 
 # ---- Signals ----
 
-_SIGNALS = [number for number in signal.valid_signals() if isinstance(number, signal.Signals)]
+_SIGNALS = signal.valid_signals()
 
 
 class QuitNow(KeyboardInterrupt):

@@ -1,5 +1,6 @@
 """A loss, a schedule, a callback, groups and frozen parameters, against PyTorch in float64."""
 
+import signal
 from pathlib import Path
 
 import numpy as np
@@ -273,6 +274,17 @@ def test_a_run_is_saved_before_a_hooks_error_is_raised(broken, error, log_every,
     assert [line["step"] for line in lines("run")] == ([1, 2, 3, 4] if log_every else [4])
     train("run", schedule=schedule)
     assert bits("run") == bits("whole")
+
+
+def test_a_second_ctrl_c_quits_at_once_and_saves_nothing(on_cpu):
+    def press_twice(trainer):
+        for _ in range(2):
+            signal.raise_signal(signal.SIGINT)
+        pytest.fail("the step went on")
+
+    with pytest.raises(KeyboardInterrupt):
+        train(*SPARSE, "run.dir=run", callback=press_twice)
+    assert not Path("run", checkpoint.LAST).exists()
 
 
 def test_a_callback_may_return_an_evaluation(on_cpu):

@@ -75,11 +75,11 @@ def show() -> None:
     for name in PACKAGES:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             print(f"  {name} {importlib.metadata.version(name)}")
-    card, why_not = hardware.find_gpu()
+    gpu, why_not = hardware.find_gpu()
     about = "GPU: {}, compute capability {}.{}, driver for CUDA {}.{}"
-    problem = card and compile_problem(card.capability)
-    if card:
-        print(about.format(card.name, *card.capability, *card.driver))
+    problem = gpu and compile_problem(gpu.capability)
+    if gpu:
+        print(about.format(gpu.name, *gpu.capability, *gpu.driver))
         print(f"kernels do not compile: {problem}" if problem else "kernels compile")
     else:
         print("GPU: none, since", why_not)
