@@ -10,7 +10,7 @@ import math
 import numbers
 import signal
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from types import FrameType
 from typing import Any
 
@@ -167,7 +167,7 @@ def _free_keys(section: str, is_shared: bool, own_schedule: bool) -> set[str]:
 
 # ---- Signals ----
 
-_SIGNALS = signal.valid_signals()
+_SIGNALS: Iterable[int] = signal.valid_signals()
 
 
 class QuitNow(KeyboardInterrupt):
