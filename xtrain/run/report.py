@@ -216,7 +216,7 @@ class Report(contextlib.ExitStack):
         say(f"The curves are in {path / folder.PLOT}. To {use}, or to train for longer:")
         more = min(2 * steps, 10**9)
         again += f" train.steps={more}"
-        if self.config.optim.decay_steps <= steps:  # or it would go on at a learning rate that may be 0
+        if self.config.optim.decay_steps <= steps:  # or its learning rate might stay at 0
             again += f" optim.decay_steps={more}"
         say(f"  {folder.command(use, path)}\n  {again}")
 
