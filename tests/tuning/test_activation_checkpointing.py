@@ -114,11 +114,11 @@ def test_a_module_with_random_numbers_of_its_own_is_refused():
 def test_nested_modules_and_copies_keep_their_own_weights():
     inner = xtrain.recompute(nn.Linear(2, 2, bias=False))
     original = xtrain.recompute(nn.Sequential(inner, ops.tanh))
-    twin = copy.deepcopy(original)
-    twin.parameters()[0].assign(np.zeros((2, 2)))
-    twin(tensor([[1.0, 2.0]])).sum().backward()
+    copied = copy.deepcopy(original)
+    copied.parameters()[0].assign(np.zeros((2, 2)))
+    copied(tensor([[1.0, 2.0]])).sum().backward()
     assert inner.weight.grad is None
-    assert_close(twin.parameters()[0].grad.numpy(), [[1, 2], [1, 2]], 1e-6)
+    assert_close(copied.parameters()[0].grad.numpy(), [[1, 2], [1, 2]], 1e-6)
 
 
 def test_blocks_are_the_outermost_modules_in_a_list_or_a_sequence():
