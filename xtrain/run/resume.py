@@ -42,8 +42,8 @@ def lost_keys(file: Path) -> list[str]:
 
 def changed_groups(saved: Checkpoint, groups: Groups) -> str:
     """A sentence, or ""."""
-    if "groups" in saved.custom_parts and not saved.groups:  # the checkpoint does not record them
-        return ""
+    if not saved.groups and {"groups", "optimizer"} & set(saved.custom_parts):
+        return ""  # it may have had groups, which not every checkpoint records
     changed = sorted({name for name, _ in saved.groups.items() ^ groups.items()})
     if not changed:
         return ""
