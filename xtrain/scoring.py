@@ -108,7 +108,8 @@ class Scorer:
     def _compute_summed_loss(self, parts: Array) -> Array:
         """Asked only for the sum, fusion never holds all the logits at once."""
         inputs, targets, *layout = (Tensor(parts[i]) for i in range(parts.shape[0]))
-        with ForwardPass(Batch(inputs, targets, *layout)):
+        positions, documents = layout or (None, None)
+        with ForwardPass(Batch(inputs, targets, positions, documents)):
             logits = self._logits(inputs)
         count = Tensor(backend.one())
         return ops.cross_entropy(logits, targets, count, self.vocab, final=True).array

@@ -102,9 +102,9 @@ def test_reading_on_the_host_stops_a_capture(cuda):
 
     with switched(graph=True):
         strict = backend.replay(step)
-    strict()
-    with pytest.raises(CaptureError, match="reads a tensor on the host"):
         strict()
+        with pytest.raises(CaptureError, match="reads a tensor on the host"):
+            strict()
     lenient = backend.replay(step)
     with pytest.warns(UserWarning, match="without graph replay"):
         for _ in range(3):
@@ -112,13 +112,14 @@ def test_reading_on_the_host_stops_a_capture(cuda):
     assert backend.to_numpy(count) == 4  # a capture that is given up has done nothing
 
 
-def test_a_replay_does_not_overwrite_arrays_made_after_its_capture(cuda):
-    total = backend.full((3000,), 0)
+@pytest.mark.parametrize("size", [3000, 17000])  # the pool lends only a graph's large blocks
+def test_a_replay_does_not_overwrite_arrays_made_after_its_capture(cuda, size):
+    total = backend.full((size,), 0)
     replay = backend.replay(
-        lambda: backend.deposit(backend.full((3000,), 1), Destination(total, True))
+        lambda: backend.deposit(backend.full((size,), 1), Destination(total, True))
     )
     replay(), replay()
-    kept = backend.full((3000,), 7)  # takes the block that the graph uses for its ones
+    kept = backend.full((size,), 7)  # may take the block that the graph uses for its ones
     replay()
     backend.trim()
     replay()
@@ -238,21 +239,22 @@ def test_a_float32_matmul_can_be_written_as_bfloat16(cuda, beta):
     np.testing.assert_array_equal(backend.to_numpy(out).astype(np.float32), 2 * a @ b + 5 * beta)
 
 
-def test_a_replay_reserves_the_place_of_an_array_that_its_step_once_kept(cuda):
+@pytest.mark.parametrize("size", [4, 17000])
+def test_a_replay_reserves_the_place_of_an_array_that_its_step_once_kept(cuda, size):
     """As when a module keeps an activation on `self`, and an evaluation replaces it."""
     kept = []
 
     def step():
-        kept[:] = [backend.full((4,), 1)]
+        kept[:] = [backend.full((size,), 1)]
 
     with switched(graph=True):
         replay = backend.replay(step)
-    replay()
-    replay()
-    kept.clear()
-    mine = backend.full((4,), 7)
-    replay()
-    assert backend.to_numpy(mine).tolist() == [7] * 4
+        replay()
+        replay()
+        kept.clear()
+        mine = backend.full((size,), 7)
+        replay()
+    assert backend.to_numpy(mine).tolist() == [7] * size
 
 
 def test_a_model_made_before_the_gpu_was_chosen_is_named(cuda):

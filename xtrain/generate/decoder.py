@@ -9,6 +9,7 @@ import functools
 import os
 import weakref
 from collections.abc import Callable, Iterator
+from typing import cast
 
 import numpy as np
 
@@ -38,7 +39,7 @@ class Decoder:
 
         # With weak references, a kept decoder does not keep its model alive, and the memory of one
         # that is dropped does not wait for the garbage collector.
-        self._model = weakref.proxy(model)
+        self._model = cast(nn.Module, weakref.proxy(model))
         this = weakref.proxy(self)
         prefill = Decoder._prefill_batch if rows > 1 else Decoder._prefill_one
         self._prefill = backend.replay(functools.partial(prefill, this), optional=True)
