@@ -81,11 +81,11 @@ class Scorer:
         with nn.Evaluating(self.model):
             return checked_logits(self.model(ids), ids.shape, self.vocab)
 
-    def _guarded(self, length: int, remedy: str) -> contextlib.AbstractContextManager:
-        if length <= self._longest:
-            return contextlib.nullcontext()
-        self._longest = length
-        return self._guard(remedy)
+    @contextlib.contextmanager
+    def _guarded(self, length: int, remedy: str) -> Iterator[None]:
+        with self._guard(remedy) if length > self._longest else contextlib.nullcontext():
+            yield
+        self._longest = max(self._longest, length)
 
     # ---- The loss of a text ----
 

@@ -93,10 +93,10 @@ def test_each_row_ends_by_itself(monkeypatch):
         assert row.text == "".join(
             generate(model, tokenizer, prompt, stop=stop, seed=seed, **options)
         )
-        drawn = tokenizer.decode(row.ids)
+        sampled = tokenizer.decode(row.ids)
         endings = ("f", *([stop] if isinstance(stop, str) else stop))
-        assert row.ended == drawn.endswith(endings) and (row.ended or len(drawn) == 6)
-        assert not any(ending in drawn[:-1] for ending in endings)
+        assert row.ended == sampled.endswith(endings) and (row.ended or len(sampled) == 6)
+        assert not any(ending in sampled[:-1] for ending in endings)
     assert {row.ended for row in rows} == {True, False}
     assert len({len(row.ids) for row in rows}) > 2
 
@@ -244,10 +244,10 @@ def test_a_kept_cache_reads_only_what_is_new(real_device, monkeypatch):
 
     def turn(prompt, model=model):
         shapes.clear()
-        drawn = list(generate_ids(model, prompt, cache=kept, **options))
+        sampled = list(generate_ids(model, prompt, cache=kept, **options))
         read = shapes[-4][1] if real_device == "cpu" else None  # a replay makes no call
-        assert [drawn] == one_by_one(model, [prompt], **options)
-        return prompt + drawn, read
+        assert [sampled] == one_by_one(model, [prompt], **options)
+        return prompt + sampled, read
 
     text, _ = turn([3, 1, 4])
     reads = [turn(text + [1, 5])[1], turn(text[:5] + [30, 31])[1], turn(text[:5])[1]]

@@ -1,4 +1,4 @@
-"""Sampling: the cache, the draw, stop strings and the command."""
+"""Sampling: the cache, the distribution, stop strings and the command."""
 
 import os
 import subprocess
@@ -108,7 +108,7 @@ LOGITS = np.log(np.array([0.15, 0.5, 0.05, 0.3], np.float32))
 
 
 class EvenlySpaced:
-    """In place of a generator: 1,000 draws then give each token its exact share."""
+    """In place of a generator: 1,000 samples then give each token its exact share."""
 
     def __init__(self):
         self.random = iter((np.arange(1000) + 0.5) / 1000).__next__
@@ -132,10 +132,10 @@ class EvenlySpaced:
         (1, 2, 0.6, [0, 1, 0, 0]),  # top-k comes first, and leaves the likeliest 0.625
     ],
 )
-def test_the_distribution_that_is_drawn_from(temperature, top_k, top_p, weights):
+def test_the_distribution_that_is_sampled_from(temperature, top_k, top_p, weights):
     rng = EvenlySpaced()
-    drawn = [pick(LOGITS, temperature, top_k, top_p, rng) for _ in range(1000)]
-    counts = np.bincount(drawn, minlength=4)
+    sampled = [pick(LOGITS, temperature, top_k, top_p, rng) for _ in range(1000)]
+    counts = np.bincount(sampled, minlength=4)
     assert np.abs(counts - 1000 * np.array(weights) / sum(weights)).max() <= 1
     assert ((counts == 0) == (np.array(weights) == 0)).all()
 
@@ -149,7 +149,7 @@ def test_top_k_orders_its_candidates_from_the_likeliest_down():
 
 
 def by_sorting(logits, temperature, top_k, top_p):
-    """The tokens that can be drawn, likeliest first, and their probabilities."""
+    """The tokens that can be sampled, likeliest first, and their probabilities."""
     ids = np.argsort(-logits, kind="stable")[: top_k or None]
     shares = scipy.special.softmax(logits[ids].astype(float) / temperature)
     kept = np.cumsum(shares) - shares < top_p
@@ -158,7 +158,7 @@ def by_sorting(logits, temperature, top_k, top_p):
 
 @pytest.mark.parametrize("spread", [0, 1e-3, 0.5, 4, 300])
 @pytest.mark.parametrize("dtype", [np.float32, xtrain.bfloat16])  # which makes many ties
-def test_top_p_on_a_long_row_draws_what_a_full_sort_does(spread, dtype):
+def test_top_p_on_a_long_row_samples_what_a_full_sort_does(spread, dtype):
     rng = np.random.default_rng(0)
     for seed in range(40):
         logits = rng.normal(0, spread, 3000).astype(dtype).astype(np.float32)
@@ -181,14 +181,14 @@ class Constant(nn.Module):
 @pytest.mark.parametrize(
     "options", [(1, 0, 1), (0.6, 0, 1), (1.5, 12, 1), (1, 0, 0.8), (1.4, 20, 0.9), (1, 1200, 0.7)]
 )
-def test_drawn_tokens_fit_the_exact_distribution(vocab, options):
+def test_sampled_tokens_fit_the_exact_distribution(vocab, options):
     logits = np.random.default_rng(0).normal(0, 2, vocab).astype(np.float32)
     named = dict(zip(["temperature", "top_k", "top_p"], options, strict=True))
     rows = generate_batch(Constant(logits), None, [[0]] * 500, tokens=4, context=1, seed=0, **named)
     counts = np.bincount(np.ravel([row.ids for row in rows]), minlength=vocab)
     ids, shares = by_sorting(logits, *options)
     assert counts[ids].sum() == 2000
-    # Rare tokens are pooled, so that every cell expects enough draws for the test to hold.
+    # Rare tokens are pooled, so that every cell expects enough samples for the test to hold.
     cells = np.unique(((np.cumsum(shares) - shares) * 40).astype(int), return_inverse=True)[1]
     found, expected = np.bincount(cells, counts[ids]), np.bincount(cells, 2000 * shares)
     assert scipy.stats.chisquare(found, expected).pvalue > 0.001
@@ -237,7 +237,7 @@ def test_stop_strings_across_token_edges(kind, stop, expected):
 
 
 def test_text_comes_in_whole_characters_and_ends_at_the_end_of_text():
-    assert [piece for piece in recite("a潮é<|endoftext|>b") if piece] == ["a", "潮", "é"]
+    assert [chunk for chunk in recite("a潮é<|endoftext|>b") if chunk] == ["a", "潮", "é"]
 
 
 @pytest.fixture(scope="module")

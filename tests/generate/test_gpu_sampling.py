@@ -1,4 +1,4 @@
-"""The loop that stays on a GPU: its draw against the host's, and what it keeps between calls."""
+"""The loop that stays on a GPU: its sampling against the host's, and what it keeps between calls."""
 
 import numpy as np
 import pytest
@@ -20,7 +20,7 @@ from xtrain.user_model import probe
 OPTIONS = [(1, 0, 1), (0.6, 0, 1), (1.5, 12, 1), (1, 0, 0.8), (1.4, 20, 0.9), (1, 1200, 0.7)]
 
 
-def draw(logits, points, options, ends=(), ended=0):
+def run_kernel(logits, points, options, ends=(), ended=0):
     """The results (3, B), and the next step's ids and positions."""
     rows, kernels = len(logits), primitives(".sampling")
     there = kernels.empty_logits(logits.shape, logits.dtype)
@@ -39,7 +39,7 @@ class At:
 
 def check_against_the_host(logits, options):
     points = np.random.default_rng(1).random(len(logits))
-    (tokens, logprobs, _), (ids, positions) = draw(logits, points, options)
+    (tokens, logprobs, _), (ids, positions) = run_kernel(logits, points, options)
     logits = logits.astype(np.float32)
     expected = sample_tokens(logits, Sampling(*options), [At(point) for point in points])
     assert tokens.tolist() == ids.tolist() == expected.tolist() and (positions == 8).all()
@@ -58,7 +58,7 @@ def rows_of_every_spread(vocab, dtype):
 
 
 @pytest.mark.parametrize("options", [(0, 0, 1), (0.7, 0, 1), (1.4, 20, 0.87)], ids=str)
-def test_the_kernel_draws_what_the_host_does(cuda, options):
+def test_the_kernel_samples_what_the_host_does(cuda, options):
     check_against_the_host(rows_of_every_spread(45, np.float32), options)
 
 
@@ -79,7 +79,7 @@ def test_also_on_long_rows_and_at_the_extremes(cuda, options, dtype):
 def test_its_tokens_fit_the_exact_distribution(cuda, options):
     rng = np.random.default_rng(0)
     logits = rng.normal(0, 2, 1500).astype(bfloat16)
-    tokens = draw(np.tile(logits, (400, 1)), rng.random(400), options)[1][0]
+    tokens = run_kernel(np.tile(logits, (400, 1)), rng.random(400), options)[1][0]
     counts = np.bincount(tokens, minlength=1500)
     ids, shares = by_sorting(logits.astype(np.float32), *options)
     assert counts[ids].sum() == 400
@@ -91,13 +91,13 @@ def test_its_tokens_fit_the_exact_distribution(cuda, options):
 @pytest.mark.parametrize("options", [(0, 0, 1), (1, 2, 0.5)], ids=str)
 def test_logits_that_are_not_finite_give_nan_and_a_token_that_exists(cuda, options):
     logits = np.array([[0, np.nan, 1], [0, np.inf, 1], [-np.inf] * 3], np.float32)
-    (_, logprobs, _), (ids, _) = draw(logits, [0.5] * 3, options)
+    (_, logprobs, _), (ids, _) = run_kernel(logits, [0.5] * 3, options)
     assert np.isnan(logprobs).all() and set(ids) <= {0, 1, 2}
 
 
 def test_a_row_that_has_ended_stands_still(cuda):
     logits = np.eye(3, dtype=np.float32)
-    results, newest = draw(logits, [0.0] * 3, (0, 0, 1), ends=(9, 1), ended=[0, 0, 1])
+    results, newest = run_kernel(logits, [0.0] * 3, (0, 0, 1), ends=(9, 1), ended=[0, 0, 1])
     assert results[2].tolist() == [0, 1, 1] and newest.tolist() == [[0, 1, 7], [8, 8, 7]]
 
 
@@ -139,12 +139,12 @@ def test_from_the_third_call_on_no_python_of_the_model_runs(cuda, lengths, monke
 
 
 @pytest.mark.slow_to_emulate
-def test_a_kept_cache_forgets_what_the_device_drew_past_the_end(cuda):
+def test_a_kept_cache_forgets_what_the_device_sampled_past_the_end(cuda):
     def work(model):
         kept, options = KeptCache(), OWN | dict(tokens=12, temperature=9, context=32)
-        drawn = generate_ids(model, [3, 1], cache=kept, **options)
-        text = [3, 1, *(next(drawn) for _ in range(5))]
-        drawn.close()
+        sampled = generate_ids(model, [3, 1], cache=kept, **options)
+        text = [3, 1, *(next(sampled) for _ in range(5))]
+        sampled.close()
         assert kept.ids == text[:-1]
         return text, list(generate_ids(model, [*text, 4], cache=kept, **options))
 

@@ -142,13 +142,13 @@ def test_text_is_generated_as_transformers_generates_it(models):
     _, samples = run(models.ours, [{"prompt": x} for x in prompts], **task)
     assert [x["resps"] for x in samples] == [[[text.partition(stop)[0]]] for text in texts]
 
-    def drawn(**options):
+    def sampled(**options):
         request = SimpleNamespace(args=("a", dict(do_sample=True, max_gen_toks=9) | options))
         return set(harness.XtrainLM(*models.ours).generate_until([request] * 3))
 
-    assert len(drawn(temperature=2)) > 1 and len(drawn(top_k=1)) == 1
+    assert len(sampled(temperature=2)) > 1 and len(sampled(top_k=1)) == 1
     with pytest.warns(UserWarning, match="not used in generating: num_beams"):
-        drawn(num_beams=2)
+        sampled(num_beams=2)
 
 
 @pytest.mark.parametrize("name", PUBLIC)
