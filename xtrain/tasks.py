@@ -15,7 +15,7 @@ from xtrain.errors import XtrainError
 from xtrain.scoring import TOKENS_AT_ONCE, Ending, Scorer
 
 FIELDS = ("prompt", "choices", "answer")
-INSIDE_A_TOKEN = "the prompt ends inside a token, so its last piece is scored with the choices"
+INSIDE_A_TOKEN = "the prompt ends inside a token, so its last part is scored with the choices"
 TOO_LONG = "the prompt is too long for the context, so its start is left out"
 
 

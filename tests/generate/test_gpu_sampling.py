@@ -1,4 +1,4 @@
-"""The loop that stays on a GPU: its sampling against the host's, and what it keeps between calls."""
+"""The loop that stays on a GPU: its tokens against the host's, and what it keeps between calls."""
 
 import numpy as np
 import pytest
