@@ -99,14 +99,18 @@ class Op:
     def needs_grad(self, index: int) -> bool:
         return self._edges[index] is not None
 
+    def input_edge(self, index: int) -> Edge:
+        edge = self._edges[index]
+        assert edge is not None, "this input needs no gradient"
+        return edge
+
     def destination(self, index: int) -> Destination:
         """An optional shortcut for backward: the array in which an input's gradient will end up.
 
         Writing there saves a pass to copy, zero or add a parameter's gradient. Having asked for it,
         backward must fill that array (or add to it, if `.add`), and return that very object.
         """
-        edge = self._edges[index]
-        assert edge is not None, "this input needs no gradient"
+        edge = self.input_edge(index)
         if isinstance(edge.node, Tensor):
             return _leaf_destination(edge.node)
         return Destination(backend.empty(edge.shape, edge.dtype))
@@ -248,7 +252,7 @@ def _unbroadcast(grad: Array, edge: Edge) -> Array:
     return backend.reduce("sum", grad, axes).reshape(edge.shape)
 
 
-# ---- The one hook that the core offers to fusion ----
+# ---- What the core offers to fusion ----
 
 # For each `@fusable` function, its pattern: a function with the same arguments that recognises the
 # cases that it can do faster. `xtrain.fusion` fills this in.
@@ -269,3 +273,17 @@ def fusable(definition: Function) -> Function:
         return definition(*args, **options)
 
     return call  # type: ignore[return-value]
+
+
+def gradient_so_far(edge: Edge) -> Array:
+    """What the other uses of a value have sent back already, or None."""
+    op = edge.node
+    return op._grads[edge.output] if isinstance(op, Op) and not is_finished(op) else None
+
+
+def take_gradient_so_far(edge: Edge) -> Array:
+    """The same, taken off the tape by a fused op that adds it to its own gradient as it writes."""
+    earlier = gradient_so_far(edge)
+    if earlier is not None:
+        edge.node._grads[edge.output] = None
+    return earlier

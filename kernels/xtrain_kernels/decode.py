@@ -1,7 +1,7 @@
 """Attention for one new token of each sequence, over the filled part of a cache.
 
 A block serves one query head. A few neighbouring threads, a *team*, hold one key between them, laid
-out as `rowwise.py` lays out a row. So each team can work out the query's formula (its norm, its
+out as `rowwise.py` lays out a row. So each team can compute the query's formula (its norm, its
 rotation) in its own registers, and the new key's and value's too, which one of them stores.
 
 Each team then goes through its share of the slots with a running softmax, as flash attention does.

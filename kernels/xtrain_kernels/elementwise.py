@@ -30,7 +30,9 @@ from xtrain_kernels.vectors import (
 
 
 class Program(NamedTuple):
-    inputs: int
+    """A program as the engine renders it for a kernel. Its text names the kernel in the cache."""
+
+    inputs: int  # how many arrays. The constants follow them
     steps: tuple[tuple[str, tuple[int, ...], tuple[int, ...]], ...]  # name, arguments, sizes
     results: tuple[int, ...]
     rough: bool  # whether the hardware's approximations will do

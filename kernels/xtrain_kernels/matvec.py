@@ -1,7 +1,7 @@
 """A matrix times a vector, where the vector is the result of a formula: a norm, say, or a gate.
 
-Such a product takes about as long as launching it, so a launch for the formula would double the
-cost. Instead every block works the formula out for itself. That leaves each thread with some
+Such a matmul takes about as long as launching it, so a launch for the formula would double the
+cost. Instead every block computes the formula for itself. That leaves each thread with some
 columns of the vector in its registers. It multiplies them by the same columns of a few rows of the
 matrix, and the block adds up what its threads have.
 """
@@ -58,14 +58,16 @@ def matvec(
     """The program's first result is the vector. Its others are stored, such as the residual stream.
 
     `widths` are those of its inputs and its results. A block makes `at_once` elements of the
-    product, and the grid is (vectors, blocks for each). If it `rounds`, the matrix is float32, and
+    result, and the grid is (vectors, blocks for each). If it `rounds`, the matrix is float32, and
     counts as its bfloat16 copy would.
     """
     width, *stored_widths = widths[program.inputs :]
 
     @inline
     def apply(row: Index, block: Index, operands: Any, stored: Any, layer: Any) -> None:
-        (weight, bias, out, count), share, first = layer, Share(layout, 0), block * at_once
+        weight, bias, out, count = layer
+        share = Share(layout, 0)
+        first = block * at_once
         # The matrix comes from furthest away, so it is asked for before the formula starts.
         rows = [where(first + i < count, first + i, first) for i in range(at_once)]
         weights = [share.load(weight + i * width, width) for i in rows]

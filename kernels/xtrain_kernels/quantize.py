@@ -183,14 +183,17 @@ def quantize(
         return where(inside, join([*tops.values(), *totals]), so_far)
 
     @inline
-    def leave(outputs: Any, partials: Any, block: Index, tile: Index, so_far: Vector) -> None:
-        share, at = Share(layout, tile), len(narrow)
+    def publish(outputs: Any, partials: Any, block: Index, tile: Index, so_far: Vector) -> None:
+        """Write out this block's maxima and its partial sums."""
+        share = Share(layout, tile)
+        at = len(narrow)
         for n, top in zip(narrow, so_far, strict=False):
             top = across_block("max_or_nan", top, layout.threads)
             with when(ptx.thread() == 0):
                 offer(outputs[n][3], top)
         for y, width in zip(partials, summed, strict=True):
-            x = share.over_rows(so_far[at : (at := at + layout.registers(width))])
+            x = share.over_rows(so_far[at : at + layout.registers(width)])
+            at += layout.registers(width)
             with when(ptx.thread() < layout.lanes):
                 share.store(y + block * width, width, x)
 
@@ -202,17 +205,19 @@ def quantize(
         scales = scales_to_use(arrays[1], checking, tile + block == 0)
         if checking and guessed_right(arrays[1], scales):
             return
-        so_far, by, start = nothing_yet(), 1.0 / scales, block * rows_at_once
+        so_far = nothing_yet()
+        by = 1.0 / scales
+        start = block * rows_at_once
         while start < rows:
             so_far = apply(start, tile, rows, shape, arrays, by, so_far)
             start += cuda.gridDim.y * rows_at_once
         if not checking:
-            leave(arrays[1], partials, block, tile, so_far)
+            publish(arrays[1], partials, block, tile, so_far)
 
     return run
 
 
 def real_columns(share: Share, x: Vector, width: int) -> Vector:
-    """Past the end of a piece, a thread works on stand-ins."""
+    """Past the end of a segment, a thread works on stand-ins."""
     parts = zip(share.vectors(x), share.places(width), strict=True)
     return join(where(inside, part, 0.0) for part, (_, inside) in parts)

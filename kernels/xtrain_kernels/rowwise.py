@@ -4,8 +4,8 @@ It is `elementwise` with three more abilities. A formula may sum a row, it may c
 them, and a result may be summed over all the rows, as the gradient of a weight is.
 
 A row lies in the registers of `lanes` threads, so each array crosses the memory bus once. Rows are
-cut only at multiples of a *piece*, and a thread holds the same columns of every piece. So to cut or
-to join is only to give registers new names.
+cut only at multiples of a *segment*, and a thread holds the same columns of every segment. So to
+cut or to join is only to give registers new names.
 """
 
 import functools
@@ -15,7 +15,7 @@ from numba import cuda
 
 from xtrain_kernels import ptx
 from xtrain_kernels.compiler import Kernel, kernel
-from xtrain_kernels.dropout import drop, row_keys
+from xtrain_kernels.dropout import Mask, drop, row_keys
 from xtrain_kernels.elementwise import Program, evaluate, offset_of, position_of
 from xtrain_kernels.registers import I64, Index, Pointer, Vector, convert, inline, join, when
 from xtrain_kernels.vectors import (
@@ -32,14 +32,14 @@ from xtrain_kernels.vectors import (
 
 
 class Layout(NamedTuple):
-    """Which thread holds what. The grid is (tiles of a piece, blocks that share out the rows)."""
+    """Which thread holds what. The grid is (tiles of a segment, blocks that share out the rows)."""
 
-    piece: int  # columns
+    segment: int  # columns
     vector: int  # neighbours that a thread loads at once
-    runs: int  # how many such vectors it has in each piece
+    runs: int  # how many such vectors it has in each segment
     lanes: int  # threads to a row
     threads: int  # to a block
-    resident: int  # blocks to a multiprocessor
+    resident: int  # blocks to an SM
 
     @property
     def tile(self) -> int:
@@ -52,26 +52,28 @@ class Layout(NamedTuple):
 
     def registers(self, width: int) -> int:
         """A value of width 1, such as a row's mean, takes one in every thread."""
-        return 1 if width == 1 else width // self.piece * self.runs * self.vector
+        return 1 if width == 1 else width // self.segment * self.runs * self.vector
 
 
 class Share:
     """This thread's share of a row of any width."""
 
     def __init__(self, layout: Layout, tile: Index) -> None:
-        self.layout, self.lane = layout, ptx.thread() % layout.lanes
-        first, self.runs = tile * layout.tile + self.lane * layout.vector, []
+        self.layout = layout
+        self.lane = ptx.thread() % layout.lanes
+        first = tile * layout.tile + self.lane * layout.vector
+        self.runs = []  # as `places` gives them, for one segment
         for at in range(0, layout.tile, layout.lanes * layout.vector):
-            whole = layout.piece % layout.tile == 0 or (
-                at + layout.lanes * layout.vector <= layout.piece < layout.tile
+            whole = layout.segment % layout.tile == 0 or (
+                at + layout.lanes * layout.vector <= layout.segment < layout.tile
             )
-            self.runs.append((first + at, whole or first + at < layout.piece))
+            self.runs.append((first + at, whole or first + at < layout.segment))
         self.leads = first == 0
 
     def places(self, width: int) -> list[tuple[Vector, Any]]:
-        """For each of its vectors, the first column, and whether that is inside the piece."""
-        pieces = range(0, width, self.layout.piece)
-        return [(column + start, inside) for start in pieces for column, inside in self.runs]
+        """For each of its vectors, the first column, and whether that is inside the segment."""
+        segments = range(0, width, self.layout.segment)
+        return [(column + start, inside) for start in segments for column, inside in self.runs]
 
     def vectors(self, x: Vector) -> list[Vector]:
         return [x[i : i + self.layout.vector] for i in range(0, len(x), self.layout.vector)]
@@ -91,10 +93,10 @@ class Share:
             with when(inside):
                 store(row, column, part)
 
-    def dropout_factors(self, mask: Any, row: Index, width: int) -> Vector:
+    def dropout_factors(self, mask: Mask, key: Vector, width: int) -> Vector:
         vectors = [count_from(column, self.layout.vector) for column, _ in self.places(width)]
         columns = count_from(0, 1) if width == 1 else join(vectors)
-        return drop(full(len(columns), 1.0), mask, row_keys(mask, row), columns)
+        return drop(full(len(columns), 1.0), mask, key, columns)
 
     def row_sums(self, terms: list[Vector]) -> Vector:
         """Several at once, since each trip through shared memory waits for the whole block."""
@@ -117,18 +119,19 @@ class Share:
 
 
 def reader(share: Share, inputs: Any, widths: Any, row: Index, position: Any) -> Any:
-    """A function that fetches this row of input n, which is (array, strides) or a dropout mask."""
+    """A function that fetches this row of input n, which is (array, strides) or a dropout mask.
+    Of a mask it gives the mask and the row's key."""
 
-    def read(n: int) -> Vector:
+    def read(n: int) -> Any:
         if len(inputs[n]) > 2:
-            return share.dropout_factors(inputs[n], row, widths[n])
+            return inputs[n], row_keys(inputs[n], row)
         return share.load(inputs[n][0] + offset_of(position, inputs[n][1]), widths[n])
 
     return read
 
 
 class Values(dict):
-    """The formula's values for one row. Each is loaded or worked out when it is first wanted."""
+    """The formula's values for one row. Each is loaded or computed when it is first wanted."""
 
     def __init__(self, program: Program, share: Share, read: Any, constants: Any) -> None:
         super().__init__(enumerate(constants, program.inputs))
@@ -136,12 +139,15 @@ class Values(dict):
         self.steps = dict(enumerate(program.steps, program.inputs + len(constants)))
 
     def __missing__(self, n: int) -> Vector:
-        self[n] = self.read(n) if n < self.program.inputs else self._work_out(n)
+        self[n] = self.read(n) if n < self.program.inputs else self._compute(n)
         return self[n]
 
-    def _work_out(self, n: int) -> Vector:
-        (name, arguments, sizes), share = self.steps[n], self.share
+    def _compute(self, n: int) -> Vector:
+        name, arguments, sizes = self.steps[n]
+        share = self.share
         operands = [self[m] for m in arguments]
+        if name == "dropout_factors":
+            return share.dropout_factors(*operands[0], *sizes)
         if name == "columns":
             start, stop = (share.layout.registers(column) for column in sizes)
             return operands[0][start:stop]
@@ -149,6 +155,7 @@ class Values(dict):
             return join(share.spread(x, width) for x, width in zip(operands, sizes, strict=True))
         if name != "row_sum":
             return evaluate(name, operands, self.program.rough)
+        # Another sum whose terms are at hand is taken along, which saves a trip across the block.
         ready = [m for m, step in self.steps.items() if step[0] == name and self._is_ready(m)]
         batch = [n, *[m for m in ready if m != n][:1]]
         factors = [[self[a] for a in self.steps[m][1]] for m in batch]
@@ -171,13 +178,14 @@ def rowwise(
     @inline
     def no_totals(partials: Any) -> Vector:
         summed = result_widths[len(result_widths) - len(partials) :]
-        return full(1 + sum(map(layout.registers, summed)), 0.0)  # a Vec cannot be empty
+        return full(1 + sum(map(layout.registers, summed)), 0.0)  # a Vector cannot be empty
 
     @inline
     def apply(
         first: Index, tile: Index, rows: Index, shape: Any, arrays: Any, totals: Vector
     ) -> Vector:
-        (inputs, outputs, constants), share = arrays, Share(layout, tile)
+        inputs, outputs, constants = arrays
+        share = Share(layout, tile)
         row = first + convert(ptx.thread() // layout.lanes, I64) if rows_at_once > 1 else first
         inside = rows_at_once == 1 or row < rows
         row = where(inside, row, first)  # spare threads must still take part in the sums
@@ -193,7 +201,7 @@ def rowwise(
         return totals + where(inside, join([*terms, full(1, 0.0)]), 0.0)
 
     @inline
-    def leave(partials: Any, block: Index, tile: Index, totals: Vector) -> None:
+    def store_partial_sums(partials: Any, block: Index, tile: Index, totals: Vector) -> None:
         share = Share(layout, tile)
         for y, width in zip(partials, result_widths[-len(partials) :], strict=False):
             x, totals = totals[: layout.registers(width)], totals[layout.registers(width) :]
@@ -209,6 +217,6 @@ def rowwise(
         while first < rows:
             totals = apply(first, cuda.blockIdx.x, rows, shape, arrays, totals)
             first += cuda.gridDim.y * rows_at_once
-        leave(partials, cuda.blockIdx.y, cuda.blockIdx.x, totals)
+        store_partial_sums(partials, cuda.blockIdx.y, cuda.blockIdx.x, totals)
 
     return run

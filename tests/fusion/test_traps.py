@@ -14,7 +14,7 @@ import xtrain
 from tests.support.helpers import assert_close, switched
 from xtrain import backend, bfloat16, float32, nn, no_grad, ops, optim, tensor
 from xtrain.fusion import head
-from xtrain.fusion.pending import Node, Pending
+from xtrain.fusion.lazy import LazyOp, LazyTensor
 
 both_ways = pytest.mark.parametrize("fused", [True, False], ids=["fused", "plain"])
 
@@ -153,7 +153,7 @@ def test_long_chains_need_no_recursion(link):
 
 
 def lazy_ops():
-    return sum(issubclass(type(x), Node | xtrain.Op) for x in gc.get_objects())
+    return sum(issubclass(type(x), LazyOp | xtrain.Op) for x in gc.get_objects())
 
 
 def test_a_formula_saves_only_what_backward_reads_and_leaves_no_cycle():
@@ -177,7 +177,7 @@ def test_a_formula_saves_only_what_backward_reads_and_leaves_no_cycle():
 def test_a_pending_tensor_can_be_copied_and_printed():
     for clone in copy.copy, copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x)):
         assert clone(ones(1)).item() == 2
-    assert isinstance(x := ones(1), Pending) and "2." in repr(x) and type(x) is xtrain.Tensor
+    assert isinstance(x := ones(1), LazyTensor) and "2." in repr(x) and type(x) is xtrain.Tensor
 
 
 AFTER_THE_HEAD = {
@@ -238,7 +238,7 @@ def test_logits_that_are_held_through_a_step_cost_no_product(monkeypatch):
     logits = layer(x)
     ops.cross_entropy(logits, tensor([0] * 10)).backward()
     optimizer.step()
-    assert isinstance(logits, Pending) and np.array_equal(logits.numpy(), expected)
+    assert isinstance(logits, LazyTensor) and np.array_equal(logits.numpy(), expected)
 
 
 @pytest.mark.parametrize("width", [1, 2, 33, 20_000])

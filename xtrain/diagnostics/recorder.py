@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from xtrain import backend, trainer
 from xtrain.backend import cpu, writes
 from xtrain.backend.types import Array
+from xtrain.fusion import lazy
 
 _PACKAGE = Path(__file__).parents[1]
 _NOT_WORK = {"array", "empty", "write", "to_numpy", "mark", "seconds_between", "replayable"}
@@ -61,10 +62,10 @@ class Recorder:
 
     def source(self) -> str:
         """The line outside the engine that is running, or that made the lazy op which is."""
+        if (line := lazy.source_line.get()) is not None:
+            return line
         for frame in _frames():
             path = Path(frame.f_code.co_filename)
-            if frame.f_code.co_qualname == "Node.run":
-                return frame.f_locals["self"].source
             if path == Path(trainer.__file__):  # its callers are no part of the step
                 break
             if not path.is_relative_to(_PACKAGE) or path.parent.name == "models":

@@ -1,7 +1,11 @@
-"""What `compute.fused` does. Nothing here changes what a model computes; start at `patterns.py`."""
+"""What `compute.fused` does. Nothing here changes what a model computes.
+
+`patterns.py` lists what is fused, and `lazy.py` puts ops off until their consumer is known.
+`chain.py` then turns a chain of lazy ops into a program, `rules.py` differentiates that, and
+`fused.py` runs it as one op. The other files each hold the patterns of one kind of op.
+"""
 
 from xtrain import autograd
-from xtrain.fusion import fp8  # noqa: F401
 from xtrain.fusion.patterns import PATTERNS
 
 autograd.patterns.update(PATTERNS)

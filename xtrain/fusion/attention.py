@@ -1,4 +1,4 @@
-"""Attention as one op, on inputs that stay where the projection or their last formula left them."""
+"""Attention as one op, on inputs that stay where the projection or a fused op left them."""
 
 import numpy as np
 
@@ -6,9 +6,9 @@ from xtrain import backend
 from xtrain.autograd import Op
 from xtrain.backend import writes
 from xtrain.backend.types import Array, Destination, Shape, accumulator, float16, float64
-from xtrain.fusion.gradients import place_for
-from xtrain.fusion.nodes import Lens
-from xtrain.fusion.pending import Node, Pending, waiting
+from xtrain.fusion.gradients import gradient_buffer
+from xtrain.fusion.lazy import LazyOp, LazyTensor, lazy_op
+from xtrain.fusion.views import SlicePushdown
 from xtrain.ops.attention import (
     FlashAttention,
     Options,
@@ -45,15 +45,15 @@ def _has_cpu_kernel(*inputs: Tensor) -> bool:
 
 def _in_place(*inputs: Tensor) -> list[Tensor]:
     """In the matmul's type. What was joined only to be split again is taken from its parts."""
-    lens = Lens()
-    return autocast(*[_as_tensor(lens(waiting(x) or x)) for x in inputs])
+    pushdown = SlicePushdown()
+    return autocast(*[_as_tensor(pushdown.simplify(lazy_op(x) or x)) for x in inputs])
 
 
-def _as_tensor(x: Node | Tensor) -> Tensor:
-    if not isinstance(x, Node):
+def _as_tensor(x: LazyOp | Tensor) -> Tensor:
+    if not isinstance(x, LazyOp):
         return x
-    held = x.tensor()
-    return Pending(x) if held is None else held
+    held = x.held()
+    return LazyTensor(x) if held is None else held
 
 
 def _would_pin(v: Tensor, *others: Tensor) -> bool:
@@ -74,8 +74,9 @@ class FlashInPlace(FlashAttention):
         return super().forward(q, k, v.copy() if copy_values else v, options, library)
 
     def gradient_array(self, index: int, shape: Shape, dtype: np.dtype) -> Array:
-        edge = self._edges[index]
-        return place_for(edge) if edge and edge.dtype == dtype else backend.empty(shape, dtype)
+        if self.needs_grad(index) and self.input_edge(index).dtype == dtype:
+            return gradient_buffer(self.input_edge(index))
+        return backend.empty(shape, dtype)
 
 
 class HeadByHead(Op):
@@ -91,8 +92,12 @@ class HeadByHead(Op):
         return y
 
     def backward(self, grad: Array) -> list[Array]:
-        pairs = zip(self._edges[:3], self.inputs, strict=False)
-        grads = [place_for(edge) if edge else backend.empty(x.shape, x.dtype) for edge, x in pairs]
+        grads = [
+            gradient_buffer(self.input_edge(i))
+            if self.needs_grad(i)
+            else backend.empty(x.shape, x.dtype)
+            for i, x in enumerate(self.inputs[:3])
+        ]
         backend.primitives().attention(*self.inputs, grad, *grads)
         return grads
 
@@ -125,7 +130,9 @@ class BatchedAttention(Op):
     def backward(self, grad: Array) -> tuple[Array, ...]:
         weights, kept = self.stored or self._weights()
         dy = self._by_head(grad)
-        dq, dk, dv = [place_for(edge) if edge else None for edge in self._edges[:3]]
+        dq, dk, dv = [
+            gradient_buffer(self.input_edge(i)) if self.needs_grad(i) else None for i in range(3)
+        ]
         self._matmul(kept.swapaxes(-1, -2), dy, dv)
         del kept
         # One name for the (T, S) gradient all the way back to the scores, so each stage is freed.

@@ -1,26 +1,31 @@
-"""The patterns of a step that reads one token of each sequence, on a GPU and with no gradient.
+"""The patterns of a decode step, which reads one token of each sequence, on a GPU.
 
-Such a step has so little arithmetic that its time is its number of launches. So the formulas that
-wait do not run by themselves: the product or the attention that reads them works them out.
+Such a step has so little arithmetic that its time is its number of launches. So chains of lazy ops
+do not run by themselves: the matmul or the attention that reads them computes them.
 """
 
+import functools
+import inspect
 import math
-from typing import Any
+from collections.abc import Hashable
 
 from xtrain import autograd, backend, ops
 from xtrain.backend import writes
+from xtrain.backend.program import Formula, Program, dropout_factors
 from xtrain.backend.settings import primitives
-from xtrain.backend.types import Array, AttentionParams, Mask, bfloat16, float32, int32
-from xtrain.fusion.chain import Chain, Link
-from xtrain.fusion.nodes import Lens
-from xtrain.fusion.pending import Node, value_of, waiting
+from xtrain.backend.types import Array, AttentionParams, bfloat16, float32, int32
+from xtrain.fusion.chain import ChainedOp, longest_chain
+from xtrain.fusion.lazy import Input, LazyOp, evaluate, lazy_op
+from xtrain.fusion.views import SlicePushdown
 from xtrain.models.cache import FromTheStart, KVCache
 from xtrain.ops.attention import Options
 from xtrain.ops.matmuls import matmul_type
 from xtrain.tensor import Tensor
 
 # Each row of x reads all the weights again. Past these limits, cuBLAS gains more than a launch.
-MOST_ROWS, MOST_BYTES, MOST_BYTES_FOR_ONE = 8, 16 << 20, 48 << 20
+MOST_ROWS = 8
+MOST_BYTES = 16 << 20
+MOST_BYTES_FOR_ONE = 48 << 20
 WIDTHS = range(64, 16384 + 1, 8)  # of x: enough for a block to share, and little enough to hold
 MOST_OUTPUTS = 65535  # a grid's second axis
 HEAD_SIZES = range(16, 512 + 1)
@@ -28,44 +33,33 @@ LONG_PROMPT = 64  # tokens. A shorter one's scores are too few to matter
 
 
 def _applies() -> bool:
-    """The other values of `compute.gemm` ask to see every product."""
+    """The other values of `compute.gemm` ask to see every matmul."""
     return backend.current().gemm == "cublas" and not autograd.grad_enabled.get()
 
 
 class Operand:
-    """x as a formula of arrays: the chain that waits behind it, or failing that, its values."""
+    """x as a formula and its arguments: the chain behind x, or failing that, x's own values.
 
-    def __init__(self, x: Any) -> None:
-        x = Lens()(waiting(x) or x)
-        self.rank, self.chain = len(x.shape), _chain_of(x)
-        if self.chain:
-            self.kept = self.chain._worth_storing()
-            inputs = self.chain.inputs
-            self.plan: Any = self.chain.formula.plan([self.chain.result, *self.kept], inputs)
-            self.args = [value_of(inputs[n]).array for n in self.plan.given]
-        else:
-            self.plan, self.kept, self.args = _itself, [], [value_of(x).array]
+    The arguments have as many axes as x. The formula's further results are those of `also_stored`.
+    """
 
-    def padded_args(self) -> list[Array]:
-        """With as many axes as x has."""
-        return [x[(None,) * (self.rank - x.ndim)] for x in self.args]
-
-
-def _itself(x: Any) -> Any:
-    return x
-
-
-def _chain_of(x: Any) -> Chain | None:
-    if not waiting(x, Link):
-        return None
-    chain = Chain(x)
-    if wholes := chain.also_read_in_parts():
-        chain = Chain(x, wholes=wholes)
-    masked = any(isinstance(y, Mask) for y in chain.inputs.values())
-    return chain if chain.fits_in_registers() and not masked else None
+    def __init__(self, x: Input) -> None:
+        x = SlicePushdown().simplify(lazy_op(x) or x)
+        self.formula: Formula = lambda x: x
+        self.also_stored: list[LazyOp] = []
+        inputs = [x]
+        if lazy_op(x, ChainedOp) and (chain := longest_chain(x)).fits_in_registers():
+            stored = chain.worth_storing()
+            program = Program(chain.steps, [chain.result, *stored])
+            if not program.uses(dropout_factors):
+                self.formula = program
+                self.also_stored = [chain.ops[n] for n in stored]
+                inputs = list(chain.inputs.values())
+        arrays = [evaluate(y).array for y in inputs]
+        self.args = [y[(None,) * (len(x.shape) - y.ndim)] for y in arrays]
 
 
-# ---- A product of a few rows ----
+# ---- A matmul of a few rows ----
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
@@ -74,19 +68,19 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | No
         return None
     if bias is not None and bias.shape != weight.shape[:1]:
         return None
-    dtype, rows = matmul_type(x, weight, bias), x.shape[:-1]
+    dtype = matmul_type(x, weight, bias)
+    rows = x.shape[:-1]
     if dtype != bfloat16 or weight.dtype != float32 or weight.half_copy is not None:
         weight = weight.to(dtype)  # otherwise the kernel rounds it, which saves a pass
     operand = Operand(x.to(dtype))
-    nodes = [operand.chain.nodes[n] for n in operand.kept] if operand.chain else []
-    stored = [backend.empty(node.shape, node.dtype) for node in nodes]
-    args = [y.reshape(-1, y.shape[-1]) for y in operand.padded_args()]
+    stored = [backend.empty(op.shape, op.dtype) for op in operand.also_stored]
+    args = [y.reshape(-1, y.shape[-1]) for y in operand.args]
     out = backend.empty((math.prod(rows), weight.shape[0]), dtype)
     shift = None if bias is None else bias.array
-    primitives(".decode").matvec((operand.plan, args), stored, weight.array, shift, out)
-    for node, values in zip(nodes, stored, strict=True):
-        if node.value is None:
-            node.become(Tensor(values))
+    primitives(".decode").matvec((operand.formula, args), stored, weight.array, shift, out)
+    for op, values in zip(operand.also_stored, stored, strict=True):
+        if op.result is None:
+            op.set_result(Tensor(values))
     return Tensor(out.reshape(*rows, -1))
 
 
@@ -103,25 +97,23 @@ def _is_small(x: Tensor, weight: Tensor) -> bool:
 # ---- Attention over a cache ----
 
 
-class Stored(Node):
+class LazyStore(LazyOp):
     """A cache's table, once it has been given its first input at the positions in its second."""
 
     table: Array  # (B, slots, kv_heads, size)
 
 
-def store(cache: KVCache, name: Any, new: Tensor, positions: Tensor) -> Tensor | None:
+def store(cache: KVCache, name: Hashable, new: Tensor, positions: Tensor) -> Tensor | None:
     if not (_applies() and new.ndim == 4 and new.shape[1] == 1 and name in cache.tables):
         return None
-    table, shape = cache.tables[name], (new.shape[0], cache.slots, *new.shape[2:])
+    table = cache.tables[name]
+    shape = (new.shape[0], cache.slots, *new.shape[2:])
     if (table.size, table.dtype) != (math.prod(shape), new.dtype) or shape[3] not in HEAD_SIZES:
         return None
-
-    def twin(new: Tensor, positions: Tensor) -> Tensor:
-        return KVCache.store.__wrapped__(cache, name, new, positions)  # type: ignore[attr-defined]
-
-    node = Stored(twin, [new, positions], shape, new.dtype)
-    node.table = table.reshape(shape)
-    return node.pending()
+    reference = functools.partial(inspect.unwrap(KVCache.store), cache, name)
+    op = LazyStore(reference, [new, positions], shape, new.dtype)
+    op.table = table.reshape(shape)
+    return op.tensor()
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Tensor | None:
@@ -142,33 +134,35 @@ def attend(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Tensor | None:
 
 def _one_query(q: Tensor, k: Tensor, v: Tensor, positions: Tensor, how: AttentionParams) -> Tensor:
     """It takes the formulas of the query and of the new key and value, and stores those two."""
-    writing = [waiting(x, Stored) for x in (k, v)]
-    if not all(node and value_of(node.inputs[1]).array is positions.array for node in writing):
-        writing = []
-    cache = [node.table for node in writing] or [k.array, v.array]
-    formulas = [_of_heads(x) for x in [q, *(node.inputs[0] for node in writing)]]
-    (batch, _, heads, size), at = q.shape, positions.array.reshape(-1)
+    stores = [op for x in (k, v) if (op := lazy_op(x, LazyStore))]
+    if len(stores) < 2 or any(evaluate(op.inputs[1]).array is not positions.array for op in stores):
+        stores = []
+    cache = [op.table for op in stores] or [k.array, v.array]
+    formulas = [_of_heads(x) for x in [q, *(op.inputs[0] for op in stores)]]
+    batch, _, heads, size = q.shape
     out = backend.empty((batch, heads, size), matmul_type(q, k, v))
-    writes.announce(*(node.table for node in writing))
-    primitives(".decode").attend(formulas, *cache, at, how, out)
-    for node in writing:
-        if node.value is None:
-            node.become(Tensor(node.table))
+    writes.announce(*(op.table for op in stores))
+    primitives(".decode").attend(formulas, *cache, positions.array.reshape(-1), how, out)
+    for op in stores:
+        if op.result is None:
+            op.set_result(Tensor(op.table))
     return Tensor(out.reshape(q.shape))
 
 
-def _is_long_prompt(q: Tensor, k: Tensor, positions: Any) -> bool:
+def _is_long_prompt(q: Tensor, k: Tensor, positions: object) -> bool:
     whole = isinstance(positions, FromTheStart) and positions.shape == q.shape[1:2]
     return whole and LONG_PROMPT <= q.shape[1] <= k.shape[1]
 
 
-def _is_one_query(q: Tensor, k: Tensor, positions: Any) -> bool:
-    placed = isinstance(positions, Tensor) and positions.shape in [(1,), (q.shape[0], 1)]
-    sized = q.shape[1] == 1 and q.shape[3] in HEAD_SIZES and 0 not in q.shape + k.shape
-    return placed and sized and positions.dtype == int32
+def _is_one_query(q: Tensor, k: Tensor, positions: object) -> bool:
+    if not isinstance(positions, Tensor) or positions.dtype != int32:
+        return False
+    if positions.shape not in [(1,), (q.shape[0], 1)]:
+        return False
+    return q.shape[1] == 1 and q.shape[3] in HEAD_SIZES and 0 not in q.shape + k.shape
 
 
-def _of_heads(x: Any) -> tuple[Any, list[Array]]:
+def _of_heads(x: Input) -> tuple[Formula, list[Array]]:
     """From (B, 1, heads, size), a formula whose arguments are (B, heads, width)."""
     operand = Operand(x)
-    return operand.plan, [y[:, 0] for y in operand.padded_args()]
+    return operand.formula, [y[:, 0] for y in operand.args]

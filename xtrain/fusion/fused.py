@@ -1,157 +1,212 @@
-"""A formula as one op: one pass forward, and one back that works the middle out again."""
+"""A program as one op: one pass forward, and one back that computes the middle again.
+
+FP8 is only a format of its outputs. A pass that did nothing but round would eat what FP8's matmuls
+gain. So the fused op before an FP8 layer writes its result in 8 bits, and the fused op after the
+layer does the same with the layer's gradient.
+"""
 
 import math
-from typing import Any, NamedTuple
+from collections.abc import Sequence
 
 import numpy as np
 
-from xtrain import backend
+from xtrain import autograd, backend
 from xtrain.autograd import Op
-from xtrain.backend.types import HALVES, Array, Destination, Mask, Shape, accumulator
-from xtrain.fusion.formula import Formula, Plan
-from xtrain.fusion.gradients import place_for, take_back
+from xtrain.backend import fp8
+from xtrain.backend.fp8 import Scaled
+from xtrain.backend.program import Program, prune
+from xtrain.backend.types import HALVES, Array, Destination, Shape, accumulator
+from xtrain.fusion.gradients import gradient_buffer
+from xtrain.fusion.rules import differentiate, plus_new_input
+from xtrain.ops.fp8 import Fp8Linear
+from xtrain.tensor import Edge, Tensor
 
-WIDEST = 1 << 14  # a row that is summed must fit in the registers of one block
-
-
-class Description(NamedTuple):
-    formula: Formula
-    shape: Shape
-    # The step of each of the op's inputs. A bias has that of its product, and so the same gradient.
-    inputs: list[int]
-    outputs: dict[int, np.dtype]
-    names: Any
+Values = dict[int, Array]  # by the number of their step
 
 
 class Fused(Op):
     asynchronous = True
 
-    def forward(self, *inputs: Any, description: Description) -> tuple[Array, ...]:
-        self.formula, self.shape, self.inputs, outputs, self.names = description
-        values = dict(reversed(list(zip(self.inputs, inputs, strict=True))))
-        self.outputs = list(outputs.items())
-        extras = self._plan_backward(values) if any(self._edges) else {}
-        stored = {n: self._room_for(n, dtype) for n, dtype in (outputs | extras).items()}
-        self._run(list(stored), values, list(stored.values()), [])
+    def forward(
+        self,
+        *inputs: Array,
+        program: Program,
+        biased: Sequence[int],
+        shape: Shape,
+        dtypes: Sequence[np.dtype],
+        names: Sequence[str],
+        into: Scaled | None,
+    ) -> tuple[Array, ...]:
+        """`inputs` are the program's, and then a bias for each of the `biased` input steps. That
+        bias has been added already, and is here only to get the sum of its step's gradient.
+
+        `shape` is the first result's, which is written `into` an FP8 matrix if there is one.
+        """
+        self.program, self.shape, self.names = program, shape, names
+        self.input_steps = [*program.inputs, *biased]
+        self.wanted = frozenset([n for i, n in enumerate(self.input_steps) if self.needs_grad(i)])
+        self.wide = max(map(accumulator, dtypes))
+        values = dict(zip(program.inputs, inputs, strict=False))
+        to_store = dict(zip(program.results, dtypes, strict=True))
+        to_save: list[int] = []
+        if self.wanted:
+            expensive = self._expensive_steps(values)
+            to_save = self._read_by_backward({*values, *to_store, *expensive})
+            to_store |= {n: expensive[n] for n in to_save if n in expensive and n not in to_store}
+
+        stored = {program.results[0]: into} if into else {}
+        for n, dtype in to_store.items():
+            if n not in stored:
+                stored[n] = backend.empty(self._shape_of(program, n), dtype)
+        self._run(program, values, list(stored.items()), [])
         values |= stored
-        self.saved = [values[n] for n in self.reads] if any(self._edges) else []
-        return tuple(stored[n] for n in outputs)
+        self.saved = {n: values[n] for n in to_save}
+        return tuple([stored[n] for n in program.results])
 
-    def _room_for(self, n: int, dtype: np.dtype) -> Array:
-        return backend.empty(self._shape_of(n), dtype)
-
-    def _plan_backward(self, values: dict[int, Any]) -> dict[int, np.dtype]:
-        """Add the gradient's steps, and return what forward must store for them besides."""
-        formula, wide = self.formula, max(accumulator(dtype) for _, dtype in self.outputs)
-        candidates = self._dear_to_redo(values, wide)
-        self.seeds = {n: formula.add(None, (), formula.steps[n].width) for n, _ in self.outputs}
-        self._differentiate(self.seeds)
-        known = {*values, *self.seeds, *self.seeds.values(), *candidates}
-        given = formula.plan(list(self.grads.values()), known).given
-        self.reads = [n for n in given if n not in self.seeds.values()]
-        return {n: dtype for n, dtype in candidates.items() if n in given and n not in self.seeds}
-
-    def _differentiate(self, seeds: dict[int, int]) -> None:
-        wanted = {n for i, n in enumerate(self.inputs) if self.needs_grad(i)}
-        narrow = max(step.width for step in self.formula.steps) <= WIDEST
-        self.grads = self.formula.differentiate(seeds, wanted, sum_rows=narrow)
-
-    def _dear_to_redo(self, values: dict[int, Any], wide: np.dtype) -> dict[int, np.dtype]:
-        """Sums along the row, which take no room. And a norm's result, in the type of products,
-        unless its input is an array no larger than that. And in NumPy, exponentials."""
-        settings, dear = backend.current(), {}
-        narrow = settings.dtype if settings.dtype in HALVES else wide
+    def _expensive_steps(self, values: Values) -> dict[int, np.dtype]:
+        """The steps that are better stored than computed again, each with the type to store."""
+        settings = backend.current()
+        narrow = settings.dtype if settings.dtype in HALVES else self.wide
         in_numpy = settings.device == "cpu" and settings.cpu == "numpy"
-        exponentials = ("exp", "tanh", "sigmoid") if in_numpy else ()
-        for n, step in enumerate(self.formula.steps):
-            if (step.along_rows and step.width == 1) or step.name in exponentials:
-                dear[n] = wide
-            elif step.name == "norm":
-                x = values.get(step.operands[0])
-                dear |= {} if x is not None and x.dtype.itemsize <= narrow.itemsize else {n: narrow}
-        return dear
+        expensive = {}
+        for n, (operation, operands, width) in enumerate(self.program.steps):
+            is_row_sum = operation.along_rows and width == 1  # it takes almost no memory
+            if is_row_sum or (in_numpy and operation.name in ("exp", "tanh", "sigmoid")):
+                expensive[n] = self.wide
+            elif operation.name == "norm":  # unless its input is an array that is no larger
+                x = values.get(operands[0])
+                if x is None or x.dtype.itemsize > narrow.itemsize:
+                    expensive[n] = narrow
+        return expensive
 
-    def backward(self, *grads: Array) -> Any:
-        values = dict(zip(self.reads, self.saved, strict=True))
-        used = {
-            n: seed
-            for (n, seed), grad in zip(self.seeds.items(), grads, strict=True)
-            if grad is not None
-        }
-        values |= dict(
-            zip(used.values(), [grad for grad in grads if grad is not None], strict=True)
-        )
-        if used != self.seeds:
-            self._differentiate(used)
-        outs: dict[Any, Array] = {}  # by step and type: inputs with the same gradient share it
+    def _read_by_backward(self, available: set[int]) -> list[int]:
+        gradient = differentiate(self.program, self.program.results, self.wanted)
+        known = frozenset([*available, *gradient.seeds])
+        _, given = prune(gradient.program, tuple(gradient.of.values()), known)
+        return [n for n in given if n in available]
+
+    def backward(self, *grads: Array) -> list[Array]:
+        pairs = zip(self.program.results, grads, strict=True)
+        arrived = {n: grad for n, grad in pairs if grad is not None}
+        program, seeds, gradient_of = differentiate(self.program, tuple(arrived), self.wanted)
+        values = self.saved | dict(zip(seeds, arrived.values(), strict=True))
+
+        steps = {}  # by input, the step that computes its gradient
+        for i, n in enumerate(self.input_steps):
+            if self.needs_grad(i) and n in gradient_of:
+                steps[i] = gradient_of[n]
+        by_row = {i: n for i, n in steps.items() if not self._is_shared_by_rows(i)}
+        for i, n in by_row.items():
+            # What the input's other uses have sent back is added in this pass, not in another.
+            edge = self.input_edge(i)
+            fits = edge.shape == self._shape_of(program, n)
+            if fits and (earlier := autograd.take_gradient_so_far(edge)) is not None:
+                program, addend, by_row[i] = plus_new_input(program, n)
+                values[addend] = earlier
+
+        results: list[Array] = [None] * len(self.input_steps)
+        outs: list[tuple[int, Array]] = []
         sums: list[tuple[int, Destination]] = []
-        steps = {
-            i: self.grads[n]
-            for i, n in enumerate(self.inputs)
-            if self.needs_grad(i) and n in self.grads
-        }
-        whole = {i: n for i, n in steps.items() if not self._is_summed(i)}
-        whole = {i: self._plus_earlier(i, n, values) for i, n in whole.items()}
-        results: list[Array] = [None] * len(self.inputs)
         for i, n in steps.items():
-            if i in whole:
-                results[i] = self._array_for(i, whole, values, outs)
+            if i in by_row:
+                results[i] = self._output_for(i, program, by_row, values, outs)
             else:
-                sums.append((n, self._sum_for(i, n)))
-                results[i] = sums[-1][1].array
+                into = self._sum_for(i, program.steps[n].width)
+                sums.append((n, into))
+                results[i] = into.array
         if outs or sums:
-            wanted = [n for n, _ in [*outs, *sums]]
-            self._run(wanted, values, list(outs.values()), [into for _, into in sums])
+            self._run(program, values, outs, sums)
         return results
 
-    def _is_summed(self, index: int) -> bool:
+    def _is_shared_by_rows(self, index: int) -> bool:
         """Whether an input was the same for every row, as a weight is."""
-        return math.prod(self._edges[index].shape[:-1]) == 1 < math.prod(self.shape[:-1])  # type: ignore[union-attr]
+        rows = math.prod(self.shape[:-1])
+        return rows > 1 and math.prod(self.input_edge(index).shape[:-1]) == 1
 
-    def _sum_for(self, index: int, n: int) -> Destination:
-        shape = (*[1] * len(self.shape[:-1]), self.formula.steps[n].width)
-        if math.prod(self._edges[index].shape) == shape[-1]:  # type: ignore[union-attr]
+    def _sum_for(self, index: int, width: int) -> Destination:
+        if math.prod(self.input_edge(index).shape) == width:
             return self.destination(index)
-        partial = backend.empty(shape, accumulator(self.outputs[0][1]))
-        return Destination(partial)  # the tape sums on
+        shape = (*[1] * len(self.shape[:-1]), width)  # the tape then sums along the row too
+        return Destination(backend.empty(shape, self.wide))
 
-    def _plus_earlier(self, index: int, n: int, values: dict[int, Any]) -> int:
-        edge, width = self._edges[index], self.formula.steps[n].width
-        if edge.shape != self._shape_of(n) or (earlier := take_back(edge)) is None:  # type: ignore[union-attr, arg-type]
-            return n
-        values[m := self.formula.add(None, (), width)] = earlier
-        return self.formula.add(np.add, [n, m], width)
-
-    def _array_for(
-        self, index: int, whole: dict[int, int], values: dict[int, Any], outs: dict[Any, Array]
+    def _output_for(
+        self,
+        index: int,
+        program: Program,
+        steps: dict[int, int],
+        values: Values,
+        outs: list[tuple[int, Array]],
     ) -> Array:
-        edge: Any = self._edges[index]
-        n, shape = whole[index], self._shape_of(whole[index])
+        """The array for an input's gradient. It is added to `outs` if it has yet to be written."""
+        edge, n = self.input_edge(index), steps[index]
+        shape = self._shape_of(program, n)
         dtype = edge.dtype if edge.shape == shape else accumulator(edge.dtype)
+        if takes_fp8_gradient(edge) and n not in values:
+            outs.append((n, edge.node.gradient_buffer(edge.shape)))
+            return outs[-1][1]
         if n in values and values[n].dtype == dtype:  # it passes through unchanged
             return values[n]
-        if (n, dtype) not in outs:
-            alone = edge.shape == shape and list(whole.values()).count(n) == 1
-            outs[n, dtype] = place_for(edge) if alone else backend.empty(shape, dtype)
-        return outs[n, dtype]
+        for m, array in outs:  # inputs with the same gradient share an array
+            if m == n and array.dtype == dtype and not isinstance(array, Scaled):
+                return array
+        is_own = edge.shape == shape and list(steps.values()).count(n) == 1
+        outs.append((n, gradient_buffer(edge) if is_own else backend.empty(shape, dtype)))
+        return outs[-1][1]
 
-    def _shape_of(self, n: int) -> Shape:
-        return (*self.shape[:-1], self.formula.steps[n].width) if self.shape else ()
+    def _shape_of(self, program: Program, n: int) -> Shape:
+        return (*self.shape[:-1], program.steps[n].width) if self.shape else ()
 
     def _run(
-        self, results: list[int], values: dict[int, Any], outs: list[Array], sums: list[Destination]
+        self,
+        program: Program,
+        values: Values,
+        outs: list[tuple[int, Array]],
+        sums: list[tuple[int, Destination]],
     ) -> None:
-        plan = self.formula.plan(results, values, takes_out=True)
-        args = self._arguments(plan, values)
-        masked = any(isinstance(x, tuple) for x in args)
-        if not (plan.along_rows or sums or masked or len({x.shape for x in outs}) > 1):
-            backend.elementwise(plan, *args, out=tuple(outs))
-            return
-        if len(self.shape) == 1:  # a single row
-            outs = [x[None] for x in outs]
-        backend.rowwise(plan, self.shape[:-1] or (1,), args, outs, sums)
+        """Compute these steps from the known `values`, each into its array or its sum."""
+        results = tuple([n for n, _ in [*outs, *sums]])
+        program, given = prune(program, results, frozenset(values), takes_out=True)
+        args = [values[n] for n in given]
+        arrays = [y for _, y in outs]
+        totals = [into for _, into in sums]
+        if any(isinstance(y, Scaled) for y in arrays):
+            fp8.rowwise(program, self.shape[:-1], args, arrays, totals)
+        elif not (program.along_rows or totals or len({y.shape for y in arrays}) > 1):
+            backend.elementwise(program, *args, out=tuple(arrays))
+        elif len(self.shape) == 1:  # a single row
+            backend.rowwise(program, (1,), args, [y[None] for y in arrays], totals)
+        else:
+            backend.rowwise(program, self.shape[:-1] or (1,), args, arrays, totals)
 
-    def _arguments(self, plan: Plan, values: dict[int, Any]) -> list[Any]:
-        """A mask goes with its width."""
-        given = [(values[n], self.formula.steps[n].width) for n in plan.given]
-        return [(x, width) if isinstance(x, Mask) else x for x, width in given]
+
+class TwoOutputFp8Linear(Fp8Linear):
+    """Gives its result twice. The second is for one fused op alone, so nothing is ever added to
+    that gradient, and it may come back in 8 bits. That op also sums the bias's gradient."""
+
+    @classmethod
+    def first_output(cls, *inputs: Tensor | None) -> Tensor:
+        return cls.apply(*inputs)[0]
+
+    def forward(self, x: Array | Scaled, weight: Array, bias: Array) -> tuple[Array, Array]:
+        y = super().forward(x, weight, bias)
+        return y, y
+
+    def backward(self, grad: Array, private: Array | Scaled = None) -> list[Array]:
+        if private is None:
+            return super().backward(grad)
+        if not isinstance(private, Scaled):
+            private = fp8.quantize(private, self.gradient_buffer(private.shape))
+        grads = [*self.matmuls(private), None]
+        if grad is None:
+            return grads
+        return [_added(*pair) for pair in zip(grads, super().backward(grad), strict=True)]
+
+
+def _added(first: Array, second: Array) -> Array:
+    if first is None or first is second:  # a parameter's two gradients were added in place
+        return second
+    return backend.deposit(first, Destination(second, add=True))
+
+
+def takes_fp8_gradient(edge: Edge | None) -> bool:
+    return edge is not None and isinstance(edge.node, TwoOutputFp8Linear) and edge.output == 1

@@ -1,30 +1,30 @@
-"""The loss as one op, and with it the last product, whose logits would be the largest array of all.
+"""The loss as one op, and with it the head, whose logits would be the largest array of all.
 
-A row's logits are needed only until its gradient has been through the two backward products. So
-the op takes a few thousand rows at a time all the way there, and uses the same memory again.
+A row's logits are needed only until their gradient has been through the two backward matmuls. So
+the op takes a chunk of a few thousand rows all the way there, and then uses the same memory again.
 """
 
+import functools
 import math
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 
 from xtrain import backend
 from xtrain.autograd import Op
-from xtrain.backend import as_rows, writes
+from xtrain.backend import as_rows, fp8, writes
 from xtrain.backend.fp8 import Scaled
-from xtrain.backend.types import Array, Destination, accumulator, float16
+from xtrain.backend.program import Operation, Program, Step, Steps, prune
+from xtrain.backend.types import Array, Destination, Value, accumulator, float16, float32, int32
 from xtrain.fusion import rules
-from xtrain.fusion.chain import Chain, Link
-from xtrain.fusion.formula import RowRule
-from xtrain.fusion.fp8_head import Fp8Head
-from xtrain.fusion.linear import is_plain_product
-from xtrain.fusion.nodes import Reshaped, Section
-from xtrain.fusion.pending import ready, value_of, waiting
+from xtrain.fusion.chain import Chain, ChainedOp
+from xtrain.fusion.lazy import Input, LazyLinear, evaluate, lazy_op, resolved
+from xtrain.fusion.views import LazyReshape, LazySlice
+from xtrain.ops import fp8 as fp8_layers
 from xtrain.tensor import Tensor
 
-MOST_LOGITS = 1 << 28  # at once. So many keep the products large enough to fill a card
-FP16_UNIT = 2.0**-15  # a probability that waits in fp16 counts these, or a small one would be lost
+MOST_LOGITS = 1 << 28  # at once. So many keep the matmuls large enough to fill a GPU
+FP16_UNIT = 2.0**-15  # a probability that is saved in fp16 counts these, or a small one is lost
 
 
 def rows_at_once(columns: int) -> int:
@@ -38,20 +38,30 @@ def mean_loss(
     if backend.current().dtype == float16 and logits.requires_grad and not final:
         # A loss scale is still to come. Without it, fp16 would lose the gradient over `count`.
         return token_losses(logits, targets, vocab).sum() / count
-    # Without the promise of a backward, its products are made in advance only where they must be.
-    worth_it = waiting(logits) and (final or targets.shape[0] > rows_at_once(logits.shape[-1]))
-    if worth_it and (after := AfterHead(waiting(logits))).fits():
-        inputs = [*after.inputs.pop(after.head).inputs, *after.inputs.values()]
-        options = dict(targets=targets.array, count=count.array, vocab=vocab, final=final)
-        return HeadLoss.apply(*map(value_of, inputs), after=after, **options)
+    # Without the promise of a backward, its matmuls are done in advance only where they must be.
+    op = lazy_op(logits)
+    if op and (final or targets.shape[0] > rows_at_once(logits.shape[-1])):
+        chain = AfterHead(op)
+        if (head := chain.find_head()) is not None:
+            others = [x for n, x in chain.inputs.items() if n != head]
+            inputs = [*chain.inputs[head].inputs, *map(evaluate, others)]
+            loss = ChunkLoss(chain, head, inputs[3:], count.array, vocab)
+            return HeadLoss.apply(*inputs, loss=loss, targets=targets.array, final=final)
     rows = logits.reshape(-1, logits.shape[-1])
     if overwrite:
         writes.announce(rows.array)
     return CrossEntropy.apply(rows, targets, count, vocab, overwrite)
 
 
+def token_losses(logits: Tensor, targets: Tensor, vocab: int) -> Tensor:
+    return TokenLosses.apply(logits.reshape(-1, logits.shape[-1]), targets, vocab)
+
+
+# ---- The loss of logits that exist ----
+
+
 class CrossEntropy(Op):
-    """The gradient, (softmax - one_hot) / count, is made in forward, while the row is at hand."""
+    """Forward computes the gradient, (softmax - one_hot) / count, while the row is at hand."""
 
     names = ("cross_entropy",)
 
@@ -68,10 +78,6 @@ class CrossEntropy(Op):
         if grad is backend.one():  # the usual case, and a pass over the logits saved
             return self.grad
         return backend.elementwise(np.multiply, self.grad, grad)
-
-
-def token_losses(logits: Tensor, targets: Tensor, vocab: int) -> Tensor:
-    return TokenLosses.apply(logits.reshape(-1, logits.shape[-1]), targets, vocab)
 
 
 class TokenLosses(Op):
@@ -92,137 +98,216 @@ class TokenLosses(Op):
         return backend.elementwise(np.multiply, self.grad, grad[:, None], out=self.grad)
 
 
+# ---- The loss together with the head ----
+
+
 class AfterHead(Chain):
-    """The pointwise ops between a product and the loss. Reshapes that keep the rows do not matter
+    """The pointwise ops between the head and the loss. Reshapes that keep the rows do not matter
     to the loss, and neither does cutting off columns at the end, which it ignores anyway."""
 
-    def start(self) -> int:
-        self.rows = math.prod(self.root.shape[:-1])
-        return self.number_of(self.root, self.root)
+    def add_root(self) -> int:
+        return self.step_of(self.root)  # it may be the head itself
 
-    def _has_the_rows(self, x: Any) -> bool:
-        return math.prod(x.shape[:-1]) == self.rows and x.shape[-1:] > (1,)
+    def has_same_rows(self, x: Input) -> bool:
+        return math.prod(x.shape[:-1]) == math.prod(self.root.shape[:-1]) and x.shape[-1:] > (1,)
 
-    def joins(self, x: Any) -> bool:
-        pointwise = waiting(x, Link) and not isinstance(x.rule, RowRule)
-        return bool(pointwise) and x.rule is not rules.DROPOUT and self._has_the_rows(x)
-
-    def look(self, x: Any) -> Any:
-        shortened = waiting(x, Section) and x.rule and x.start == 0
-        if (shortened or waiting(x, Reshaped)) and all(map(self._has_the_rows, [x, *x.inputs])):
-            return self.look(x.inputs[0])
-        return ready(x)
-
-    def fits(self) -> bool:
-        """Whether the inputs are one product, and besides only scalars and whole rows of it."""
-        heads = [n for n, x in self.inputs.items() if is_plain_product(x) and self._has_the_rows(x)]
-        if len(heads) != 1:
+    def joins(self, x: Input) -> bool:
+        if not lazy_op(x, ChainedOp) or x.operation.along_rows or x.operation is rules.DROPOUT:
             return False
-        self.head, width = heads[0], self.inputs[heads[0]].shape[-1]
-        others = [x.shape for n, x in self.inputs.items() if n != self.head]
-        return all(math.prod(s) == 1 or math.prod(s) == s[-1] == width for s in others)
+        return self.has_same_rows(x)
+
+    def simplify(self, x: Input) -> Input:
+        cuts_the_end = lazy_op(x, LazySlice) and x.operation and x.start == 0
+        is_view = cuts_the_end or lazy_op(x, LazyReshape)
+        if is_view and self.has_same_rows(x) and self.has_same_rows(x.inputs[0]):
+            return self.simplify(x.inputs[0])
+        return resolved(x)
+
+    def find_head(self) -> int | None:
+        """The step of the one linear layer, if the other inputs are scalars and single rows."""
+        heads = [
+            n
+            for n, x in self.inputs.items()
+            if lazy_op(x, LazyLinear) and not x.takes_gelu and self.has_same_rows(x)
+        ]
+        if len(heads) != 1:
+            return None
+        width = self.inputs[heads[0]].shape[-1]
+        shapes = [x.shape for n, x in self.inputs.items() if n != heads[0]]
+        fit = all(math.prod(s) == 1 or math.prod(s) == s[-1] == width for s in shapes)
+        return heads[0] if fit else None
 
 
 class HeadLoss(Op):
     """Its inputs are x, the weight, the bias, and the other operands of the ops after the head."""
 
     def forward(
-        self, x: Array, weight: Array, bias: Array, *operands: Array, after: AfterHead, **loss: Any
+        self,
+        x: Array | Scaled,
+        weight: Array,
+        bias: Array,
+        *operands: Array,
+        loss: "ChunkLoss",
+        targets: Array,
+        final: bool,
     ) -> Array:
-        self.names = dict.fromkeys(["linear", *after.names(), "cross_entropy"])
-        # After `final`, a parameter's gradient goes straight to its place. Any other is kept here,
-        # since the loss may yet be scaled, or never be differentiated.
-        edges, final = self._edges, loss.pop("final")
-        self.direct = [
-            final and 0 < i < 3 and e is not None and isinstance(e.node, Tensor)
-            for i, e in enumerate(edges)
-        ]
-        shapes = [x.shape, weight.shape, *[weight.shape[:1]] * (len(edges) - 2)]
-        self.grads: list[Array] = [
-            backend.empty(shape, accumulator(edge.dtype) if i else edge.dtype)
-            if edge and not direct else None
-            for i, (shape, edge, direct) in enumerate(zip(shapes, edges, self.direct, strict=True))
-        ]  # fmt: skip
-        total, step = backend.empty((), accumulator(x.dtype)), rows_at_once(weight.shape[0])
-        targets, dx = loss.pop("targets"), as_rows(self.grads[0]) if edges[0] else None
-        kind = Fp8Head if isinstance(x, Scaled) else Head
-        head = kind(x, weight, bias, Score(after, operands, edges, **loss), dx)
-        for at in range(0, targets.shape[0], step):
-            rows, into = slice(at, at + step), [self._into(i, at > 0) for i in range(1, len(edges))]
-            backend.reduce("sum", head(rows, targets[rows], into), (0,), Destination(total, at > 0))
+        self.names = loss.names
+        # After `final`, the gradients of the head's parameters go straight to their places. Others
+        # are kept here, since the loss may yet be scaled, or never be differentiated.
+        self.direct = [i for i in (1, 2) if final and self._is_parameter(i)]
+        shapes = [x.shape, weight.shape, *[weight.shape[:1]] * (1 + len(operands))]
+        self.grads: list[Array] = [None] * len(shapes)
+        for i, shape in enumerate(shapes):
+            if self.needs_grad(i) and i not in self.direct:
+                dtype = self.input_edge(i).dtype
+                self.grads[i] = backend.empty(shape, accumulator(dtype) if i else dtype)
+        learns = any(map(self.needs_grad, range(len(shapes))))
+
+        total = backend.empty((), accumulator(x.dtype))
+        layer = fp8_layers.layer_of(weight)
+        chunk = rows_at_once(weight.shape[0])
+        if isinstance(x, Scaled):
+            weight = fp8_layers.quantize_weight(weight, self.needs_grad(0))
+        else:
+            x = as_rows(x)
+        for start in range(0, targets.shape[0], chunk):
+            rows = slice(start, start + chunk)
+            dx = Destination(as_rows(self.grads[0])[rows]) if self.needs_grad(0) else None
+            dweight, dbias, *sums = [self._into(i, add=start > 0) for i in range(1, len(shapes))]
+            if isinstance(x, Scaled):
+                logits = fp8_layers.forward_matmul(x.rows(rows), weight, bias)  # (chunk, V)
+                dy = fp8_layers.buffer_for("gradient", layer, logits.shape, dweight is not None)
+                losses = loss.with_fp8_gradient(logits, targets[rows], sums, dy, dbias)
+                del logits
+                fp8_layers.backward_matmuls(dy, x.rows(rows).T, weight.T, dx, dweight)
+            else:
+                dy = backend.matmul(x[rows], weight.T, bias=bias)  # the logits, then their gradient
+                losses = loss.in_place(dy, targets[rows], sums, learns)
+                backend.weight_gradients(dy, x[rows], dweight, dbias)
+                if dx:
+                    backend.matmul(dy, weight, dx.array)
+            del dy  # the next chunk takes its memory
+            backend.reduce("sum", losses, (0,), Destination(total, add=start > 0))
+            del losses
         return total
 
+    def _is_parameter(self, index: int) -> bool:
+        return self.needs_grad(index) and isinstance(self.input_edge(index).node, Tensor)
+
     def _into(self, index: int, add: bool) -> Destination | None:
-        if self.direct[index]:
+        if index in self.direct:
             return self.destination(index)
         return Destination(self.grads[index], add) if self.needs_grad(index) else None
 
-    def backward(self, grad: Array) -> Any:
-        if grad is not backend.one():
-            if any(self.direct):
-                raise RuntimeError("a loss that was made with final=True cannot be scaled")
-            for x in (x for x in self.grads if x is not None):
+    def backward(self, grad: Array) -> list[Array]:
+        if grad is not backend.one() and self.direct:
+            raise RuntimeError("a loss that was made with final=True cannot be scaled")
+        for i, x in enumerate(self.grads):
+            if x is not None and grad is not backend.one():
                 backend.elementwise(np.multiply, x, grad, out=x)
-        # A scalar has a gradient for each column, which the tape adds up.
-        return [
-            x if x is None or i < 3 else x.reshape(*[1] * (len(edge.shape) - 1), -1)  # type: ignore[union-attr]
-            for i, (x, edge) in enumerate(zip(self.grads, self._edges, strict=True))
-        ]
+            if x is not None and i >= 3:  # a scalar has a gradient for each column. The tape sums
+                self.grads[i] = x.reshape(*[1] * (len(self.input_edge(i).shape) - 1), -1)
+        return self.grads
 
 
-class Head:
-    """Gives the losses of some rows. Their gradients go to `dx`, and `into` the other inputs'."""
+class ChunkLoss:
+    """Gives the losses of a chunk of the head's rows, and their gradient.
 
-    def __init__(self, x: Array, weight: Array, bias: Array, score: "Score", dx: Array) -> None:
-        self.x, self.weight, self.bias, self.score, self.dx = as_rows(x), weight, bias, score, dx
-
-    def __call__(self, rows: slice, targets: Array, into: list[Any]) -> Array:
-        x = self.x[rows]
-        logits = backend.matmul(x, self.weight.T, bias=self.bias)  # (step, V); then their gradient
-        losses = self.score(logits, targets, into[2:])
-        backend.weight_gradients(logits, x, *into[:2])
-        if self.dx is not None:
-            backend.matmul(logits, self.weight, self.dx[rows])
-        return losses
-
-
-class Score:
-    """Gives the losses of some rows of a product, and overwrites them with their gradient."""
+    The gradients of the other `operands` are summed over the rows, into those `sums` that are not
+    None. Without operands, the loss's own kernel applies the ops after the head.
+    """
 
     def __init__(
-        self, after: AfterHead, operands: Any, edges: Any, count: Array, vocab: int
+        self, chain: AfterHead, head: int, operands: Sequence[Tensor], count: Array, vocab: int
     ) -> None:
-        self.operands, self.count, self.vocab = [x.reshape(-1) for x in operands], count, vocab
-        self.learns, self.dtype, formula = any(edges), after.root.dtype, after.formula
-        self.values = dict(zip(after.inputs, self.operands, strict=True))
-        self.head, self.seed = after.head, formula.add(None if operands else lambda: np.float32(1))
-        wanted = [after.head, *[n for n, e in zip(after.inputs, edges[3:], strict=True) if e]]
-        grads = formula.differentiate({after.result: self.seed}, wanted, sum_rows=False)
-        grads = {
-            n: grads[n] if n in grads else formula.add(lambda x: x * 0, [after.head])
-            for n in wanted
-        }
-        known = [after.head, *after.inputs]
-        self.value = formula.plan([after.result], known)
-        self.gradients = formula.plan(list(grads.values()), [*known, self.seed])
-        self.with_slope = (
-            formula.plan([after.result, grads[after.head]], known) if after.nodes else None
-        )
+        self.head, self.count, self.vocab, self.dtype = head, count, vocab, chain.root.dtype
+        self.names = list(dict.fromkeys(["linear", *chain.names(), "cross_entropy"]))
+        by_step = dict(zip([n for n in chain.inputs if n != head], operands, strict=True))
+        self.operands = {n: backend.reshape(x.array, (-1,)) for n, x in by_step.items()}
+        self.program = Program(chain.steps, [chain.result])
+        self.with_slope = _with_slope(self.program) if chain.ops and not operands else None
 
-    def __call__(self, logits: Array, targets: Array, sums: list[Any]) -> Array:
-        if not self.operands:  # the loss's own kernel applies a formula of the logits alone
-            grad = logits if self.learns else None
-            return backend.cross_entropy(
-                logits, targets, self.count, self.vocab, grad, self.with_slope
-            )
-        values = self.values | {self.head: logits}
+    def in_place(
+        self, logits: Array, targets: Array, sums: Sequence[Destination | None], learns: bool = True
+    ) -> Array:
+        """The gradient overwrites the logits."""
+        if not self.operands:
+            return self._cross_entropy(logits, targets, logits if learns else None)
+        values = self.operands | {self.head: logits}
         dtype = self.dtype if logits.dtype == self.dtype else accumulator(self.dtype)
-        values[self.seed] = y = backend.empty(logits.shape, dtype)
-        backend.elementwise(self.value, *[values[n] for n in self.value.given], out=(y,))
-        losses = backend.cross_entropy(
-            y, targets, self.count, self.vocab, y if self.learns else None
-        )
-        if self.learns:
-            args, sums = [values[n] for n in self.gradients.given], [into for into in sums if into]
-            backend.rowwise(self.gradients, logits.shape[:1], args, [logits], sums)
+        y = backend.empty(logits.shape, dtype)  # the final logits, and then their gradient
+        backend.elementwise(self.program, *[values[n] for n in self.program.inputs], out=(y,))
+        losses = self._cross_entropy(y, targets, y if learns else None)
+        if learns:
+            wanted = {n: into for n, into in zip(self.operands, sums, strict=True) if into}
+            program, seed = _with_gradients(self.program, (self.head, *wanted))
+            values[seed] = y
+            program, given = prune(program, program.results, frozenset(values))
+            args = [values[n] for n in given]
+            backend.rowwise(program, logits.shape[:1], args, [logits], list(wanted.values()))
         return losses
+
+    def _cross_entropy(self, x: Array, targets: Array, grad: Array) -> Array:
+        return backend.cross_entropy(x, targets, self.count, self.vocab, grad, self.with_slope)
+
+    def with_fp8_gradient(
+        self,
+        logits: Array,
+        targets: Array,
+        sums: Sequence[Destination | None],
+        dy: Scaled,
+        dbias: Destination | None,
+    ) -> Array:
+        """The gradient goes to `dy`, and its sum over the rows to `dbias`."""
+        bias_sums = [dbias] if dbias else []
+        if self.operands:
+            losses = self.in_place(logits, targets, sums)
+            fp8.quantize(logits, dy, bias_sums)
+            return losses
+
+        # Once each row's logsumexp is known, the gradient is a pointwise formula. And a row's loss
+        # is that logsumexp, less the target's logit.
+        after_head = self.with_slope or (lambda x: (x, None))
+
+        def of_rows(loss: Value, chosen: Value, target: Value, count: Value) -> Value:
+            log_sum = loss * count + after_head(chosen)[0]
+            return np.where(target < 0, np.inf, log_sum), np.where(target < 0, 0, 1 / count)
+
+        def gradient(
+            x: Value, log_sum: Value, weight: Value, target: Value, column: Value
+        ) -> Value:
+            value, slope = after_head(x)
+            p = np.exp(value - log_sum)
+            grad = np.where(column == target, p - 1, p) * weight
+            grad = np.where(column < self.vocab, grad if slope is None else grad * slope, 0)
+            return (grad, grad) if dbias else grad
+
+        rows, width = logits.shape
+        losses = self._cross_entropy(logits, targets, None)
+        targets = targets[:, None]
+        ids = backend.elementwise(lambda target: np.maximum(target, 0), targets, dtype=int32)
+        per_row = backend.empty((rows, 1), float32), backend.empty((rows, 1), float32)
+        chosen = backend.take_along(logits, ids)
+        backend.elementwise(of_rows, losses[:, None], chosen, targets, self.count, out=per_row)
+        args = [logits, *per_row, targets, backend.arange(width)]
+        fp8.rowwise(gradient, (rows,), args, [dy], bias_sums)
+        return losses
+
+
+@functools.lru_cache(1024)
+def _with_gradients(program: Program, wanted: tuple[int, ...]) -> tuple[Program, int]:
+    """A program whose results are the `wanted` steps' gradients, and its input that is the seed."""
+    gradient = rules.differentiate(program, program.results, frozenset(wanted), sum_rows=False)
+    steps = Steps(gradient.program.steps)
+    zero = steps.add(Operation("zero", lambda x: x * 0), wanted[:1])
+    return Program(steps, [gradient.of.get(n, zero) for n in wanted]), gradient.seeds[0]
+
+
+@functools.lru_cache(1024)
+def _with_slope(program: Program) -> Program:
+    """From a program of one input, one that also gives its derivative."""
+    gradients, seed = _with_gradients(program, tuple(program.inputs))
+    steps = list(gradients.steps)
+    steps[seed] = Step(Operation("one", lambda: np.float32(1)))
+    results = program.results + gradients.results
+    return prune(Program(steps, ()), results, frozenset(program.inputs))[0]

@@ -1,99 +1,126 @@
-"""Linear layers. One waits, in case it is the head, or an activation follows.
+"""Linear layers. A layer is lazy, in case it is the head, or an activation follows.
 
-GPT-2's hidden layer is four times as wide as the model, so a pass over it is dear. cuBLASLt can
-finish a product with a GELU, or with GELU's slope. Forward does the first at the end of the first
-product, and backward does the second at the end of the second product's gradient.
+GPT-2's hidden layer is four times as wide as the model, so a pass over it is expensive. cuBLASLt
+can end a matmul with a GELU, or with GELU's slope. Forward does the first as the epilogue of the
+first layer, and backward does the second as the epilogue of the second layer's gradient.
 """
 
 import math
 import weakref
-from typing import Any
 
-import xtrain
+import numpy as np
+
 from xtrain import autograd, backend
 from xtrain.backend import as_rows, matmuls, writes
-from xtrain.backend.types import Array, int32
+from xtrain.backend.fp8 import quantize
+from xtrain.backend.types import Array, bfloat16, float32, int32
 from xtrain.fusion import rules
-from xtrain.fusion.gradients import so_far
-from xtrain.fusion.nodes import Product, Reshaped
-from xtrain.fusion.pending import Pending, value_of, waiting
+from xtrain.fusion.chain import ChainedOp
+from xtrain.fusion.fused import TwoOutputFp8Linear
+from xtrain.fusion.lazy import Input, LazyLinear, LazyTensor, evaluate, lazy_op
+from xtrain.fusion.views import LazyReshape
 from xtrain.ops import fp8
 from xtrain.ops.matmuls import Linear, matmul_type
 from xtrain.tensor import Tensor
-
-# By (op, output): a gradient that a product wrote, and that nothing but the tape has seen.
-_unshared: weakref.WeakValueDictionary[tuple[int, int], Array] = weakref.WeakValueDictionary()
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
     fits = weight.ndim == 2 and x.shape[-1:] == weight.shape[1:] and 0 not in x.shape
     if not fits or (bias is not None and bias.shape != weight.shape[:1]):
-        return None  # the twin then reports a mistake where it is made
-    if fp8.takes(weight):
-        return xtrain.fusion.fp8.linear(x, weight, bias)
-    dtype, shape = matmul_type(x, weight, bias), (*x.shape[:-1], weight.shape[0])
-    # Made first and then rounded, a weight gets its gradient in float32.
-    weights = [y if y is None else made(made(y).to(dtype)) for y in (weight, bias)]
-    gelu = waiting(x) if backend.current().epilogues else None
-    if gelu and gelu.rule is rules.GELU and _is_usual_product(hidden := gelu.inputs[0]):
-        before, after = LinearThenGelu.apply(*map(value_of, hidden.inputs))
-        hidden.become(before)
-        return Product(
-            GeluThenLinear.apply, [before, *weights, after.array], shape, dtype
-        ).pending()
-    return Product(AddingLinear.apply, [_rounded(x, dtype), *weights], shape, dtype).pending()
-
-
-def is_plain_product(x: Any) -> bool:
-    return bool(waiting(x, Product)) and len(x.inputs) == 3
-
-
-def _is_usual_product(x: Any) -> bool:
-    """Not one in FP8."""
-    return is_plain_product(x) and type(x) is Product
-
-
-def rows_of_product(x: Tensor, ids: Tensor) -> Tensor | None:
-    """Rows of a product are the product of those rows, so a score makes no idle logits."""
-    product = waiting(view.inputs[0] if (view := waiting(x, Reshaped)) else x)
-    if not _is_usual_product(product) or product.requires_grad or ids.dtype != int32:
+        return None  # the reference implementation then reports the mistake where it is made
+    in_fp8 = fp8.takes(weight)
+    if in_fp8 and (x.dtype not in (float32, bfloat16) or x.ndim < 2):
         return None
-    if x.shape[1:] != product.shape[-1:] or not 0 < math.prod(ids.shape) < x.shape[0]:
+    dtype = matmul_type(x, weight, bias)
+    shape = (*x.shape[:-1], weight.shape[0])
+    # Evaluated first and then rounded, a weight gets its gradient in float32.
+    weight = evaluate(evaluate(weight).to(dtype))
+    if bias is not None:
+        bias = evaluate(evaluate(bias).to(dtype))
+
+    if in_fp8:
+        inputs = [_quantized(x, weight), weight, bias]
+        return LazyLinear(TwoOutputFp8Linear.first_output, inputs, shape, dtype).tensor()
+    gelu = lazy_op(x) if backend.current().epilogues else None
+    if gelu and gelu.operation is rules.GELU and (hidden := _plain_linear(gelu.inputs[0])):
+        before, after = LinearThenGelu.apply(*hidden.inputs)
+        hidden.set_result(before)
+        inputs = [before, weight, bias, after.array]
+        return LazyLinear(GeluThenLinear.apply, inputs, shape, dtype).tensor()
+    return LazyLinear(AddingLinear.apply, [_rounded(x, dtype), weight, bias], shape, dtype).tensor()
+
+
+def _plain_linear(x: Input) -> LazyLinear | None:
+    op = lazy_op(x, LazyLinear)
+    return op if op and not (op.in_fp8 or op.takes_gelu) else None
+
+
+def chosen_rows(x: Tensor, ids: Tensor) -> Tensor | None:
+    """Rows of a layer's result are that layer on those rows, so scoring computes no idle logits."""
+    reshape = lazy_op(x, LazyReshape)
+    layer = _plain_linear(reshape.inputs[0] if reshape else x)
+    if layer is None or layer.requires_grad or ids.dtype != int32:
         return None
-    rows, weight, bias = map(value_of, product.inputs)
+    if x.shape[1:] != layer.shape[-1:] or not 0 < math.prod(ids.shape) < x.shape[0]:
+        return None
+    rows, weight, bias = layer.inputs
     return linear(rows.reshape(-1, rows.shape[-1])[ids], weight, bias)
 
 
-def made(x: Tensor) -> Tensor:
-    if isinstance(x, Pending):
-        x.node.run()
-    return x
+# ---- A layer's input. Layers that read the same activation share one rounding of it ----
 
 
-def _rounded(x: Tensor, dtype: Any) -> Tensor:
-    """x in the product's type. Layers that read the same activation share one rounding of it."""
+def _rounded(x: Tensor, dtype: np.dtype) -> Tensor:
     if x.dtype == dtype:
-        return made(x)
-    if (earlier := vars(x).get("_rounding")) and earlier.is_of(x, dtype):
-        return earlier.result
-    result = made(x.to(dtype))
-    if isinstance(x, Pending) or x.origin:  # a leaf has its own way to keep one: `half_copy`
-        vars(x)["_rounding"] = Rounding(x, result)
-    return result
+        return evaluate(x)
+    earlier = Rounding.find(x, "rounded")
+    if earlier is not None and earlier.dtype == dtype:
+        return earlier
+    return Rounding.keep(x, "rounded", evaluate(x.to(dtype)))
+
+
+def _quantized(x: Tensor, weight: Tensor) -> Tensor:
+    """A tensor whose array is `Scaled`. The weight's gradient needs its transposed copy."""
+    earlier = Rounding.find(x, "quantized")
+    if earlier is not None and (earlier.array.transposed is not None or not weight.requires_grad):
+        return earlier
+    into = fp8.buffer_for("input", fp8.layer_of(weight.array), x.shape, weight.requires_grad)
+    if lazy_op(x, ChainedOp):
+        rounding = rules.CAST[float32 if x.dtype == bfloat16 else bfloat16]
+        last_step = ChainedOp(None, [x], x.shape, bfloat16, rounding)
+        last_step.compute(into)
+        result = evaluate(last_step)
+    else:
+        half = evaluate(x if x.dtype == bfloat16 else x.to(bfloat16))
+        result = Tensor(quantize(half.array, into), edge=half.edge)
+    return Rounding.keep(x, "quantized", result)
 
 
 class Rounding:
-    """Good until its source is overwritten. One of a pending tensor is dropped when that runs."""
+    """A rounded copy that a tensor keeps as an attribute, good until the tensor is overwritten.
+    A lazy tensor loses its attributes, and so this one, when it is evaluated."""
 
     def __init__(self, x: Tensor, result: Tensor) -> None:
-        self.source, self.result, self.stale = vars(x).get("array"), result, False
-        self.recording = autograd.grad_enabled.get()
+        self.source = vars(x).get("array")
+        self.result = result
+        self.grad_enabled = autograd.grad_enabled.get()
+        self.stale = False
         writes.watch_lazy(self)
 
-    def is_of(self, x: Tensor, dtype: Any) -> bool:
-        unguarded = writes.changes_unannounced(self.source)
-        fresh = self.source is vars(x).get("array") and not (self.stale or unguarded)
-        return fresh and (self.result.dtype, self.recording) == (dtype, autograd.grad_enabled.get())
+    @classmethod
+    def keep(cls, x: Tensor, name: str, result: Tensor) -> Tensor:
+        if isinstance(x, LazyTensor) or x.origin:  # a leaf has its own way to keep one: `half_copy`
+            vars(x)[f"_{name}"] = cls(x, result)
+        return result
+
+    @staticmethod
+    def find(x: Tensor, name: str) -> Tensor | None:
+        kept = vars(x).get(f"_{name}")
+        if kept is None or kept.stale or kept.grad_enabled != autograd.grad_enabled.get():
+            return None
+        if kept.source is not vars(x).get("array") or writes.changes_unannounced(kept.source):
+            return None
+        return kept.result
 
     def watched_memory(self) -> list[writes.Memory]:
         return writes.memory_in(self.source)
@@ -105,12 +132,20 @@ class Rounding:
         self.stale = True
 
 
+# ---- The ops ----
+
+# The gradients that a matmul wrote, and that nothing but the tape has seen. The key is the id of
+# the op that is to get one, and which of that op's outputs it belongs to.
+_unshared: weakref.WeakValueDictionary[tuple[int, int], Array] = weakref.WeakValueDictionary()
+
+
 class AddingLinear(Linear):
-    """Where several layers read one input, the later gradients are added by their products."""
+    """Where several layers read one input, the later gradients are added by their matmuls."""
 
     def input_gradient(self, dy: Array) -> Array:
-        edge: Any = self._edges[0]
-        key, earlier = (getattr(edge.node, "_number", -1), edge.output), so_far(edge)
+        edge = self.input_edge(0)
+        key = id(edge.node), edge.output
+        earlier = autograd.gradient_so_far(edge)
         if earlier is not None and _unshared.get(key) is earlier:
             backend.matmul(dy, self.weight, as_rows(earlier), beta=1)
             return None
@@ -123,17 +158,17 @@ class LinearThenGelu(AddingLinear):
 
     names = ("linear", "gelu")
 
-    def forward(self, x: Array, weight: Array, bias: Array) -> Any:
+    def forward(self, x: Array, weight: Array, bias: Array) -> tuple[Array, Array]:
         self.x, self.weight = as_rows(x), weight
         before, after = matmuls.matmul_gelu(self.x, weight.T, bias)
         return before.reshape(*x.shape[:-1], -1), after.reshape(*x.shape[:-1], -1)
 
-    def backward(self, grad: Array, unused: None = None) -> Any:
+    def backward(self, grad: Array, unused: None = None) -> tuple[Array, Array, Array]:
         return super().backward(grad)
 
 
 class GeluThenLinear(Linear):
-    """linear(gelu(before)), given that GELU ready made."""
+    """linear(gelu(before)), where the GELU has been computed already."""
 
     names = ("gelu", "linear")
 

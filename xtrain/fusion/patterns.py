@@ -1,28 +1,192 @@
-"""The patterns, each under its twin: the function in `xtrain.ops` that says what is computed.
+"""The patterns, each under its reference implementation: the function that says what is computed.
 
-A call of a twin comes here first. Its pattern may make the op wait (see `pending.py`), may take
-over work that its inputs are waiting to do, or may return None, and then the twin runs.
+A call of that function comes here first. Its pattern may make the op lazy, may take over the work
+of inputs that are lazy, or may return None. Then the reference implementation runs, and it is also
+left to report whatever is wrong with the arguments.
 """
 
-from collections.abc import Callable
+import functools
+import inspect
+import itertools
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from xtrain.fusion import attention, decode, head, linear, steps, views
+import numpy as np
+
+from xtrain import backend
+from xtrain.backend.program import Operation
+from xtrain.backend.types import Mask, Shape, accumulator, float64, int32
+from xtrain.fusion import attention, decode, head, linear, rules
+from xtrain.fusion.chain import MOST_SEGMENTS, ChainedOp
+from xtrain.fusion.lazy import Input, LazyOp, LazyTensor, lazy_op
+from xtrain.fusion.views import LazyConcat, LazyReshape, LazyView, slice_of
 from xtrain.models.cache import KVCache
-from xtrain.ops import (
-    activations,
-    arithmetic,
-    joins,
-    loss,
-    matmuls,
-    norm,
-    reductions,
-)
-from xtrain.ops import views as plain_views
+from xtrain.ops import activations, arithmetic, joins, loss, matmuls, norm, reductions, views
 from xtrain.ops.attention import attend
+from xtrain.tensor import Axes, Tensor
+
+Pattern = Callable[..., Any]
+
+# These two reference implementations, without the hook that would lead back here.
+_plain_pointwise = inspect.unwrap(arithmetic.pointwise)
+_plain_cast = inspect.unwrap(views.cast)
+_NO_BYTES = np.dtype([])  # an array of this type takes no memory, whatever its shape
 
 
-def _first_of(special: Callable[..., Any], usual: Callable[..., Any]) -> Callable[..., Any]:
+# ---- Ops that become steps of a program ----
+
+
+def _chained(
+    reference: Callable[..., Tensor] | None,
+    operation: Operation,
+    inputs: Sequence[Input],
+    shape: Shape,
+    dtype: np.dtype,
+) -> Tensor | None:
+    return None if 0 in shape else ChainedOp(reference, inputs, shape, dtype, operation).tensor()
+
+
+def pointwise(rule: arithmetic.Rule, *operands: Any, dtype: Any = None) -> Tensor | None:
+    tensors = [x for x in operands if isinstance(x, Tensor)]
+    if not tensors or len(operands) != len(rule.gradients):
+        return None
+    if not all(isinstance(x, (Tensor, int, float, np.number)) for x in operands):
+        return None
+    shapes = {x.shape for x in tensors}
+    shape = shapes.pop() if len(shapes) == 1 else np.broadcast_shapes(*shapes)
+    inputs = [x if isinstance(x, Tensor) else float(x) for x in operands]
+    reference = functools.partial(_plain_pointwise, rule, dtype=dtype)
+    operation = Operation(rule.name, rule.value, tuple(rule.gradients))
+    return _chained(reference, operation, inputs, shape, dtype or backend.result_type(tensors))
+
+
+def gelu(x: Tensor) -> Tensor | None:
+    if x.dtype == int32:
+        return None
+    return _chained(activations.Gelu.apply, rules.GELU, [x], x.shape, x.dtype)
+
+
+def drop(x: Tensor, mask: Mask) -> Tensor | None:
+    if not x.ndim:
+        return None
+    dtype = backend.result_type([x])
+    return _chained(activations.Dropout.apply, rules.DROPOUT, [x, mask], x.shape, dtype)
+
+
+def _has_summable_rows(x: Tensor) -> bool:
+    return x.ndim > 0 and 1 < x.shape[-1] <= rules.WIDEST
+
+
+def standardize(x: Tensor, eps: float, centre: bool) -> Tensor | None:
+    if not _has_summable_rows(x):
+        return None
+    return _chained(None, rules.NORM, [x, eps, centre], x.shape, accumulator(x.dtype))
+
+
+def row_sum(x: Tensor, dim: Axes = None, keepdim: bool = False) -> Tensor | None:
+    if not (keepdim and dim in (-1, x.ndim - 1) and _has_summable_rows(x)):
+        return None
+    reference = functools.partial(reductions.Sum.apply, axes=(x.ndim - 1,), keepdim=True)
+    shape = (*x.shape[:-1], 1)
+    return _chained(reference, rules.summed(x.shape[-1]), [x], shape, accumulator(x.dtype))
+
+
+def cast(x: Tensor, dtype: np.dtype) -> Tensor | None:
+    """A rounding that was asked for happens, also in the middle of a program."""
+    if dtype == x.dtype:
+        return x if lazy_op(x) else None
+    if dtype not in rules.CAST or x.dtype == float64:
+        return None
+    if not isinstance(x, LazyTensor) and x.half_copy is not None:
+        return None
+
+    def rounded(x: Input) -> Any:
+        return _chained(lambda x: _plain_cast(x, dtype), rules.CAST[dtype], [x], x.shape, dtype)
+
+    reshaped = lazy_op(x, LazyReshape)
+    if reshaped and lazy_op(reshaped.inputs[0], ChainedOp):  # the reshape would end the chain
+        return rounded(reshaped.inputs[0]).reshape(x.shape)
+    return rounded(x)
+
+
+def detach(x: Tensor) -> Tensor | None:
+    if not lazy_op(x):
+        return None
+    return LazyView(lambda x: Tensor(x.array), [x], x.shape, x.dtype, rules.DETACH).tensor()
+
+
+# ---- Reshapes, slices and concatenations ----
+
+
+def reshape(x: Tensor, shape: Sequence[int]) -> Tensor | None:
+    if not lazy_op(x):
+        return None
+    new = np.empty(x.shape, _NO_BYTES).reshape(tuple(shape)).shape
+    return LazyReshape(lambda x: views.Reshape.apply(x, new), [x], new, x.dtype).tensor()
+
+
+def _slice(x: Tensor, axis: int, start: int, stop: int) -> Tensor:
+    if lazy_op(x) and stop - start == x.shape[axis]:
+        return x
+    part = slice_of(x, axis, start, stop)
+    return part.tensor() if isinstance(part, LazyOp) else part
+
+
+def split(x: Tensor, sizes: Sequence[int] | int, dim: int = 0) -> tuple[Tensor, ...] | None:
+    if isinstance(sizes, int | np.integer) or not -x.ndim <= dim < x.ndim:
+        return None
+    if sum(sizes) != x.shape[dim] or min(sizes, default=0) < 1:
+        return None
+    spans = itertools.pairwise(itertools.accumulate(map(int, sizes), initial=0))
+    return tuple(_slice(x, dim % x.ndim, start, stop) for start, stop in spans)
+
+
+def index(x: Tensor, key: Any) -> Tensor | None:
+    """For ids, or a key that picks a range or one position along a single axis."""
+    if isinstance(key, Tensor):
+        return linear.chosen_rows(x, key)
+    key = list(key) if isinstance(key, tuple) else [key]
+    if not all(type(item) in (int, slice) or item is ... for item in key):
+        return None
+    if ... in key:
+        at = key.index(...)
+        key[at : at + 1] = [slice(None)] * (x.ndim - len(key) + 1)
+    picked = [(axis, item) for axis, item in enumerate(key) if item != slice(None)]
+    if len(picked) != 1 or len(key) > x.ndim or ... in key:
+        return None
+    [(axis, item)] = picked
+    if isinstance(item, slice):
+        start, stop, step = item.indices(x.shape[axis])
+        return _slice(x, axis, start, stop) if step == 1 and start < stop else None
+    if not -x.shape[axis] <= item < x.shape[axis] or x.ndim == 1:
+        return None
+    start = item % x.shape[axis]
+    return _slice(x, axis, start, start + 1).reshape(*x.shape[:axis], *x.shape[axis + 1 :])
+
+
+def cat(parts: Sequence[Tensor], dim: int = 0) -> Tensor | None:
+    parts = list(parts)
+    if not 0 < len(parts) <= MOST_SEGMENTS:
+        return None
+    first = parts[0]
+    if not -first.ndim <= dim < first.ndim or first.dtype == int32:
+        return None
+    axis = dim % first.ndim
+    kinds = {(x.shape[:axis], x.shape[axis + 1 :], x.ndim, x.dtype) for x in parts}
+    if len(kinds) > 1 or any(0 in x.shape for x in parts):
+        return None
+    if axis < first.ndim - 1:
+        return LazyConcat(parts, axis).tensor()
+    widths = tuple(x.shape[-1] for x in parts)
+    reference = functools.partial(joins.Concatenate.apply, axis=axis)
+    shape = (*first.shape[:-1], sum(widths))
+    return _chained(reference, rules.joined(widths), parts, shape, first.dtype)
+
+
+# ---- The table ----
+
+
+def _first_of(special: Pattern, usual: Pattern) -> Pattern:
     def pattern(*args: Any, **options: Any) -> Any:
         result = special(*args, **options)
         return usual(*args, **options) if result is None else result
@@ -30,30 +194,30 @@ def _first_of(special: Callable[..., Any], usual: Callable[..., Any]) -> Callabl
     return pattern
 
 
-PATTERNS: dict[Callable[..., Any], Callable[..., Any]] = {
-    # These wait, and a chain of them runs as one formula: one pass forward, and one back. So a norm
-    # takes the residual addition and the dropout before it, a gate takes its activation, and a
+PATTERNS: dict[Callable[..., Any], Pattern] = {
+    # These are lazy, and a chain of them runs as one program: one pass forward, and one back. So a
+    # norm takes the residual addition and the dropout before it, a gate takes its activation, and a
     # head's norm, rotation and cast are one pass. A chain also sums the gradient of a bias.
-    arithmetic.pointwise: steps.pointwise,
-    activations.gelu: steps.gelu,
-    activations.drop: steps.drop,
-    norm.standardize: steps.standardize,
-    reductions.sum: steps.row_sum,
-    plain_views.cast: steps.cast,
-    plain_views.detach: steps.detach,
-    # These wait too, so that their consumer can look through them. What is split is not copied,
-    # nor is its gradient, and what is joined only to be split again is never joined. Of a product,
-    # only the rows that ids pick are worked out.
-    plain_views.reshape: views.reshape,
-    plain_views.index: views.index,
-    plain_views.split: views.split,
-    joins.cat: views.cat,
-    # A linear layer takes the GELU before it, and the product before that, as cuBLASLt's epilogues.
-    # One of a few rows, with no gradient, takes whatever formula comes before it.
+    arithmetic.pointwise: pointwise,
+    activations.gelu: gelu,
+    activations.drop: drop,
+    norm.standardize: standardize,
+    reductions.sum: row_sum,
+    views.cast: cast,
+    views.detach: detach,
+    # These are lazy so that their consumer can look through them. What is split is not copied, nor
+    # is its gradient, and what is joined only to be split again is never joined. Of a linear
+    # layer's result, only the rows that ids pick are computed.
+    views.reshape: reshape,
+    views.index: index,
+    views.split: split,
+    joins.cat: cat,
+    # A linear layer takes the GELU before it, and the layer before that, as cuBLASLt's epilogues.
+    # One of a few rows, with no gradient, takes whatever chain comes before it.
     matmuls.linear: _first_of(decode.linear, linear.linear),
     # Attention takes its inputs where they lie, and writes their gradients where those belong.
-    # For one new token, it takes the rotations and the writes to the KV cache, and reads only the
-    # slots that are filled. A long prompt gets flash attention.
+    # In a decode step it takes the rotations and the writes to the KV cache, and reads only the
+    # slots that are filled. A long prefill gets flash attention.
     attend: _first_of(decode.attend, attention.attend),
     KVCache.store: decode.store,
     # The loss takes the head, and whatever pointwise ops follow it, a few thousand rows at a time.

@@ -1,82 +1,97 @@
-"""The patterns of reshapes, sections and joins. Whatever is amiss is left to the twin to name."""
+"""Lazy views and concatenations, and how a consumer looks through them."""
 
-import itertools
-import math
-from collections.abc import Sequence
-from typing import Any
-
-import numpy as np
+import functools
 
 from xtrain.backend.types import int32
 from xtrain.fusion import rules
-from xtrain.fusion.chain import Link
-from xtrain.fusion.linear import rows_of_product
-from xtrain.fusion.nodes import Reshaped, cut, joined
-from xtrain.fusion.pending import Node, waiting
+from xtrain.fusion.gradients import take_slice
+from xtrain.fusion.lazy import Input, LazyOp, evaluate, lazy_op, resolved
 from xtrain.ops.joins import Concatenate
-from xtrain.ops.views import Reshape
-from xtrain.tensor import Tensor
-
-_NO_BYTES = np.dtype([])
 
 
-def reshape(x: Tensor, shape: Sequence[int]) -> Tensor | None:
-    if not waiting(x):
-        return None
-    new = np.empty(x.shape, _NO_BYTES).reshape(tuple(shape)).shape
-    return Reshaped(lambda x: Reshape.apply(x, new), [x], new, x.dtype).pending()
+class LazyView(LazyOp):
+    is_view = True
 
 
-def _section(x: Tensor, axis: int, start: int, stop: int) -> Tensor:
-    if waiting(x) and stop - start == x.shape[axis]:
-        return x
-    part = cut(x, axis, start, stop)
-    return part.pending() if isinstance(part, Node) else part
+class LazyReshape(LazyView):
+    pass
 
 
-def split(x: Tensor, sizes: Sequence[int] | int, dim: int = 0) -> tuple[Tensor, ...] | None:
-    if isinstance(sizes, int | np.integer) or not -x.ndim <= dim < x.ndim:
-        return None
-    if sum(sizes) != x.shape[dim] or min(sizes, default=0) < 1:
-        return None
-    edges = itertools.pairwise(itertools.accumulate(map(int, sizes), initial=0))
-    return tuple(_section(x, dim % x.ndim, start, stop) for start, stop in edges)
+class LazySlice(LazyView):
+    """A range of its input along one axis. Along the last axis it can be a step of a program."""
+
+    def __init__(self, x: Input, axis: int, start: int, stop: int) -> None:
+        self.axis, self.start, self.stop = axis, start, stop
+        shape = (*x.shape[:axis], stop - start, *x.shape[axis + 1 :])
+        operation = rules.sliced(start, stop, x.shape[-1]) if axis == len(shape) - 1 else None
+        super().__init__(lambda x: take_slice(x, axis, start, stop), [x], shape, x.dtype, operation)
 
 
-def index(x: Tensor, key: Any) -> Tensor | None:
-    """For a key that picks a stretch, or one place, along a single axis."""
-    if isinstance(key, Tensor):
-        return rows_of_product(x, key)
-    key = list(key) if isinstance(key, tuple) else [key]
-    if not all(type(item) in (int, slice) or item is ... for item in key):
-        return None
-    if ... in key:
-        key[key.index(...) : key.index(...) + 1] = [slice(None)] * (x.ndim - len(key) + 1)
-    picked = [(axis, item) for axis, item in enumerate(key) if item != slice(None)]
-    if len(picked) != 1 or len(key) > x.ndim or ... in key:
-        return None
-    [(axis, item)] = picked
-    if isinstance(item, slice):
-        start, stop, step = item.indices(x.shape[axis])
-        return _section(x, axis, start, stop) if step == 1 and start < stop else None
-    if not -x.shape[axis] <= item < x.shape[axis] or x.ndim == 1:
-        return None
-    start = item % x.shape[axis]
-    return _section(x, axis, start, start + 1).reshape(*x.shape[:axis], *x.shape[axis + 1 :])
+class LazyConcat(LazyOp):
+    """Its inputs side by side along an axis that is not the last."""
+
+    def __init__(self, parts: list[Input], axis: int) -> None:
+        self.axis = axis
+        shape = list(parts[0].shape)
+        shape[axis] = sum(part.shape[axis] for part in parts)
+        reference = functools.partial(Concatenate.apply, axis=axis)
+        super().__init__(reference, parts, tuple(shape), parts[0].dtype)
 
 
-def cat(parts: Sequence[Tensor], dim: int = 0) -> Tensor | None:
-    parts = list(parts)
-    if not parts or not -parts[0].ndim <= dim < parts[0].ndim or parts[0].dtype == int32:
-        return None
-    axis = dim % parts[0].ndim
-    kinds = {(x.shape[:axis], x.shape[axis + 1 :], x.ndim, x.dtype) for x in parts}
-    if len(kinds) > 1 or not all(math.prod(x.shape) for x in parts) or len(parts) > 16:
-        return None
-    if axis < parts[0].ndim - 1:
-        return joined(parts, axis).pending()
-    widths = tuple(x.shape[-1] for x in parts)
-    shape, rule = (*parts[0].shape[:-1], sum(widths)), rules.join(widths)
-    return Link(
-        lambda *xs: Concatenate.apply(*xs, axis=axis), parts, shape, parts[0].dtype, rule
-    ).pending()
+def slice_of(x: Input, axis: int, start: int, stop: int) -> Input:
+    """A slice of a lazy op or a tensor. It is lazy if a consumer could gain from that."""
+    if x.dtype != int32 and (axis == len(x.shape) - 1 or lazy_op(x)):
+        return LazySlice(x, axis, start, stop)
+    return take_slice(evaluate(x), axis, start, stop)
+
+
+class SlicePushdown:
+    """Moves slices towards the inputs, so that what they leave out is never computed.
+
+    A slice of a concatenation is some of its parts. A slice of the rows of a pointwise op or a norm
+    is that op on slices. The answers are remembered, so that what was shared stays shared.
+    """
+
+    def __init__(self) -> None:
+        self.answers: dict[object, Input] = {}
+
+    def simplify(self, x: Input) -> Input:
+        """The same values as x, by a shorter way if there is one."""
+        if not lazy_op(x, LazySlice) or not lazy_op(x.inputs[0]):
+            return resolved(x)
+        if x not in self.answers:
+            self.answers[x] = self._push_into(self.simplify(x.inputs[0]), x)
+        return resolved(self.answers[x])
+
+    def _push_into(self, whole: Input, x: LazySlice) -> Input:
+        if lazy_op(whole, LazyConcat) and whole.axis == x.axis:
+            return self._parts_of(whole, x)
+        by_rows = lazy_op(whole) and whole.operation and x.axis < len(x.shape) - 1
+        if by_rows and whole.operation is not rules.DROPOUT:  # a mask goes by the row's number
+            operands = [self._sliced_operand(y, whole, x) for y in whole.inputs]
+            return whole.with_inputs(operands, x.shape)
+        return x if whole is x.inputs[0] else slice_of(whole, x.axis, x.start, x.stop)
+
+    def _parts_of(self, whole: LazyConcat, x: LazySlice) -> Input:
+        parts = []
+        offset = 0
+        for part in whole.inputs:
+            size = part.shape[x.axis]
+            start, stop = max(x.start - offset, 0), min(x.stop - offset, size)
+            if stop - start == size:
+                parts.append(self.simplify(part))
+            elif start < stop:
+                parts.append(self.simplify(slice_of(part, x.axis, start, stop)))
+            offset += size
+        return parts[0] if len(parts) == 1 else LazyConcat(parts, x.axis)
+
+    def _sliced_operand(self, operand: Input, whole: LazyOp, x: LazySlice) -> Input:
+        axis = x.axis - len(whole.shape) + len(getattr(operand, "shape", ()))
+        if axis < 0 or operand.shape[axis] == 1:  # it is broadcast along that axis
+            return operand
+        if not isinstance(operand, LazyOp):
+            return slice_of(operand, axis, x.start, x.stop)
+        key = operand, axis, x.start, x.stop
+        if key not in self.answers:
+            self.answers[key] = slice_of(*key)
+        return self.answers[key]

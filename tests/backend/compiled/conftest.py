@@ -11,7 +11,7 @@ def device(monkeypatch):
 
     monkeypatch.setenv("XTRAIN_CPU", "numba")
     monkeypatch.setattr(limits, "ELEMENTS", 1)
-    monkeypatch.setattr(limits, "PRODUCT", 1)
+    monkeypatch.setattr(limits, "MATMUL", 1)
     with xtrain.use(device="cpu", precision="fp32"):
         yield "cpu"
 

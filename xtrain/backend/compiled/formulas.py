@@ -2,20 +2,19 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from xtrain.backend import formulas
-from xtrain.backend.compiled import limits
-from xtrain.backend.compiled import reference
+from xtrain.backend.compiled import limits, reference
 from xtrain.backend.compiled.pool import Kernel
-from xtrain.backend.compiled.source import FUNCTIONS, Source, piece_width
+from xtrain.backend.compiled.source import Source, can_render
 from xtrain.backend.cpu.dropout import row_keys
-from xtrain.backend.tracing import Trace, merge_axes
-from xtrain.backend.types import HALVES, Array, Destination, Shape, ceil_div, float32, float64
+from xtrain.backend.program import Formula, Program, Segments, merge_axes, trace
+from xtrain.backend.types import HALVES, Array, Destination, Mask, Shape, ceil_div, float32, float64
 
+MOST_SEGMENTS = 32  # the source has a line for each step and each segment
 MOST_SUMS = 32  # tasks, where each keeps a sum of its own rows. Those are then added in order
 _ADD_UP = Kernel("layout.add_up", 2, "i")
 
@@ -23,63 +22,82 @@ _ADD_UP = Kernel("layout.add_up", 2, "i")
 class Launch(NamedTuple):
     kernel: Kernel
     tasks: int
-    layout: np.ndarray
+    layout: np.ndarray  # see `kernels/layout.py`
+
+
+class Strided(NamedTuple):
+    """All that a launch depends on of a float32 array."""
+
+    shape: Shape
+    strides: Shape
 
 
 def apply_formula(
-    formula: Callable[..., Any], args: Sequence[Any], outs: Sequence[Array], unless: Array
+    formula: Formula, args: Sequence[Any], outs: Sequence[Array], unless: Array
 ) -> None:
-    large = outs[0].size >= limits.ELEMENTS and (unless is None or unless == 0)
-    if not (large and _ran(formula, None, args, outs, ())):
+    worth_a_kernel = outs[0].size >= limits.ELEMENTS and (unless is None or unless == 0)
+    if not (worth_a_kernel and _try_kernel(formula, (), args, outs, ())):
         reference.apply_formula(formula, args, outs, unless)
 
 
 def rowwise(
-    formula: Callable[..., Any],
+    formula: Formula,
     rows: Shape,
     args: Sequence[Any],
     outs: Sequence[Array],
     sums: Sequence[Destination],
 ) -> None:
-    large = (outs[0] if outs else sums[0].array).size * (1 if outs else math.prod(rows))
-    if not (large >= limits.ELEMENTS and _ran(formula, rows, args, outs, sums)):
+    size = outs[0].size if outs else sums[0].array.size * math.prod(rows)
+    if not (size >= limits.ELEMENTS and _try_kernel(formula, rows, args, outs, sums)):
         reference.rowwise(formula, rows, args, outs, sums)
 
 
-def _ran(formula: Any, rows: Any, args: Sequence[Any], outs: Sequence[Array], sums: Any) -> bool:
-    inputs: list[Array] = []
-    masks: list[tuple[int, int]] = []  # the place among the inputs, and the width
-    noise: list[float] = []
-    apart = getattr(formula, "takes_out", False)
-    for x in args:
-        if isinstance(x, tuple):
-            masks.append((len(inputs), x[1]))
-            noise += x[0].threshold, x[0].scale
-            inputs.append(row_keys(x[0], range(math.prod(rows))).view(float32).reshape(*rows, 1))
-        elif isinstance(x, np.ndarray):
-            if x.dtype == float64:
-                return False
-            shared = not apart and _overwritten_early(x, outs)
-            inputs.append(limits.copy(x) if shared else limits.rows(x))
-    fits = all(y.dtype in (float32, *HALVES) and y.flags.writeable for y in outs)
-    if not (fits and (trace := _trace(formula, args, len(inputs) == len(args)))):
+def _try_kernel(
+    formula: Formula,
+    rows: Shape,
+    args: Sequence[Any],
+    outs: Sequence[Array],
+    sums: Sequence[Destination],
+) -> bool:
+    """False, with nothing written, if no kernel can do it. Without `rows` it is elementwise."""
+    if not all(y.dtype in (float32, *HALVES) and y.flags.writeable for y in outs):
         return False
-    results, widths = list(map(limits.rows, outs)), tuple(into.array.size for into in sums)
-    placed = tuple((x.shape, x.strides) for x in inputs + results)
-    launch = _prepare(trace, rows, placed, tuple(masks), widths)
+    try:
+        program, arrays, numbers = trace(formula, args, np.ndarray)
+    except Exception:  # on arrays a formula may do anything, and NumPy will report a real mistake
+        return False
+
+    inputs: list[Array] = []
+    masks: list[int] = []
+    may_overlap = not getattr(formula, "takes_out", False)
+    for x in arrays:
+        if isinstance(x, Mask):
+            masks.append(len(inputs))
+            numbers += x.threshold, x.scale
+            inputs.append(row_keys(x, range(math.prod(rows))).view(float32).reshape(*rows, 1))
+        elif x.dtype == float64:
+            return False
+        elif may_overlap and _overwritten_early(x, outs):
+            inputs.append(limits.copy(x))
+        else:
+            inputs.append(limits.rows(x))
+    results = [limits.rows(y) for y in outs]
+    sum_widths = tuple([into.array.size for into in sums])
+    layouts = tuple([(x.shape, x.strides) for x in inputs + results])
+    launch = _prepare(program, rows, layouts, len(inputs), tuple(masks), sum_widths)
     if launch is None:
         return False
-    partial = [np.empty((launch.tasks, width), float32) for width in widths]
-    arrays = launch.layout, *inputs, *results, *partial
-    launch.kernel(launch.tasks, arrays, *trace.constants, *noise)
+
+    partial_sums = [np.empty((launch.tasks, width), float32) for width in sum_widths]
+    launch.kernel(launch.tasks, (launch.layout, *inputs, *results, *partial_sums), *numbers)
     for out, result in zip(outs, results, strict=True):
         if result is not out:
             reference.apply_formula(lambda x: x, [result], [out], None)
-    for into, parts in zip(sums, partial, strict=True):
+    for into, partial in zip(sums, partial_sums, strict=True):
         if into.array.dtype == float32 and into.array.flags.c_contiguous:
-            _ADD_UP(1, (parts, into.array), into.add)
+            _ADD_UP(1, (partial, into.array), into.add)
         else:
-            reference.reduce("sum", parts, (0,), into)
+            reference.reduce("sum", partial, (0,), into)
     return True
 
 
@@ -89,57 +107,42 @@ def _overwritten_early(x: Array, outs: Sequence[Array]) -> bool:
     return any(x.__array_interface__ != y.__array_interface__ for y in sharing)
 
 
-def _trace(formula: Any, args: Sequence[Any], all_arrays: bool) -> Trace | None:
-    """A plan of the fusing engine keeps its trace, and so does GELU. Any other formula may read a
-    number that has changed meanwhile."""
-    if all_arrays and (trace := getattr(formula, "trace", None)):
-        return trace
-    try:
-        trace = Trace(formula, args, np.ndarray, FUNCTIONS)
-    except Exception:  # on arrays a formula may do anything, and NumPy will report a real mistake
-        return None
-    trace.inputs = [None] * len(trace.inputs)  # the arrays are not to be kept alive
-    ours = getattr(formula, "__module__", None) == formulas.__name__
-    if all_arrays and (ours or hasattr(formula, "trace")):
-        formula.trace = trace
-    return trace
-
-
-class _Placed(NamedTuple):
-    shape: Shape
-    strides: Shape
-
-
 @functools.lru_cache(1024)
-def _prepare(trace: Trace, rows: Any, placed: Any, masks: Any, sums: Shape) -> Launch | None:
-    """`placed` has the shape and strides of each input and output. Traces compare by steps."""
-    pointwise, operands = rows is None, [_Placed(*x) for x in placed]
-    shape = operands[len(trace.inputs)].shape if pointwise else rows
-    if len(trace.inputs) + len(trace.results) != len(operands) + len(sums) or 0 in shape:
+def _prepare(
+    program: Program,
+    rows: Shape,
+    layouts: tuple[tuple[Shape, Shape], ...],
+    inputs: int,
+    masks: tuple[int, ...],
+    sum_widths: Shape,
+) -> Launch | None:
+    """`layouts` has the shape and strides of so many `inputs`, and then of the outputs."""
+    arrays = [Strided(*layout) for layout in layouts]
+    shape = rows or arrays[inputs].shape
+    results = len(arrays) - inputs + len(sum_widths)
+    if results != len(program.results) or 0 in shape or not can_render(program):
         return None
-    if pointwise:
-        if any(name not in FUNCTIONS for name, _, _ in trace.steps):
+    if rows:
+        widths = [x.shape[-1] if x.shape else 1 for x in arrays] + list(sum_widths)
+        sizes, strides = merge_axes(rows, [Strided(x.shape[:-1], x.strides[:-1]) for x in arrays])
+    else:  # the last axis that is left after merging serves as the row
+        (*sizes, width), strides = merge_axes(shape, arrays)
+        has_gaps = any(s[-1] not in (0, 4) for s in strides)
+        if has_gaps or program.along_rows or any(y.shape != shape for y in arrays[inputs:]):
             return None
-        (*sizes, width), strides = merge_axes(shape, operands)
-        if any(s[-1] not in (0, 4) for s in strides) or any(
-            x.shape != shape for x in operands[len(trace.inputs) :]
-        ):
-            return None
-        widths, strides = [width if s[-1] else 1 for s in strides], [s[:-1] for s in strides]
-    else:
-        widths = [x.shape[-1] if x.shape else 1 for x in operands] + list(sums)
-        sizes, strides = merge_axes(rows, [_Placed(x.shape[:-1], x.strides[:-1]) for x in operands])
-        for n, width in masks:
-            widths[n] = width
-    if len(sizes) > 3 or not (piece := piece_width(trace.steps, widths)):
+        widths = [width if s[-1] else 1 for s in strides]
+        strides = [s[:-1] for s in strides]
+    segments = Segments.of(program.steps, widths)
+    if len(sizes) > 3 or segments.width == 1 or segments.most > MOST_SEGMENTS:
         return None
-    source = Source(trace, widths, [n for n, _ in masks], len(sums), piece)
-    columns, count = min(piece, limits.TASK) if pointwise else piece, math.prod(sizes)
-    height = max(limits.TASK // max(widths), ceil_div(count, MOST_SUMS) if sums else 1)
+
+    row_count = math.prod(sizes)
+    task_columns = segments.width if rows else min(segments.width, limits.TASK)
+    task_rows = max(limits.TASK // max(widths), ceil_div(row_count, MOST_SUMS) if sum_widths else 1)
+    tasks = ceil_div(row_count, task_rows) * ceil_div(segments.width, task_columns)
     missing = 3 - len(sizes)
-    layout = [height, columns, piece, *[1] * missing, *sizes]
+    layout = [task_rows, task_columns, segments.width, *[1] * missing, *sizes]
     layout += [stride // 4 for s in strides for stride in [0] * missing + s]
-    tasks = ceil_div(count, height) * ceil_div(piece, columns)
-    return Launch(
-        Kernel(source.text, 1 + len(widths), source.numbers), tasks, np.array(layout, np.int64)
-    )
+    source = Source(program, widths, masks, len(sum_widths), segments.width)
+    kernel = Kernel(source.text(), 1 + len(widths), source.number_kinds())
+    return Launch(kernel, tasks, np.array(layout, np.int64))

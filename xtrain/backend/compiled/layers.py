@@ -12,7 +12,7 @@ from xtrain.backend.compiled.native import LANES
 from xtrain.backend.compiled.pool import Kernel, empty
 from xtrain.backend.compiled.matmuls import PACKED
 from xtrain.backend.cpu.dropout import row_keys
-from xtrain.backend.rows import row_sum
+from xtrain.backend.program import dropout_factors, row_sum
 from xtrain.backend.types import (
     Array, AttentionParams, Destination, Mask, ceil_div, float32, float64, int32,
 )  # fmt: skip
@@ -57,7 +57,8 @@ def dropout(x: Array, mask: Mask | None) -> Array:
     if mask is None or _for_numpy(x) or x.ndim < 2:
         return reference.dropout(x, mask)
     y = empty(x.shape, x.dtype)
-    rowwise(np.multiply, x.shape[:-1], [x, (mask, x.shape[-1])], [y], [])
+    rows, width = x.shape[:-1], x.shape[-1:]
+    rowwise(lambda x, mask: x * dropout_factors(mask, sizes=width), rows, [x, mask], [y], [])
     return y
 
 

@@ -1,6 +1,6 @@
 """What the kernels take. Less work than this goes to NumPy, and so never waits for a compiler."""
 
-from typing import Any
+from typing import Literal
 
 import numpy as np
 
@@ -8,7 +8,7 @@ from xtrain.backend.settings import sync
 from xtrain.backend.types import Array, float32
 
 ELEMENTS = 1 << 13
-PRODUCT = 1 << 18  # multiplications. Below this OpenBLAS too keeps to one thread
+MATMUL = 1 << 18  # multiplications. Below this OpenBLAS too keeps to one thread
 TASK = 1 << 14  # elements: a few microseconds' work
 
 
@@ -22,6 +22,6 @@ def rows(x: Array) -> Array:
     return x if fits else copy(x)
 
 
-def copy(x: Array, order: Any = "C") -> Array:
+def copy(x: Array, order: Literal["C", "K"] = "C") -> Array:
     sync()
     return np.array(x, float32, order=order)

@@ -22,7 +22,7 @@ _BLAS_IS_FASTER = "accelerate" in str(np.show_config("dicts").get("Build Depende
 
 
 def gemm(a: Array, b: Array, out: Array, alpha: float, beta: float, bias: Array) -> None:
-    small = out.size * a.shape[-1] < limits.PRODUCT and b.size < limits.PRODUCT // 8
+    small = out.size * a.shape[-1] < limits.MATMUL and b.size < limits.MATMUL // 8
     if small or _BLAS_IS_FASTER or not _kernel_takes(a, b, out, bias):
         reference.gemm(a, b, out, alpha, beta, bias)
     else:

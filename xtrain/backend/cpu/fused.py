@@ -2,13 +2,25 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from xtrain.backend.cpu.basic import BLOCK, evaluate, put, store, widen
 from xtrain.backend.cpu.dropout import kept
-from xtrain.backend.types import Array, Destination, Shape, float32
+from xtrain.backend.types import Array, Destination, Mask, Shape, float32
+
+
+class MaskRows(NamedTuple):
+    """What a formula is given for a dropout mask: the mask of the rows that it is working on."""
+
+    mask: Mask
+    rows: range
+    rows_shape: Shape
+
+    def factors(self, width: int) -> np.ndarray:
+        is_kept = kept(self.mask, self.rows, width).reshape(*self.rows_shape, width)
+        return is_kept * float32.type(self.mask.scale)
 
 
 @np.errstate(all="ignore")
@@ -19,25 +31,25 @@ def rowwise(
     outs: Sequence[Array],
     sums: Sequence[Destination],
 ) -> None:
-    """Apply a formula that may also use `backend.rows`, and so work along each row.
+    """Apply a formula that may also work along each row, with the primitives in `program.py`.
 
-    `rows` is the shape of every array but for its last axis, which may differ; `args` broadcast to
-    it. Among them, `(mask, width)` stands for what dropout multiplies by. The formula's first
-    results go to `outs`. Each of the others is summed over all the rows, into one of `sums`.
+    `rows` is the shape of every array except for its last axis, which may differ. `args` broadcast
+    to it, and may include dropout masks. The formula's first results go to `outs`. Each of the
+    others is summed over all the rows, into one of `sums`.
     """
     inner = math.prod(rows[1:])
     widest = max(x.shape[-1] for x in [*args, *outs] if getattr(x, "shape", ()))
     step = max(1, 2 * BLOCK // (inner * widest))
 
     def block(x: Any, at: range) -> Any:
-        if isinstance(x, tuple):
-            factors = kept(x[0], range(at.start * inner, at.stop * inner), x[1])
-            return factors.reshape(-1, *rows[1:], x[1]) * float32.type(x[0].scale)
+        if isinstance(x, Mask):
+            return MaskRows(x, range(at.start * inner, at.stop * inner), (len(at), *rows[1:]))
         return x[at.start : at.stop] if x.ndim > len(rows) and len(x) > 1 else x
 
     for start in range(0, rows[0], step):
         at = range(start, min(start + step, rows[0]))
-        inputs, outputs = [block(x, at) for x in args], [y[at.start : at.stop] for y in outs]
+        inputs = [block(x, at) for x in args]
+        outputs = [y[at.start : at.stop] for y in outs]
         results = evaluate(formula, inputs, outputs)
         for into, result in zip(sums, results[len(outs) :], strict=True):
             table = result.reshape(-1, result.shape[-1])
@@ -55,7 +67,8 @@ def cross_entropy(
     """
     if targets.size and not -1 <= targets.min() <= targets.max() < vocab:
         raise IndexError(f"targets must be from -1 to {vocab - 1}")
-    rows, x = np.arange(len(logits)), widen(logits[:, :vocab])
+    rows = np.arange(len(logits))
+    x = widen(logits[:, :vocab])
     x, slope = formula(x) if formula else (x, None)
     weights = np.where(targets == -1, 0, 1 / count).astype(x.dtype)
     x = x - x.max(-1, keepdims=True)
@@ -64,5 +77,6 @@ def cross_entropy(
     if grad is not None:
         x *= (weights / totals)[:, None]
         x[rows, targets] -= weights
-        grad[:, :vocab], grad[:, vocab:] = x * slope if formula else x, 0
+        grad[:, :vocab] = x * slope if formula else x
+        grad[:, vocab:] = 0
     return np.where(targets == -1, 0, (np.log(totals) - chosen) * weights)

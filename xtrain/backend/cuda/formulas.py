@@ -1,52 +1,66 @@
-"""A NumPy formula as one kernel. `backend/tracing.py` finds the steps that it takes."""
+"""The GPU's renderer of programs, and the launcher of elementwise formulas."""
 
+import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-from xtrain.backend import tracing
-from xtrain.backend.cuda.launcher import run
-from xtrain.backend.tracing import merge_axes
-from xtrain.backend.types import HALVES, Array, ceil_div
+from xtrain.backend.cuda.launcher import run_threads
+from xtrain.backend.program import Formula, Program, Trace, merge_axes, trace
+from xtrain.backend.types import HALVES, Array
 from xtrain.blas import View
 from xtrain_kernels import elementwise as kernels
 
 
-class Trace(tracing.Trace):
-    def __init__(self, formula: Callable[..., Any], args: Sequence[Any]) -> None:
-        super().__init__(formula, args, View, kernels.FUNCTIONS)
-
-    def program(self, rough: bool) -> kernels.Program:
-        return kernels.Program(len(self.inputs), self.steps, self.results, rough)
+def render(traced: Trace, rough: bool) -> kernels.Program:
+    """The program as plain names and numbers, which a kernel unrolls as it is compiled."""
+    return _render(traced.program, len(traced.arrays), rough)
 
 
-def _vector(sizes: list[int], operands: list[View], strides: list[list[int]]) -> int:
-    """How many neighbours a thread takes: 16 bytes' worth, if every operand's layout allows."""
-    moving = [(x, s) for x, s in zip(operands, strides, strict=True) if s[-1]]
+@functools.lru_cache(1024)
+def _render(program: Program, arrays: int, rough: bool) -> kernels.Program:
+    renumbered = {n: index for index, n in enumerate(program.inputs)}  # a kernel has them first
+    steps = []
+    for n, (operation, operands, _) in enumerate(program.steps):
+        if n in renumbered:
+            continue
+        name = operation.name
+        if not (operation.along_rows or name in kernels.FUNCTIONS or name in kernels.ROUNDINGS):
+            known = ", ".join(kernels.FUNCTIONS)
+            raise TypeError(f"a formula on the GPU cannot use {name}, only {known}")
+        steps.append((name, tuple(renumbered[m] for m in operands), operation.sizes))
+        renumbered[n] = len(renumbered)
+    results = tuple(renumbered[n] for n in program.results)
+    return kernels.Program(arrays, tuple(steps), results, rough)
+
+
+def apply_formula(
+    formula: Formula, args: Sequence[Any], outs: Sequence[Array], unless: Array
+) -> None:
+    traced = trace(formula, args, View)
+    program = render(traced, rough=all(out.dtype in HALVES for out in outs))
+    if len(program.results) != len(outs):
+        raise ValueError(f"the formula has {len(program.results)} results, and `out` {len(outs)}")
+    arrays = [*traced.arrays, *outs]
+    sizes, strides = merge_axes(outs[0].shape, arrays)
+    vector = _vector(sizes, arrays, strides)
+    sizes[-1] //= vector
+    if (count := math.prod(sizes)) >= 2**32 and len(sizes) > 1:
+        raise ValueError(f"shape {outs[0].shape} is too large to broadcast or stride over")
+
+    widths = tuple(vector if s[-1] else 1 for s in strides[: program.inputs])
+    strided = tuple((x, (*s[:-1], s[-1] * vector)) for x, s in zip(arrays, strides, strict=True))
+    inputs, outputs = strided[: program.inputs], strided[program.inputs :]
+    kernel = kernels.elementwise(program, widths, vector)
+    run_threads(kernel, count, count, tuple(sizes), inputs, outputs, traced.constants, unless)
+
+
+def _vector(sizes: list[int], arrays: list[Array], strides: list[list[int]]) -> int:
+    """How many neighbours a thread takes: 16 bytes' worth, if every array's layout allows."""
+    moving = [(x, s) for x, s in zip(arrays, strides, strict=True) if s[-1]]
     vector = 8 if all(x.dtype in HALVES or 0 in s for x, s in moving) else 4
     for x, (*outer, inner) in moving:
         aligned = x.ptr % min(16, vector * x.dtype.itemsize) == 0
         if inner != 1 or not aligned or any(stride % vector for stride in outer):
             return 1
     return 1 if sizes[-1] % vector else vector
-
-
-def apply_formula(
-    formula: Callable[..., Any], args: Sequence[Any], outs: Sequence[Array], unless: Array
-) -> None:
-    trace = Trace(formula, args)
-    if len(trace.results) != len(outs):
-        raise ValueError(f"the formula has {len(trace.results)} results, and `out` {len(outs)}")
-    operands, split = [*trace.inputs, *outs], len(trace.inputs)
-    sizes, strides = merge_axes(outs[0].shape, operands)
-    vector = _vector(sizes, operands, strides)
-    sizes[-1] //= vector
-    if (count := math.prod(sizes)) >= 2**32 and len(sizes) > 1:
-        raise ValueError(f"shape {outs[0].shape} is too large to broadcast or stride over")
-
-    widths = tuple(vector if s[-1] else 1 for s in strides[:split])
-    placed = tuple((x, (*s[:-1], s[-1] * vector)) for x, s in zip(operands, strides, strict=True))
-    rough = all(out.dtype in HALVES for out in outs)
-    kernel = kernels.elementwise(trace.program(rough), widths, vector)
-    arguments = count, tuple(sizes), placed[:split], placed[split:], tuple(trace.constants), unless
-    run(kernel, ceil_div(count, kernel.threads), *arguments)

@@ -1,20 +1,22 @@
-"""Launchers for 8-bit matrices: the kernel that makes them, and cuBLASLt's product."""
+"""Launchers for 8-bit matrices: the kernel that makes them, and cuBLASLt's matmul."""
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import ml_dtypes
+import numpy as np
 
-from xtrain.backend.cuda import driver, memory
+from xtrain.backend.cuda import memory
 from xtrain.backend.cuda.arrays import empty, packed
 from xtrain.backend.cuda.formulas import apply_formula
 from xtrain.backend.cuda.launcher import run
 from xtrain.backend.cuda.matmuls import plan_for
 from xtrain.backend.cuda.reductions import reduce
-from xtrain.backend.cuda.rowwise import MOST_BLOCKS, Operands, add_up
+from xtrain.backend.cuda.rowwise import MOST_BLOCKS, Operands, add_up, blocks_to_fill_gpu
 from xtrain.backend.fp8 import LEAST, STEP, Scaled
+from xtrain.backend.program import Formula
 from xtrain.backend.types import Array, Destination, Shape, ceil_div, float32
 from xtrain.errors import XtrainError
 from xtrain_kernels import quantize as kernels
@@ -28,11 +30,11 @@ class Guesses:
     """What each matrix keeps from step to step."""
 
     def __init__(self) -> None:
-        self.numbers: dict[Any, int] = {}
+        self.numbers: dict[Hashable, int] = {}
         self.table = empty((SITES, kernels.KEPT_WORDS), float32)
         apply_formula(lambda: 0.0, [], [self.table], None)
 
-    def of(self, site: Any) -> Array:
+    def of(self, site: Hashable) -> Array:
         return self.table[self.numbers.setdefault(site, len(self.numbers)) % SITES]
 
 
@@ -54,33 +56,38 @@ def quantize(x: Array, into: Scaled, sums: Sequence[Destination]) -> None:
 
 
 def rowwise(
-    formula: Any, rows: Shape, args: Any, outs: Sequence[Any], sums: Sequence[Destination]
+    formula: Formula,
+    rows: Shape,
+    args: Sequence[Any],
+    outs: Sequence[Array | Scaled],
+    sums: Sequence[Destination],
 ) -> bool:
     """False, with nothing done, if the results need padding or the operands are not aligned. And
     for a norm: its block holds too few rows to fill a sector of the transposed copy, and is slower
     than a second pass."""
-    given, count = Operands(formula, rows, args, outs, sums), math.prod(rows)
-    layout = given.layout(resident=True)._replace(lanes=8)  # so that a warp has 32 rows
+    given = Operands(formula, rows, args, outs, sums)
+    count = math.prod(rows)
+    layout = given.layout(sums_over_rows=True)._replace(lanes=8)  # so that a warp has 32 rows
     padded = any(y.values.shape != (count, y.shape[-1]) for y in outs if isinstance(y, Scaled))
-    if padded or layout.vector < 4 or any(step[0] == "row_sum" for step in given.program.steps):
+    if padded or layout.vector < 4 or given.sums_along_rows:
         return False
 
     kinds = tuple(_format(y.values.dtype) if isinstance(y, Scaled) else None for y in outs)
     ahead = _rows_ahead(given.streamed, layout)
     kernel = kernels.quantize(given.program, given.widths, kinds, layout, ahead)
-    targets = tuple(
-        plain or (y.values, y.transposed, y.scale, _guesses(memory.pool).of(y.site))
-        for y, plain in zip(outs, given.targets, strict=True)
-    )
-    tiles = ceil_div(layout.piece, layout.tile)
+    outputs = tuple(_with_guess(y) if isinstance(y, Scaled) else y for y in given.outputs)
+    tiles = ceil_div(layout.segment, layout.tile)
     blocks = min(ceil_div(count, layout.rows * kernels.ROWS), MOST_BLOCKS)
     partials = tuple(empty((blocks, into.array.size), float32) for into in sums)
-    arguments = count, given.shape, (given.sources, targets, given.constants), partials
+    arguments = count, given.shape, (given.inputs, outputs, given.constants), partials
     run(kernel, (tiles, blocks), *arguments, 0)
-    full_card = ceil_div(driver.sm_count() * layout.resident, tiles)
-    run(kernel, (tiles, min(blocks, full_card)), *arguments, 1)  # it checks the guess
+    run(kernel, (tiles, min(blocks, blocks_to_fill_gpu(layout))), *arguments, 1)  # checks the guess
     add_up(partials, sums)
     return True
+
+
+def _with_guess(y: Scaled) -> tuple[Array, ...]:
+    return y.values, y.transposed, y.scale, _guesses(memory.pool).of(y.site)
 
 
 def _rows_ahead(inputs: list[Array], layout: Layout) -> int:
@@ -88,7 +95,7 @@ def _rows_ahead(inputs: list[Array], layout: Layout) -> int:
     return next((rows for rows in (8, 4, 2) if rows * words <= WORDS_IN_FLIGHT), 1)
 
 
-def _format(dtype: Any) -> kernels.Format:
+def _format(dtype: np.dtype) -> kernels.Format:
     name = dtype.name.removeprefix("float8_")[:4]
     return kernels.Format(name, float(ml_dtypes.finfo(dtype).max), STEP[dtype], LEAST)
 
@@ -105,4 +112,4 @@ def gemm_scaled(
     elif plan := plan_for(a, b, out, None if bias is None else "bias"):
         plan.execute(a, b, out, 1, into.add, bias=packed(bias), scale_a=scale_a, scale_b=scale_b)
     else:
-        raise XtrainError(f'cuBLASLt has no FP8 product of {a.shape} and {b.shape}. Use "bf16"')
+        raise XtrainError(f'cuBLASLt has no FP8 matmul of {a.shape} and {b.shape}. Use "bf16"')

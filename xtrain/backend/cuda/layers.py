@@ -1,12 +1,11 @@
 """Launchers for dropout, softmax and cross-entropy."""
 
-from collections.abc import Callable
-from typing import Any
-
 from xtrain.backend.cuda.arrays import copy_into, empty, is_packed, packed, vector_for
-from xtrain.backend.cuda.formulas import Trace
+from xtrain.backend.cuda.formulas import render
 from xtrain.backend.cuda.launcher import run, run_threads, run_warps
+from xtrain.backend.program import Formula, trace
 from xtrain.backend.types import HALVES, Array, Mask, float32
+from xtrain.blas import View
 from xtrain_kernels import dropout as dropout_kernels
 from xtrain_kernels import softmax as softmax_kernels
 
@@ -62,21 +61,21 @@ def cross_entropy(
     count: Array,
     vocab: int,
     grad: Array,
-    formula: Callable[..., Any] | None = None,
+    formula: Formula | None = None,
 ) -> Array:
     rows, width = logits.shape
     logits = packed(logits)
     written = grad if grad is None or is_packed(grad) else logits
     losses = empty((rows,), float32)
-    trace = Trace(formula or (lambda x: x), [logits])
+    traced = trace(formula or (lambda x: x), [logits], View)
     kernel = softmax_kernels.cross_entropy(
         vector_for(width, logits),
         _loss_threads(width, formula is not None),
         LOSS_BLOCKS_PER_SM,
-        trace.program(rough=logits.dtype in HALVES),
+        render(traced, rough=logits.dtype in HALVES),
     )
     arrays = logits, packed(targets), count, losses, written
-    run(kernel, rows, *arrays, width, vocab, tuple(trace.constants))
+    run(kernel, rows, *arrays, width, vocab, traced.constants)
     if written is not grad:
         copy_into(grad, written)
     return losses

@@ -10,9 +10,11 @@ from numpy.typing import DTypeLike
 
 from xtrain.backend.cuda import driver
 from xtrain.backend.cuda.arrays import copy_into, empty, fill
-from xtrain.backend.cuda.formulas import Trace, apply_formula
+from xtrain.backend.cuda.formulas import apply_formula, render
 from xtrain.backend.cuda.launcher import is_hopper, run
+from xtrain.backend.program import Trace, trace
 from xtrain.backend.types import Array, Destination, Shape, ceil_div, float32, round_up
+from xtrain.blas import View
 from xtrain_kernels.gemm import ampere, hopper
 from xtrain_kernels.gemm.jobs import BY_DEPTH, BY_ROWS, DEPTH, HEIGHT, LONG, UNGROUPED, Variant
 
@@ -93,8 +95,9 @@ def _multiply(
     if max(m, n, k) >= LONG:
         raise ValueError(f'"tensor_core" takes sides below 2**30, not {a.shape} @ {b.shape}')
     matrices = max(_matrix_count(b), _matrix_count(outs[0]))
-    trace = Trace(epilogue, [x for x in (outs[0], bias, extra) if x is not None])
-    width, parts = choose_tiling(m, n, k, matrices, grouping, len(trace.steps), is_hopper())
+    traced = trace(epilogue, [x for x in (outs[0], bias, extra) if x is not None], View)
+    program = render(traced, rough=outs[0].dtype != float32)
+    width, parts = choose_tiling(m, n, k, matrices, grouping, len(program.steps), is_hopper())
 
     # The axis that is cut into groups must be stored as rows. Any other operand stays as it lies.
     by_rows, by_depth = grouping == BY_ROWS, grouping == BY_DEPTH
@@ -121,11 +124,11 @@ def _multiply(
         b_transposed=b_transposed,
         wide=targets[0].dtype == float32,
         add=add and parts == 1,
-        epilogue=trace.program(rough=outs[0].dtype != float32),
+        epilogue=program,
         extra=extra is not None,
     )
     problem = Problem(m, n, k, matrices, parts, a if sizes is None else sizes)
-    _launch(variant, problem, None if bias is None else _padded(bias[None]), trace, stacks)
+    _launch(variant, problem, None if bias is None else _padded(bias[None]), traced, stacks)
 
     if parts > 1:
         terms = [targets[0][i] for i in range(parts)]
@@ -147,7 +150,7 @@ class Problem(NamedTuple):
 
 
 def _launch(
-    variant: Variant, problem: Problem, bias: Array, trace: Trace, stacks: list["Stack"]
+    variant: Variant, problem: Problem, bias: Array, traced: Trace, stacks: list["Stack"]
 ) -> None:
     tiles_down = ceil_div(problem.m, HEIGHT)
     if variant.grouping == BY_ROWS:
@@ -155,7 +158,7 @@ def _launch(
     else:
         tiles_down *= problem.matrices * problem.parts
     blocks = min(tiles_down * ceil_div(problem.n, variant.width), _resident_blocks(is_hopper()))
-    arguments = problem, bias, tuple(trace.constants)
+    arguments = problem, bias, traced.constants
     if is_hopper():
         box_rows = 64, 64, 16, 16  # operands come in panels, and each warp stores its own 16 rows
         maps = b"".join(x.tensor_map(rows) for x, rows in zip(stacks, box_rows, strict=True))

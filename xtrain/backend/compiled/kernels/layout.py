@@ -1,5 +1,5 @@
 """Where a formula's kernel finds its rows. `formulas.py` writes the layout, an array of int64:
-the rows and columns of a task, the width of a piece, three sizes, and each operand's three strides.
+the rows and columns of a task, the width of a segment, three sizes, and each array's three strides.
 """
 
 from xtrain.backend.compiled.kernels.vectors import (
@@ -9,7 +9,7 @@ from xtrain.backend.compiled.kernels.vectors import (
 
 @inline
 def share_of(layout: Array, task: int) -> tuple[int, int, int, int, int]:
-    """A task's rows, its columns of each piece, and the width of a piece."""
+    """A task's rows, its columns of each segment, and the width of a segment."""
     at = integers(layout)
     across = (at[2] + at[1] - 1) // at[1]
     row, column = task // across * at[0], task % across * at[1]
@@ -19,7 +19,7 @@ def share_of(layout: Array, task: int) -> tuple[int, int, int, int, int]:
 @inline
 def place_of(layout: Array, row: int) -> tuple[int, int, int]:
     at = integers(layout)
-    if row < at[5]:  # most often there is one axis of rows, and a division is dear
+    if row < at[5]:  # most often there is one axis of rows, and a division is slow
         return 0, 0, row
     above = row // at[5]
     return above // at[4], above % at[4], row - above * at[5]
