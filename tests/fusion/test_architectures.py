@@ -25,10 +25,12 @@ def check(trainer, name, tolerance):
     rng = np.random.default_rng(0)
     for p in trainer.model.parameters():
         p.assign(p.numpy() + rng.normal(0, 0.1, p.shape) * (p.ndim == 1))
-    twin = peer.Trainer(trainer.config, "cpu", vocab=65, model=getattr(peer_architectures, name))
-    twin.load(trainer.model.state_dict())
-    twin.bf16, theirs = False, dict(twin.model.double().named_parameters())
-    metrics, loss = step_both(trainer, twin)
+    reference = peer.Trainer(
+        trainer.config, "cpu", vocab=65, model=getattr(peer_architectures, name)
+    )
+    reference.load(trainer.model.state_dict())
+    reference.bf16, theirs = False, dict(reference.model.double().named_parameters())
+    metrics, loss = step_both(trainer, reference)
     assert metrics["loss"] == pytest.approx(loss, rel=tolerance / 10)
     for key, parameter in trainer.model.named_parameters():
         assert_close(parameter.grad.numpy(), theirs[key].grad, tolerance, key)
@@ -48,7 +50,7 @@ def test_in_bf16_with_flash_attention(device, name):
 
 
 def passes(name, layers):
-    """Those over a whole activation, besides products, attention and the optimizer."""
+    """Those over a whole activation, besides matmuls, attention and the optimizer."""
     trainer = make("cpu", name, "bf16", layers=layers, width=32, hidden=64, context=32)
     found = collections.Counter()
     for entry in profile(trainer, repeats=1):

@@ -1,4 +1,4 @@
-"""FP8 layers against PyTorch's roundings in float64, on the CPU, the emulator and a card."""
+"""FP8 layers against PyTorch's roundings in float64, on the CPU, the emulator and a GPU."""
 
 from unittest import mock
 
@@ -23,11 +23,11 @@ heavy = pytest.mark.slow_to_emulate
 
 @pytest.fixture(autouse=True)
 def every_layer(monkeypatch, request):
-    """Tiny layers take FP8 too, and the emulated card is new enough."""
+    """Tiny layers take FP8 too, and the emulated GPU is new enough."""
     monkeypatch.setattr(ops.fp8, "BREAK_EVEN", 0)
     if "emulated" in request.node.name:
         driver = pytest.importorskip("tests.emulator.driver")
-        monkeypatch.setattr(driver, "CARD", hardware.GPU("Emulated card", (8, 9), (13, 0), 1))
+        monkeypatch.setattr(driver, "CARD", hardware.GPU("Emulated GPU", (8, 9), (13, 0), 1))
     elif request.node.get_closest_marker("gpu") and hardware.find_gpu()[0].capability < (8, 9):
         pytest.skip("FP8 needs compute capability 8.9")
 
@@ -60,7 +60,7 @@ def test_rounding_is_exact_whatever_was_guessed(device, kind):
 
 @pytest.mark.parametrize("fused", [True, pytest.param(False, marks=heavy)])
 @pytest.mark.parametrize("shape", [(32, 48, 80), (7, 35, 17)], ids=str)
-def test_products_are_those_of_pytorch_s_roundings(device, shape, fused):
+def test_matmuls_are_those_of_pytorch_s_roundings(device, shape, fused):
     (rows, inputs, outputs), rng = shape, np.random.default_rng(0)
     shapes = (rows, inputs), (outputs, inputs), (outputs,), (rows, outputs)
     for size, outlier in (1, 1), (0, 1), (1, 1e4), (1e-12, 1), (1e12, 1):
@@ -130,9 +130,9 @@ def residual(x, up, down, extra):
 @heavy
 @pytest.mark.parametrize("rows", [24, 5])
 @pytest.mark.parametrize("block", [gate, used_twice, residual])
-def test_formulas_that_write_8_bits_agree_with_the_twin(device, block, rows):
-    """The twin rounds to bf16 first. So one value in 16 falls to the other 8-bit neighbour, which
-    is up to a quarter away in a gradient, and the next layer's roundings then differ too."""
+def test_formulas_that_write_8_bits_agree_with_the_reference(device, block, rows):
+    """The reference rounds to bf16 first. So one value in 16 falls to the other 8-bit neighbour,
+    which is up to a quarter away in a gradient, and the next layer's roundings then differ too."""
 
     def results(fused):
         xtrain.manual_seed(0)
@@ -144,15 +144,15 @@ def test_formulas_that_write_8_bits_agree_with_the_twin(device, block, rows):
         grads = [p.grad for layer in layers for p in layer.parameters() if p.grad is not None]
         return [z.numpy() for z in (y, x.grad, *grads)]
 
-    for ours, twins in zip(results(True), results(False), strict=True):
-        assert np.linalg.norm(ours - twins) < 0.1 * np.linalg.norm(twins)
+    for ours, expected in zip(results(True), results(False), strict=True):
+        assert np.linalg.norm(ours - expected) < 0.1 * np.linalg.norm(expected)
 
 
 @heavy
 @pytest.mark.parametrize("after", ["nothing", "cap", "temperature"])
 @pytest.mark.parametrize("rows", [48, 37])
 def test_the_head_has_the_gradients_of_its_rounded_operands(device, monkeypatch, rows, after):
-    """In pieces of 32 rows, with a bias, ignored targets and columns that only pad."""
+    """In chunks of 32 rows, with a bias, ignored targets and columns that only pad."""
     monkeypatch.setattr(head, "MOST_LOGITS", 32 * 80)
     rng = np.random.default_rng(0)
     values = [in_bf16(rng.standard_normal(s) / 2) for s in [(rows, 32), (80, 32), (80,), (1,)]]
@@ -242,9 +242,9 @@ def test_a_run_on_a_card_resumes_to_the_same_bits(tmp_path):
 
 
 def test_an_older_card_is_refused_by_name():
-    card = hardware.GPU("A100", (8, 0), (13, 0), 1)
+    gpu = hardware.GPU("A100", (8, 0), (13, 0), 1)
     with (
-        mock.patch.object(backend.hardware, "find_gpu", lambda: (card, "")),
+        mock.patch.object(backend.hardware, "find_gpu", lambda: (gpu, "")),
         pytest.raises(XtrainError, match=r'"fp8" needs compute capability 8.9, and A100 has 8.0'),
     ):
         backend.choose(precision="fp8")

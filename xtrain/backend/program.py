@@ -81,14 +81,15 @@ class Program:
         """The interpreter. It may compute a result right in its array of `out`, to save a copy."""
         values = dict(zip(self.inputs, args, strict=True))
         targets = {n: y for n, y in zip(self.results, out, strict=False) if y.dtype == float32}
+        value_of = values.__getitem__
         for n, function, operands, dead in self._schedule:
             if n in targets and isinstance(function, np.ufunc):
-                values[n] = function(*[values[m] for m in operands], out=targets[n])
+                values[n] = function(*map(value_of, operands), out=targets[n])
             else:
-                values[n] = function(*[values[m] for m in operands])
+                values[n] = function(*map(value_of, operands))
             for m in dead:  # a temporary that is freed at once leaves the next one a warm cache
                 del values[m]
-        return tuple([values[n] for n in self.results])
+        return tuple(map(value_of, self.results))
 
     @functools.cached_property
     def _schedule(self) -> list[tuple[int, Formula, tuple[int, ...], set[int]]]:
@@ -294,11 +295,11 @@ class Segments(NamedTuple):
         widths = list(widths)
         cuts: list[int] = []
         for step in steps:
-            function, sizes = step.operation.function, step.operation.sizes
-            if function is not dropout_factors:
-                cuts += sizes
-            if sizes and function is not columns:
-                widths.append(sum(sizes))
+            if sizes := step.operation.sizes:
+                if step.operation.function is not dropout_factors:
+                    cuts += sizes
+                if step.operation.function is not columns:
+                    widths.append(sum(sizes))
         # A value of width 1, such as a row's mean, is broadcast, and so is never cut.
         width = math.gcd(*cuts, *[n for n in widths if n > 1]) or 1
         return cls(width, max(widths) // width)

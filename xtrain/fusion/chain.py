@@ -1,7 +1,6 @@
 """From a lazy op to a program: which of the ops behind it join in, and what is stored."""
 
 import math
-from collections import Counter
 from collections.abc import Collection, Hashable
 
 from xtrain.autograd import Op
@@ -111,14 +110,14 @@ class Chain:
     def better_read_whole(self) -> set[Hashable]:
         """The keys of the arrays that should be read whole, although the inputs are slices."""
         wholes = set()
-        columns_read: Counter[LazyOp] = Counter()
+        columns_read: dict[LazyOp, int] = {}
         for x in self.inputs.values():
             if lazy_op(x, LazySlice) and x.operation:
                 whole = self.simplify(x.inputs[0])
                 if _key(whole) in self.seen:  # the slice would read it a second time
                     wholes.add(_key(whole))
                 elif lazy_op(whole, LazyLinear) and whole.in_fp8:
-                    columns_read[whole] += _width(x)
+                    columns_read[whole] = columns_read.get(whole, 0) + _width(x)
         # A gate reads all of a layer's result as two slices. An FP8 gradient must be one matrix.
         return wholes | {_key(x) for x, count in columns_read.items() if count >= _width(x)}
 
@@ -194,12 +193,13 @@ class Chain:
     def worth_storing(self) -> list[int]:
         """Steps whose values the model still holds, and that would take more reading to compute
         again than to fetch. The residual stream is one."""
+        held = {n: op for n, op in self.ops.items() if op.held() is not None and not op.is_view}
+        held.pop(self.result, None)
         stored: dict[int, LazyOp] = {}
         sources: list[set[int]] = []  # for each step, the large arrays that it is computed from
-        for n, step in enumerate(self.steps[: self.result]):
+        for n, step in enumerate(self.steps[: max(held, default=-1) + 1]):
             sources.append({m for operand in step.operands for m in sources[operand]})
-            op = self.ops.get(n)
-            if op and op.held() is not None and not op.is_view:
+            if op := held.get(n):
                 read = [stored.get(m) or self.inputs[m] for m in sources[n]]
                 from_several = sum(map(_width, read)) >= 2 * step.width
                 if from_several and sum(map(_row_bytes, read)) > _row_bytes(op):

@@ -52,7 +52,7 @@ class LazyOp:
         operation: Operation | None = None,
     ) -> None:
         self.reference = reference
-        self.inputs = [_snapshot(x) for x in inputs]
+        self.inputs = list(map(_snapshot, inputs))
         self.shape = shape
         self.dtype = np.dtype(dtype)
         self.operation = operation
@@ -75,10 +75,11 @@ class LazyOp:
     def _ops_behind(self) -> frozenset[int]:
         """The numbers of the lazy ops that running this one would run. Too many are run now."""
         earlier = [x for x in self.inputs if isinstance(x, LazyOp) and x.result is None]
-        if self.operation:  # all of them might become one kernel
-            behind = frozenset().union(*[x.behind for x in earlier])
-        else:
-            behind = max([x.behind for x in earlier], key=len, default=frozenset())
+        if not earlier:
+            return frozenset()
+        behind = earlier[0].behind
+        for x in earlier[1:]:  # with an operation, all of them might become one kernel
+            behind = behind | x.behind if self.operation else max(behind, x.behind, key=len)
         if len(behind) < LONGEST:
             return behind
         for x in earlier:
@@ -92,23 +93,25 @@ class LazyOp:
 
     def tensor(self) -> Tensor:
         """The tensor for the caller. No op stays lazy on an array that may change unannounced."""
-        for x in list(map(resolved, self.inputs)):
+        for x in tuple(map(resolved, self.inputs)):
             if isinstance(x, Tensor) and writes.changes_unannounced(x.array):
                 self.before_write(writes.memory_of(x.array))
         return LazyTensor(self) if self.result is None else _snapshot(self.result)
 
     def is_in_context(self) -> bool:
         """Whether the settings and `no_grad` are still those of its call."""
-        now = backend.current(), autograd.grad_enabled.get()
-        return (self.settings, self.grad_enabled) == now
+        settings = backend.current()
+        same_settings = settings is self.settings or settings == self.settings
+        return same_settings and self.grad_enabled == autograd.grad_enabled.get()
 
     def run(self) -> Tensor:
         with backend.lock:
-            if self.result is None:
-                if self.source is None and self.is_in_context():
-                    self.compute()
-                else:
-                    self._compute_in_own_context()
+            if self.result is not None:
+                return self.result
+            if self.source is None and self.is_in_context():
+                self.compute()
+            else:
+                self._compute_in_own_context()
         assert self.result is not None
         return self.result
 

@@ -15,7 +15,7 @@ import numpy as np
 
 from xtrain import backend
 from xtrain.backend.program import Operation
-from xtrain.backend.types import Mask, Shape, accumulator, float64, int32
+from xtrain.backend.types import Mask, Shape, accumulator, float32, float64, int32
 from xtrain.fusion import attention, decode, head, linear, rules
 from xtrain.fusion.chain import MOST_SEGMENTS, ChainedOp
 from xtrain.fusion.lazy import Input, LazyOp, LazyTensor, lazy_op
@@ -47,17 +47,29 @@ def _chained(
 
 
 def pointwise(rule: arithmetic.Rule, *operands: Any, dtype: Any = None) -> Tensor | None:
-    tensors = [x for x in operands if isinstance(x, Tensor)]
-    if not tensors or len(operands) != len(rule.gradients):
+    inputs: list[Input] = []
+    shapes, dtypes = set(), set()
+    for x in operands:
+        if isinstance(x, Tensor):
+            inputs.append(x)
+            shapes.add(x.shape)
+            dtypes.add(x.dtype)
+        elif isinstance(x, (int, float, np.number)):
+            inputs.append(float(x))
+    if not shapes or not len(inputs) == len(operands) == len(rule.gradients):
         return None
-    if not all(isinstance(x, (Tensor, int, float, np.number)) for x in operands):
-        return None
-    shapes = {x.shape for x in tensors}
-    shape = shapes.pop() if len(shapes) == 1 else np.broadcast_shapes(*shapes)
-    inputs = [x if isinstance(x, Tensor) else float(x) for x in operands]
     reference = functools.partial(_plain_pointwise, rule, dtype=dtype)
     operation = Operation(rule.name, rule.value, tuple(rule.gradients))
-    return _chained(reference, operation, inputs, shape, dtype or backend.result_type(tensors))
+    if dtype is None and dtypes == {float32}:  # the usual case, and much quicker to settle
+        dtype = float32
+    elif dtype is None:
+        dtype = backend.result_type([x for x in inputs if isinstance(x, Tensor)])
+    return _chained(reference, operation, inputs, _broadcast(frozenset(shapes)), dtype)
+
+
+@functools.lru_cache(1024)
+def _broadcast(shapes: frozenset[Shape]) -> Shape:
+    return np.broadcast_shapes(*shapes)
 
 
 def gelu(x: Tensor) -> Tensor | None:

@@ -3,11 +3,13 @@
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from xtrain.backend.cuda.launcher import run_threads
 from xtrain.backend.program import Formula, Program, Trace, merge_axes, trace
-from xtrain.backend.types import HALVES, Array
+from xtrain.backend.types import HALVES, Array, Shape
 from xtrain.blas import View
 from xtrain_kernels import elementwise as kernels
 
@@ -42,25 +44,42 @@ def apply_formula(
     if len(program.results) != len(outs):
         raise ValueError(f"the formula has {len(program.results)} results, and `out` {len(outs)}")
     arrays = [*traced.arrays, *outs]
-    sizes, strides = merge_axes(outs[0].shape, arrays)
+    layouts = tuple([Strided(x.shape, x.strides, x.dtype, x.ptr % 16) for x in arrays])
+    vector, sizes, strides = _traversal(outs[0].shape, layouts)
+    widths = tuple([vector if s[-1] else 1 for s in strides[: program.inputs]])
+    strided = tuple(zip(arrays, strides, strict=True))
+    inputs, outputs = strided[: program.inputs], strided[program.inputs :]
+    count = math.prod(sizes)
+    kernel = kernels.elementwise(program, widths, vector)
+    run_threads(kernel, count, count, sizes, inputs, outputs, traced.constants, unless)
+
+
+class Strided(NamedTuple):
+    """All that a launch depends on of an array."""
+
+    shape: Shape
+    strides: Shape
+    dtype: np.dtype
+    misalignment: int  # its address, modulo 16
+
+
+@functools.lru_cache(1024)
+def _traversal(shape: Shape, arrays: tuple[Strided, ...]) -> tuple[int, Shape, list[Shape]]:
+    """How many neighbours a thread takes, and the sizes and strides, in steps of one thread."""
+    sizes, strides = merge_axes(shape, arrays)
     vector = _vector(sizes, arrays, strides)
     sizes[-1] //= vector
-    if (count := math.prod(sizes)) >= 2**32 and len(sizes) > 1:
-        raise ValueError(f"shape {outs[0].shape} is too large to broadcast or stride over")
-
-    widths = tuple(vector if s[-1] else 1 for s in strides[: program.inputs])
-    strided = tuple((x, (*s[:-1], s[-1] * vector)) for x, s in zip(arrays, strides, strict=True))
-    inputs, outputs = strided[: program.inputs], strided[program.inputs :]
-    kernel = kernels.elementwise(program, widths, vector)
-    run_threads(kernel, count, count, tuple(sizes), inputs, outputs, traced.constants, unless)
+    if math.prod(sizes) >= 2**32 and len(sizes) > 1:
+        raise ValueError(f"shape {shape} is too large to broadcast or stride over")
+    return vector, tuple(sizes), [(*s[:-1], s[-1] * vector) for s in strides]
 
 
-def _vector(sizes: list[int], arrays: list[Array], strides: list[list[int]]) -> int:
-    """How many neighbours a thread takes: 16 bytes' worth, if every array's layout allows."""
+def _vector(sizes: list[int], arrays: Sequence[Strided], strides: list[list[int]]) -> int:
+    """16 bytes' worth, if every array's layout allows."""
     moving = [(x, s) for x, s in zip(arrays, strides, strict=True) if s[-1]]
     vector = 8 if all(x.dtype in HALVES or 0 in s for x, s in moving) else 4
     for x, (*outer, inner) in moving:
-        aligned = x.ptr % min(16, vector * x.dtype.itemsize) == 0
+        aligned = x.misalignment % min(16, vector * x.dtype.itemsize) == 0
         if inner != 1 or not aligned or any(stride % vector for stride in outer):
             return 1
     return 1 if sizes[-1] % vector else vector
