@@ -23,6 +23,7 @@ from itertools import product
 from pathlib import Path
 
 import numpy as np
+from xtrain.user_model.packing import with_layout
 
 from lessons import check, draw, losses, show, tiny_trainer, yours
 from lessons.pictures import t23 as pictures
@@ -32,7 +33,6 @@ from xtrain.config import OptimConfig
 from xtrain.data import Corpus, Split, Tokenizer
 from xtrain.evaluate import evaluate
 from xtrain.models import build_model
-from xtrain.user_model.packing import with_layout
 
 SMOKE = os.environ.get("XTRAIN_SIZE") == "smoke"  # then it is quick, and its figures are nonsense
 
