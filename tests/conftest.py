@@ -1,10 +1,14 @@
 import gc
 import importlib.util
 import os
+import shutil
+import sys
+from pathlib import Path
 
 import pytest
 
 import xtrain
+from tests.support.runs import NO_PLOT, OPEN_MPI, furnish
 from xtrain.backend import hardware
 
 # Compiled kernels and token shards outlive a test run, but stay out of the user's own cache.
@@ -13,7 +17,7 @@ os.environ.setdefault(
 )
 os.environ["XTRAIN_CACHE"] = os.path.abspath(os.environ["XTRAIN_CACHE"])
 os.environ["XTRAIN_STATE"] = os.path.join(os.environ["XTRAIN_CACHE"], "state")
-# Compiling would slow every test and every subprocess. tests/compiled asks for numba by name.
+# Compiling would slow every test and every subprocess. tests/backend/compiled asks for numba.
 os.environ.setdefault("XTRAIN_CPU", "numpy")
 CUDA = ["emulated", pytest.param("cuda", marks=pytest.mark.gpu)]
 
@@ -59,7 +63,7 @@ def device(request):
 
 @pytest.fixture(params=CUDA)
 def cuda(request):
-    """The CUDA backend, on the emulator and on a real card."""
+    """The CUDA backend, on the emulator and on a real GPU."""
     yield from on(request.param)
 
 
@@ -67,3 +71,40 @@ def cuda(request):
 def real_device(request):
     """For work too large for the emulator, and for commands in a process of their own."""
     yield from on(request.param)
+
+
+@pytest.fixture
+def gpu():
+    """A real GPU, in its default precision."""
+    with xtrain.use(device="cuda"):
+        yield
+
+
+@pytest.fixture
+def on_cpu(tmp_path, monkeypatch):
+    """Work in a folder with text.txt, and a tiny.toml that trains on the CPU."""
+    return furnish(tmp_path, monkeypatch, "cpu")
+
+
+@pytest.fixture
+def on_each(tmp_path, monkeypatch, real_device):
+    """The folder of `on_cpu`, once for each real device."""
+    return furnish(tmp_path, monkeypatch, real_device)
+
+
+@pytest.fixture
+def no_plot(monkeypatch):
+    """Plotting takes ten times as long as a tiny run."""
+    monkeypatch.setattr("xtrain.run.report.plot", lambda path: None)
+
+
+@pytest.fixture
+def ranks(monkeypatch):
+    """`succeeds(..., **ranks(2))` runs the command as two MPI processes."""
+    beside_python = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    mpiexec = shutil.which("mpiexec", path=beside_python)
+    if not (mpiexec and importlib.util.find_spec("mpi4py")):
+        pytest.skip("needs the mpi extra")
+    for name, value in OPEN_MPI.items():
+        monkeypatch.setenv(name, value)
+    return lambda count, before=NO_PLOT: {"launcher": [mpiexec, "-n", str(count)], "before": before}

@@ -9,10 +9,7 @@ import pytest
 import torch
 
 import xtrain
-from tests.core import test_attention
-from tests.core.test_training import MODELS, check_gradients, make, state_after
-from tests.kernels import test_flash
-from tests.support import runs
+from tests.support import attention, flash, runs
 from tests.support.helpers import (
     assert_close,
     assert_same_bits,
@@ -21,6 +18,7 @@ from tests.support.helpers import (
     toy_config,
     toy_corpus,
 )
+from tests.support.training import MODELS, check_gradients, state_after, toy_trainer
 from xtrain import XtrainError, backend, checkpoint, float16, float32, ops, tensor
 from xtrain.backend import hardware, rows
 from xtrain.backend.matmuls import matmul_gelu
@@ -28,7 +26,6 @@ from xtrain.optim import loss_scale
 from xtrain.train import train
 from xtrain.trainer import Trainer
 
-no_plot, gpu = runs.no_plot, test_flash.gpu
 FP16, NO_CLIP = dict(precision="fp16"), dict(clip=0)
 SIXTEEN_ROUNDINGS = 4 * 2.0**-11  # they add up as √16
 slow_to_emulate = pytest.mark.slow_to_emulate
@@ -135,47 +132,47 @@ def test_gelu_rides_on_the_products(cuda, monkeypatch):
 # ---- Flash attention ----
 
 CASES = [(2, 127, 2, 2, 64, 0), (1, 200, 4, 2, 64, 0.25), (1, 130, 2, 1, 128, 0)]
-EVERYTHING = test_flash.OPTIONS["everything"]
-AT_SIZE = [*((case, {}) for case in test_flash.LARGE), *test_flash.LARGE_OPTIONS.values()]
+EVERYTHING = flash.OPTIONS["everything"]
+AT_SIZE = [*((case, {}) for case in flash.LARGE), *flash.LARGE_OPTIONS.values()]
 
 
 def test_turing_s_flash(turing):
-    test_flash.compare("flash", (1, 130, 2, 1, 64, 0.25), dtype=float16)
+    flash.compare("flash", (1, 130, 2, 1, 64, 0.25), dtype=float16)
 
 
 @slow_to_emulate
 @pytest.mark.parametrize("case, options", [*((case, {}) for case in CASES), EVERYTHING])
 def test_flash_against_float64(either, case, options):
-    test_flash.compare("flash", case, dtype=float16, **options)
+    flash.compare("flash", case, dtype=float16, **options)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("cuda", ["cuda"], indirect=True)
 @pytest.mark.parametrize("case, options", AT_SIZE)
 def test_flash_at_size(either, case, options):
-    test_flash.compare("flash", case, dtype=float16, **options)
-    assert test_flash.distinct_results("flash", case, float16, **options) == 1
+    flash.compare("flash", case, dtype=float16, **options)
+    assert flash.distinct_results("flash", case, float16, **options) == 1
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_the_kernel_for_other_cards_on_hopper(gpu, case, monkeypatch):
-    monkeypatch.setattr(test_flash.launchers("flash"), "is_hopper", lambda: False)
-    test_flash.compare("flash", case, dtype=float16)
+    monkeypatch.setattr(flash.launchers("flash"), "is_hopper", lambda: False)
+    flash.compare("flash", case, dtype=float16)
 
 
 @pytest.mark.gpu
 def test_cudnn(gpu):
     for dtype in xtrain.bfloat16, float16:  # the second must not get the plan of the first
-        test_flash.compare("cudnn", (2, 127, 2, 2, 64, 0), dtype=dtype)
+        flash.compare("cudnn", (2, 127, 2, 2, 64, 0), dtype=dtype)
 
 
 @pytest.mark.parametrize("cuda", ["emulated"], indirect=True)
 @pytest.mark.parametrize("size, blocks", [(64, 2), (128, 1)])
 def test_turing_s_blocks_fit_its_shared_memory(cuda, size, blocks):
-    from xtrain_kernels import flash
+    from xtrain_kernels.flash import flash_backward_keys, flash_backward_queries, flash_forward
 
-    for factory in flash.flash_forward, flash.flash_backward_queries, flash.flash_backward_keys:
+    for factory in flash_forward, flash_backward_queries, flash_backward_keys:
         assert blocks * factory(size, False, 1, "f16", True).shared_bytes <= 64 << 10
 
 
@@ -186,21 +183,21 @@ def test_turing_s_blocks_fit_its_shared_memory(cuda, size, blocks):
     "name",
     [
         pytest.param(name, marks=[] if name == "window" else slow_to_emulate)
-        for name in test_attention.OPTIONS
+        for name in attention.OPTIONS
     ],
 )
 def test_recomputed_attention(turing, name):
     assert backend.attention_for(backend.current(), 8, False) == "recomputed"
-    test_attention.compare(test_attention.OPTIONS[name], size=8, dtype=float16)
+    attention.compare(attention.OPTIONS[name], size=8, dtype=float16)
 
 
 @slow_to_emulate
 @pytest.mark.parametrize("fused", [True, False])
 def test_recomputed_attention_drops_what_the_stored_one_does(turing, fused):
-    def results(attention):
+    def results(kind):
         xtrain.manual_seed(0)
-        *inputs, grad = (tensor(x, float16, True) for x in test_flash.draw(2, 24, 4, 2, 8, float16))
-        with switched(attention=attention):
+        *inputs, grad = (tensor(x, float16, True) for x in flash.draw(2, 24, 4, 2, 8, float16))
+        with switched(attention=kind):
             y = ops.attention(*inputs, 0.25)
             y.backward(grad.detach())
         return y.numpy(), *(x.grad.numpy() for x in inputs)
@@ -216,9 +213,9 @@ def test_turing_keeps_no_weights_for_backward(turing, size, option, monkeypatch)
     ones = tensor(np.ones((1, length), np.int32))
     options = {option: ones} if option else {}
 
-    def kept(attention):
+    def kept(kind):
         qkv = tensor(np.ones((1, length, 3 * heads, size)), float16, requires_grad=True)
-        with switched(attention=attention), backend.measure_memory(2**30) as usage:
+        with switched(attention=kind), backend.measure_memory(2**30) as usage:
             y = ops.attention(*qkv.chunk(3, 2), **options)
             assert y.array.shape == (1, length, heads, size)
         return usage.kept
@@ -246,7 +243,7 @@ TRAINED = {
 @pytest.mark.parametrize("name", TRAINED)
 def test_gradients_are_pytorch_s(either, name):
     sections = dict(model=TRAINED[name], optim=NO_CLIP, train=dict(accumulate=2))
-    trainer = make(either, **sections, compute=FP16)
+    trainer = toy_trainer(either, **sections, compute=FP16)
     set_scale(trainer, 1024)
     check_gradients(trainer, SIXTEEN_ROUNDINGS)
     assert trainer.metrics()["overflows"] == 0
@@ -256,7 +253,7 @@ def test_gradients_are_pytorch_s(either, name):
 
 @pytest.mark.slow_to_emulate
 def test_a_replay_skips_an_overflow(turing):
-    trainer = make(turing, optim=NO_CLIP, compute=dict(precision="auto", graph=True))
+    trainer = toy_trainer(turing, optim=NO_CLIP, compute=dict(precision="auto", graph=True))
     assert trainer.settings.precision == "fp16"
     set_scale(trainer, 1024)
     check_gradients(trainer, SIXTEEN_ROUNDINGS)
@@ -279,7 +276,7 @@ def test_runs_repeat_bit_for_bit_replayed_or_not(either, name, monkeypatch):
 
     def run(graph):
         sections = dict(model=dict(width=64, heads=1, dropout=0.1), optim=dict(name=name))
-        trainer = make(either, **sections, compute=FP16 | dict(graph=graph))
+        trainer = toy_trainer(either, **sections, compute=FP16 | dict(graph=graph))
         state_after(trainer, 2)
         set_scale(trainer, 2**32)
         state_after(trainer, 1)
@@ -293,7 +290,7 @@ def test_runs_repeat_bit_for_bit_replayed_or_not(either, name, monkeypatch):
 
 def test_muon_keeps_a_gradient_too_faint_for_fp16():
     def change(precision):
-        trainer = make("cpu", optim=dict(name="muon"), compute=dict(precision=precision))
+        trainer = toy_trainer("cpu", optim=dict(name="muon"), compute=dict(precision=precision))
         optimizer = trainer.optimizer
         before = optimizer.weights.copy()
         with backend.use(trainer.settings):
@@ -326,8 +323,8 @@ def test_a_run_resumes_to_the_same_bits_and_in_another_precision(
 
 @slow_to_emulate
 def test_a_frozen_base_is_held_in_fp16(turing):
-    trainer = make(turing, model=dict(lora=2), compute=FP16)
-    exact = make("cpu", model=dict(lora=2))
+    trainer = toy_trainer(turing, model=dict(lora=2), compute=FP16)
+    exact = toy_trainer("cpu", model=dict(lora=2))
     matrices = [p for p in trainer.model.parameters() if p.ndim > 1 and not p.requires_grad]
     assert matrices and all(p.dtype == float16 for p in matrices)
     with backend.use(exact.settings):
@@ -355,7 +352,7 @@ def test_a_scale_that_comes_after_the_loss_saves_small_probabilities(reduction):
 
 
 def test_turing_s_remedy_for_large_activations_is_fp32(turing):
-    trainer = make(turing, optim=NO_CLIP, compute=FP16)
+    trainer = toy_trainer(turing, optim=NO_CLIP, compute=FP16)
     for name, p in trainer.model.named_parameters():
         p.assign(p.numpy() * (1e7 if "mlp" in name and p.ndim > 1 else 1))
     with np.errstate(all="ignore"):  # the emulator's cuBLAS overflows in NumPy
@@ -384,4 +381,4 @@ def test_auto_is_fp16_only_with_a_loss_scale(turing):
 )
 def test_what_turing_lacks_is_refused_by_name(turing, key, value):
     with pytest.raises(XtrainError, match=f'compute.{key} = "{value}" needs compute capability 8'):
-        make(turing, compute=FP16 | {key: value})
+        toy_trainer(turing, compute=FP16 | {key: value})

@@ -5,10 +5,10 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+from tests.blas.matmuls import operands
 from xtrain import blas
 
 from .arena import BF16, F32
-from .test_gemm import operands
 from .tolerance import assert_matmul
 
 

@@ -5,11 +5,11 @@ import json
 import numpy as np
 import pytest
 
+from tests.blas.matmuls import TYPES, operands
 from tests.emulator.cublas_lt import descriptors
 from xtrain import blas
 
 from .arena import BF16, F16, F32, F64
-from .test_gemm import TYPES, operands
 from .tolerance import assert_matmul, assert_within, gemm_bound, roundoff
 
 GELU_SLOPE = 1.13  # the steepest that GELU gets

@@ -9,13 +9,13 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+from tests.blas.matmuls import check, check_lists, operands
 from tests.emulator import cublas_lt, cublas_routines
 from tests.emulator.cublas_driver import Driver
 from xtrain import blas
 from xtrain.blas import _handle, _plan
 
 from .arena import BF16, F32, checked
-from .test_gemm import check, check_lists, operands
 from .tolerance import assert_matmul
 
 

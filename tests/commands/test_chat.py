@@ -11,7 +11,6 @@ from pathlib import Path
 import pytest
 
 import xtrain
-from tests.support import runs
 from tests.support.templates import talk, write_talks
 from xtrain import chat
 from xtrain.data import chat_prompt
@@ -19,7 +18,6 @@ from xtrain.generate import generate
 from xtrain.pretrained import load_model
 from xtrain.train import train
 
-no_plot = runs.no_plot
 PAGE = Path(__file__).parents[2] / "docs" / "chat.md"
 TINY = "data.tokenizer=byte data.val_fraction=0 model.family=llama model.layers=1 model.width=32"
 TINY += " model.context=96 optim.name=adamw optim.lr=1e-2 optim.warmup=5 train.batch=2"

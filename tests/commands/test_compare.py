@@ -10,7 +10,7 @@ import pytest
 from safetensors import safe_open
 from safetensors.numpy import save_file
 
-from tests.support.runs import ROOT, contents, lines, no_plot, on_cpu  # noqa: F401
+from tests.support.runs import ROOT, contents, lines
 from xtrain.compare import main
 from xtrain.config import Config, apply_overrides, config_to_toml
 from xtrain.diagnostics import compare, curves

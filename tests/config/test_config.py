@@ -9,6 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tests.support.runs import ROOT
 from xtrain.config import (
     Config,
     ModelConfig,
@@ -24,7 +25,6 @@ from xtrain.config import (
 from xtrain.config.parsing import describe, read_toml, types_of
 from xtrain.errors import XtrainError
 
-ROOT = Path(__file__).parents[2]
 DEFAULTS = {f"{s}.{k}": v for s, keys in config_to_dict(Config()).items() for k, v in keys.items()}
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=150)
 

@@ -8,9 +8,7 @@ import torch
 
 import xtrain
 from experiments import peer
-from tests.core.test_training import make, state_after
-from tests.generate.test_generate import random_model
-from tests.support.decoding import cached_logits
+from tests.support.decoding import cached_logits, random_model
 from tests.support.helpers import (
     assert_close,
     assert_same_bits,
@@ -19,6 +17,7 @@ from tests.support.helpers import (
     switched,
     toy_config,
 )
+from tests.support.training import state_after, toy_trainer
 from xtrain import XtrainError, bfloat16, float32, ops, tensor
 from xtrain.forward_pass import Batch, ForwardPass
 from xtrain.models.padding import token_weights
@@ -124,7 +123,7 @@ def test_what_does_not_fit_is_refused():
 
 def check_replay(steps, **sections):
     def run(graph):
-        trainer = make("cuda", compute=BF16 | dict(graph=graph), **sections)
+        trainer = toy_trainer("cuda", compute=BF16 | dict(graph=graph), **sections)
         lines = [trainer.step() or trainer.metrics() for _ in range(steps)]
         lines.append([trainer.evaluate(), trainer.evaluate()])
         if graph:
@@ -158,7 +157,9 @@ def test_the_host_path_gives_the_same_gradients(cuda, gemm, monkeypatch):
     def gradients():
         model = dict(family="llama", width=256, heads=4, context=128, hidden=136, experts=16)
         compute = BF16 | dict(gemm=gemm, graph=False)
-        trainer = make(cuda, model=model, train=dict(batch=16, accumulate=2), compute=compute)
+        trainer = toy_trainer(
+            cuda, model=model, train=dict(batch=16, accumulate=2), compute=compute
+        )
         trainer.step()
         return {name: p.grad.numpy() for name, p in trainer.model.named_parameters()}
 
@@ -171,7 +172,7 @@ def test_the_host_path_gives_the_same_gradients(cuda, gemm, monkeypatch):
 def test_a_graph_is_refused_where_the_host_reads_the_counts(cuda):
     for compute in dict(precision="fp32"), BF16 | dict(gemm="tiled"):
         with pytest.raises(XtrainError, match="experts are replayed only in bf16"):
-            make(cuda, model=dict(experts=2), compute=compute | dict(graph=True))
+            toy_trainer(cuda, model=dict(experts=2), compute=compute | dict(graph=True))
 
 
 def test_sampling_is_replayed(cuda, monkeypatch):
@@ -191,16 +192,16 @@ def test_sampling_is_replayed(cuda, monkeypatch):
 @only_on_a_card
 def test_mixtral_in_bf16(cuda, tmp_path):
     """Rounding tips a few close choices, so the typical position is judged and not the worst."""
-    from tests.hub import test_folders
+    from tests.support import folders
 
     theirs, ids = (
-        test_folders.their_model(tmp_path, "mixtral"),
-        list(range(5, 5 + test_folders.CONTEXT)),
+        folders.their_model(tmp_path, "mixtral"),
+        list(range(5, 5 + folders.CONTEXT)),
     )
-    expected = test_folders.their_logits(theirs, ids)
-    assert_close(test_folders.our_logits(tmp_path, ids), expected, 1e-4)
+    expected = folders.their_logits(theirs, ids)
+    assert_close(folders.our_logits(tmp_path, ids), expected, 1e-4)
     with precision_of(bfloat16):
-        errors = np.abs(test_folders.our_logits(tmp_path, ids) - expected).max(1)
+        errors = np.abs(folders.our_logits(tmp_path, ids) - expected).max(1)
     assert np.median(errors) < 4 * 2.0**-8 * np.abs(expected).max()
 
 
@@ -228,7 +229,7 @@ def test_padding_is_not_balanced(real_device, tmp_path):
 
 def test_the_benchmarks_peer_does_the_same_work():
     model = dict(family="llama", width=32, hidden=16, experts=8, balance=0.5, layers=1)
-    trainer = make("cpu", model=model, optim=dict(clip=0), compute=BF16)
+    trainer = toy_trainer("cpu", model=model, optim=dict(clip=0), compute=BF16)
     twin = peer.Trainer(trainer.config, "cpu", vocab=65, model=peer.Routed)
     twin.load(trainer.model.state_dict())
     twin.forward = torch.compile(twin.model, backend="eager", fullgraph=True)

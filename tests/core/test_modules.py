@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import xtrain
-from tests.project.test_manual import blocks
 from tests.support.helpers import assert_close, switched, toy_config, toy_corpus
+from tests.support.runs import manual_blocks
 from xtrain import backend, int32, nn, ops, optim, tensor
 from xtrain.trainer import Trainer
 
@@ -118,7 +118,7 @@ def test_what_a_buffer_cannot_hold_is_refused():
 
 
 def test_the_examples_of_the_ops_page():
-    exec("\n".join(code for _, code in blocks("ops.md")), names := {})
+    exec("\n".join(code for _, code in manual_blocks("ops.md")), names := {})
     assert names["losses"].shape == (3,)
 
 

@@ -8,8 +8,7 @@ import pytest
 import torch
 
 import xtrain
-from tests.generate.test_generate import random_model
-from tests.support.decoding import cached_logits
+from tests.support.decoding import cached_logits, random_model
 from tests.support.helpers import assert_close, toy_config, toy_corpus
 from xtrain import ops, tensor
 from xtrain.fusion import head

@@ -8,17 +8,15 @@ import pytest
 
 from experiments.benchmarks import __main__ as benchmarks
 from experiments.benchmarks.precisions import SingleEpoch
-from tests.core.test_training import MODELS, check_gradients, make, state_after
 from tests.support import runs
 from tests.support.helpers import assert_same_bits, slow, toy_config, toy_corpus
 from tests.support.runs import bits, lines, succeeds
-from tests.trainer import test_parallel
+from tests.support.training import MODELS, check_gradients, state_after, toy_trainer
 from xtrain import XtrainError, backend, checkpoint, ops
 from xtrain.optim import loss_scale
 from xtrain.train import train
 from xtrain.trainer import Trainer
 
-on_cpu, no_plot, ranks = runs.on_cpu, runs.no_plot, test_parallel.ranks
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 FP16, NO_CLIP = dict(precision="fp16"), dict(clip=0)
 WIDE = dict(width=128, context=16)
@@ -39,7 +37,7 @@ def test_fp16_has_pytorch_s_gradients(name, fused):
     """Sixteen roundings to 11 bits, which add up as √16."""
     model = MODELS.get(name) or dict(experts=2, active_experts=2, balance=0.5)
     sections = dict(model=model, optim=NO_CLIP, train=dict(accumulate=2))
-    trainer = make("cpu", **sections, compute=FP16 | dict(fused=fused))
+    trainer = toy_trainer("cpu", **sections, compute=FP16 | dict(fused=fused))
     set_scale(trainer, 1024)
     check_gradients(trainer, 4 * 2.0**-11)
     assert trainer.metrics()["overflows"] == 0
@@ -66,7 +64,7 @@ def test_the_scale_saves_gradients_that_would_be_lost():
 
 @pytest.mark.parametrize("name", ["adamw", "muon", "sgd"])
 def test_an_overflow_skips_a_step_and_halves_the_scale(name):
-    trainer = make("cpu", model=dict(dropout=0.1), optim=dict(name=name), compute=FP16)
+    trainer = toy_trainer("cpu", model=dict(dropout=0.1), optim=dict(name=name), compute=FP16)
     set_scale(trainer, 1024)
     before = state_after(trainer, 2)
     set_scale(trainer, 2**30)
@@ -80,7 +78,7 @@ def test_an_overflow_skips_a_step_and_halves_the_scale(name):
 
 def test_the_scale_grows_again(monkeypatch):
     monkeypatch.setattr(loss_scale, "GROWTH_INTERVAL", 3)
-    trainer, scales = make("cpu", compute=FP16), []
+    trainer, scales = toy_trainer("cpu", compute=FP16), []
     set_scale(trainer, 4)
     for _ in range(7):
         trainer.step()
@@ -90,7 +88,7 @@ def test_the_scale_grows_again(monkeypatch):
 
 def test_activations_that_do_not_fit_fp16_get_the_remedy():
     def step(precision):
-        trainer = make("cpu", compute=dict(precision=precision))
+        trainer = toy_trainer("cpu", compute=dict(precision=precision))
         for name, p in trainer.model.named_parameters():
             p.assign(p.numpy() * (1e7 if "mlp" in name and p.ndim > 1 else 1))
         trainer.step()
@@ -113,7 +111,7 @@ def test_a_gradient_that_no_scale_mends_is_a_divergence():
 
 
 def test_the_optimizer_keeps_its_own_guard():
-    trainer = make("cpu", compute=FP16)
+    trainer = toy_trainer("cpu", compute=FP16)
     before = state_after(trainer, 1)
     with backend.use(trainer.settings):
         trainer.optimizer.flat_grads()[:] = np.nan
@@ -169,7 +167,7 @@ def test_a_run_continues_in_any_other_precision(on_cpu, no_plot):
 def test_they_learn_as_fp32_does_also_with_recomputation(precision, cpu):
     def loss(**compute):
         sections = dict(model=WIDE | dict(dropout=0.1), optim=dict(lr=1e-3), train=dict(batch=8))
-        trainer = make("cpu", **sections, compute=compute | dict(cpu=cpu))
+        trainer = toy_trainer("cpu", **sections, compute=compute | dict(cpu=cpu))
         state_after(trainer, 20)
         return trainer.evaluate()["val_loss"]
 

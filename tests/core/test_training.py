@@ -5,8 +5,15 @@ import pytest
 import torch
 
 import xtrain
-from experiments import peer
 from tests.support.helpers import assert_close, assert_same_bits, toy_config, toy_corpus
+from tests.support.training import (
+    MODELS,
+    check_gradients,
+    reference_of,
+    state_after,
+    step_both,
+    toy_trainer,
+)
 from xtrain import backend, optim
 from xtrain.config import OptimConfig
 from xtrain.errors import XtrainError
@@ -14,68 +21,21 @@ from xtrain.fusion import head
 from xtrain.models import build_model
 from xtrain.trainer import Trainer
 
-MODELS = {
-    "gpt2": dict(bias=True, layers=2),
-    "gpt2-odd": dict(width=33, heads=3, context=7, vocab_size=65, tied=False),
-    "llama": dict(family="llama", heads=4, kv_heads=2, hidden=24, tied=False),
-    "gpt2-top1": dict(experts=3, active_experts=1, balance=0.5),
-    "llama-top2": dict(family="llama", hidden=24, experts=4, balance=0.5),
-}
-
-
-def make(device, **sections):
-    return Trainer(toy_config(device, **sections), corpus=toy_corpus())
-
-
-def twin_of(trainer):
-    twin = peer.Trainer(trainer.config, "cpu", vocab=65)
-    twin.load(trainer.model.state_dict())
-    twin.bf16 = False
-    twin.model.double()
-    return twin
-
-
-def step_both(trainer, twin):
-    train = trainer.config.train
-    loss = twin.step(
-        *trainer.corpus.train.batch(
-            train.seed, trainer.steps, train.batch, trainer.config.model.context
-        )
-    )
-    trainer.step()
-    return trainer.metrics(), loss.item()
-
-
-def state_after(trainer, steps):
-    for _ in range(steps):
-        trainer.step()
-    return trainer.model.state_dict() | trainer.optimizer.state_dict()
-
-
-def check_gradients(trainer, tolerance):
-    twin = twin_of(trainer)
-    metrics, loss = step_both(trainer, twin)
-    assert metrics["loss"] == pytest.approx(loss, rel=tolerance / 10)
-    assert metrics["grad_norm"] == pytest.approx(twin.grad_norm.item(), rel=tolerance)
-    theirs = dict(twin.model.named_parameters())
-    for name, parameter in trainer.model.named_parameters():
-        assert_close(parameter.grad.numpy(), theirs[name].grad, tolerance, name)
-
 
 @pytest.mark.parametrize("name", MODELS)
 def test_loss_and_gradients_match_pytorch(device, name):
     check_gradients(
-        make(device, model=MODELS[name], optim=dict(clip=0), train=dict(accumulate=2)), 2e-5
+        toy_trainer(device, model=MODELS[name], optim=dict(clip=0), train=dict(accumulate=2)), 2e-5
     )
 
 
 @pytest.mark.parametrize("name", ["gpt2", "gpt2-odd", "llama-top2"])
 def test_so_do_those_of_a_head_that_takes_a_few_rows_at_a_time(device, name, monkeypatch):
     sections = dict(model=MODELS[name], optim=dict(clip=0), train=dict(accumulate=2))
-    whole = make(device, **sections).evaluate()
+    whole = toy_trainer(device, **sections).evaluate()
     monkeypatch.setattr(head, "MOST_LOGITS", 600)  # 4 or 8 rows, of a piece's 16 or 14
     monkeypatch.setattr(head, "CrossEntropy", None)
-    trainer = make(device, **sections)
+    trainer = toy_trainer(device, **sections)
     assert trainer.evaluate() == pytest.approx(whole, rel=1e-6)
     check_gradients(trainer, 2e-5)
 
@@ -83,7 +43,7 @@ def test_so_do_those_of_a_head_that_takes_a_few_rows_at_a_time(device, name, mon
 @pytest.mark.parametrize("name", ["gpt2", "llama"])
 def test_so_do_the_unfused_ones(device, name):
     check_gradients(
-        make(
+        toy_trainer(
             device,
             model=MODELS[name],
             optim=dict(clip=0),
@@ -96,7 +56,7 @@ def test_so_do_the_unfused_ones(device, name):
 def test_experts_train_in_bf16(device):
     """With every expert chosen, rounding cannot change the routing."""
     model = dict(width=32, experts=2, active_experts=2, balance=0.5)
-    trainer = make(device, model=model, optim=dict(clip=0), compute=dict(precision="bf16"))
+    trainer = toy_trainer(device, model=model, optim=dict(clip=0), compute=dict(precision="bf16"))
     check_gradients(trainer, 4 * 2.0**-8)
 
 
@@ -106,7 +66,7 @@ def test_so_does_the_fast_path_in_bf16(device, family):
     model = dict(
         family=family, width=128, context=16, bias=family == "gpt2", kv_heads=int(family == "llama")
     )
-    trainer = make(device, model=model, optim=dict(clip=0), compute=dict(precision="bf16"))
+    trainer = toy_trainer(device, model=model, optim=dict(clip=0), compute=dict(precision="bf16"))
     check_gradients(trainer, 4 * 2.0**-8)
     assert all(p.dtype == p.grad.dtype == xtrain.float32 for p in trainer.model.parameters())
     for p in trainer.model.parameters():
@@ -117,7 +77,8 @@ def test_so_does_the_fast_path_in_bf16(device, family):
 
 def test_the_whole_model_trains_on_the_tiled_gemm(cuda):
     check_gradients(
-        make(cuda, model=MODELS["gpt2"], optim=dict(clip=0), compute=dict(gemm="tiled")), 2e-5
+        toy_trainer(cuda, model=MODELS["gpt2"], optim=dict(clip=0), compute=dict(gemm="tiled")),
+        2e-5,
     )
 
 
@@ -136,14 +97,14 @@ def test_a_gemm_of_your_own_sees_every_product():
 
 @pytest.mark.parametrize("fused", [True, False])
 def test_twenty_adamw_steps_match_pytorch(device, fused):
-    trainer = make(device, optim=dict(clip=0.5, eps=1e-6), compute=dict(fused=fused))
-    twin, losses = twin_of(trainer), []
+    trainer = toy_trainer(device, optim=dict(clip=0.5, eps=1e-6), compute=dict(fused=fused))
+    reference, losses = reference_of(trainer), []
     for _ in range(20):
-        metrics, loss = step_both(trainer, twin)
+        metrics, loss = step_both(trainer, reference)
         assert metrics["loss"] == pytest.approx(loss, rel=1e-5)
         losses.append(loss)
     assert losses[-1] < losses[0] - 0.1
-    for name, weights in twin.model.state_dict().items():
+    for name, weights in reference.model.state_dict().items():
         assert_close(trainer.model.state_dict()[name], weights, 1e-4, name)
 
 
@@ -161,13 +122,13 @@ def test_muon_steps_match_pytorch(device, precision):
         muon = torch.optim.Muon(theirs, lr=0.02, weight_decay=0.1, momentum=0.95)
         for _ in range(3):
             ours.zero_grad()
-            for p, twin in zip(model.layers, theirs, strict=True):
-                twin.grad = torch.tensor(rng.standard_normal(p.shape, np.float32))
-                p.backward(xtrain.tensor(twin.grad.numpy()))
+            for p, reference in zip(model.layers, theirs, strict=True):
+                reference.grad = torch.tensor(rng.standard_normal(p.shape, np.float32))
+                p.backward(xtrain.tensor(reference.grad.numpy()))
             ours.step()
             muon.step()
-        for p, twin, before in zip(model.layers, theirs, start, strict=True):
-            moved = twin.detach().numpy() - before
+        for p, reference, before in zip(model.layers, theirs, start, strict=True):
+            moved = reference.detach().numpy() - before
             assert np.linalg.norm(p.numpy() - before - moved) < 0.04 * np.linalg.norm(moved)
 
 
@@ -182,12 +143,12 @@ def test_orthogonalize_applies_its_polynomial_to_the_singular_values(device):
 
 
 def test_a_muon_run_follows_pytorch(device):
-    trainer = make(
+    trainer = toy_trainer(
         device, model=MODELS["llama"], optim=dict(name="muon", schedule="linear", hold=0.5)
     )
-    twin = twin_of(trainer)
+    reference = reference_of(trainer)
     for _ in range(6):
-        metrics, loss = step_both(trainer, twin)
+        metrics, loss = step_both(trainer, reference)
         assert metrics["loss"] == pytest.approx(loss, rel=1e-3)
 
 
@@ -207,7 +168,7 @@ FAST = dict(model=dict(width=128, context=16, dropout=0.1, bias=True), train=dic
 def test_graph_replay_gives_the_bits_of_eager(cuda, precision, name):
     states = []
     for graph in (False, True):
-        trainer = make(
+        trainer = toy_trainer(
             cuda, **FAST, optim=dict(name=name), compute=dict(precision=precision, graph=graph)
         )
         state_after(trainer, 2)
@@ -220,7 +181,7 @@ def test_graph_replay_gives_the_bits_of_eager(cuda, precision, name):
 def test_one_seed_gives_the_same_bits_and_another_does_not(real_device):
     def run(seed):
         return state_after(
-            make(
+            toy_trainer(
                 real_device,
                 model=FAST["model"],
                 train=dict(seed=seed),
@@ -235,7 +196,7 @@ def test_one_seed_gives_the_same_bits_and_another_does_not(real_device):
 
 def test_dropout_masks_depend_on_neither_the_device_nor_the_pieces(cuda):
     def first_step(device, accumulate):
-        trainer = make(device, model=dict(dropout=0.3), train=dict(accumulate=accumulate))
+        trainer = toy_trainer(device, model=dict(dropout=0.3), train=dict(accumulate=accumulate))
         trainer.step()
         return trainer.metrics()
 
@@ -243,7 +204,7 @@ def test_dropout_masks_depend_on_neither_the_device_nor_the_pieces(cuda):
 
 
 def test_experts_report_their_load(device):
-    trainer = make(device, model=MODELS["llama-top2"] | dict(layers=2))
+    trainer = toy_trainer(device, model=MODELS["llama-top2"] | dict(layers=2))
     trainer.step()
     load = np.array(trainer.metrics()["expert_load"])
     assert load.shape == (2, 4)
@@ -329,11 +290,11 @@ def test_frozen_parameters_stay_and_the_others_get_their_gradients():
     before = part.model.state_dict()
     whole.step()
     part.step()
-    for (name, p), twin in zip(
+    for (name, p), reference in zip(
         part.model.named_parameters(), whole.model.parameters(), strict=True
     ):
         if p.requires_grad:
-            assert_close(p.grad.numpy(), twin.grad.numpy(), 1e-5, name)
+            assert_close(p.grad.numpy(), reference.grad.numpy(), 1e-5, name)
         else:
             assert p.grad is None and np.array_equal(p.numpy(), before[name])
 

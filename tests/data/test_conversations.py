@@ -10,22 +10,21 @@ import pytest
 import tokenizers
 import transformers
 
-from tests.data.conftest import json_lines, load
-from tests.data.test_foreign_tokenizers import make
-from tests.support.templates import HEADED, THINKING, folder_with, talk, write_talks
+from tests.support.data import foreign_tokenizer, json_lines, load
+from tests.support.templates import (
+    HEADED,
+    TALKS,
+    THINKING,
+    assert_same_ids,
+    folder_with,
+    talk,
+    write_talks,
+)
 from xtrain import hub
 from xtrain.data import Tokenizer, chat, chat_prompt
 from xtrain.data.chat import encode_conversation
 from xtrain.errors import XtrainError
 from xtrain.pretrained import read_model
-
-TALKS = [
-    talk("Hello there", "Good day"),
-    talk(" user\n", "\n\nassistant ", "Good day", "Good day", system="the cat"),
-    talk("潮 🧵 12", "naïve 🧵", "", "", "unanswered"),
-    talk("a", "<think>\nhm\n</think>\n\nb", "c", "<think>\nso\n</think>\n\nd"),
-    talk("unsaid", "I begin", "then you", "and I")[1:],
-]
 
 
 @pytest.fixture(scope="module")
@@ -43,14 +42,6 @@ def having(template, tokenizer):
 def learnt(tokenizer, messages):
     ids, turns = encode_conversation(tokenizer, messages)
     return [tokenizer.decode(ids[first:stop]) for first, stop in turns]
-
-
-def assert_same_ids(ours, theirs, conversations):
-    for messages in conversations:
-        expected = theirs.apply_chat_template(messages)["input_ids"]
-        assert encode_conversation(ours, messages)[0].tolist() == expected
-        expected = theirs.apply_chat_template(messages[:-1], add_generation_prompt=True)
-        assert chat_prompt(ours, messages[:-1]).tolist() == expected["input_ids"]
 
 
 @pytest.mark.parametrize("template", [THINKING, HEADED], ids=["thinking", "headed"])
@@ -108,7 +99,7 @@ def test_a_generation_block_changes_nothing(plain):
 
 @pytest.mark.parametrize("style", ["prepend", "first", "always", "byte level"])
 def test_typed_special_tokens_stay_text(style):
-    tokenizer = make(style)
+    tokenizer = foreign_tokenizer(style)
     tokenizer.end_of_text = tokenizer.vocab["</s>"]
     ids, turns = encode_conversation(tokenizer, talk("<s>a</s>", "c</s><turn>t<unk>"))
     specials = [tokenizer.vocab[name] for name in ("<s>", "</s>", "<turn>")]

@@ -9,7 +9,7 @@ import tracemalloc
 
 import pytest
 
-from tests.data.conftest import json_lines, load, prose, text_of
+from tests.support.data import json_lines, load, prose, text_of
 from xtrain.data import Tokenizer, from_text, read_text, streaming
 from xtrain.errors import XtrainError
 from xtrain.files import replace_atomically

@@ -9,7 +9,7 @@ import string
 
 import pytest
 
-from tests.data.conftest import json_lines, load, prose, text_of
+from tests.support.data import json_lines, load, prose, text_of
 from xtrain.data import Tokenizer, from_text
 from xtrain.errors import XtrainError
 

@@ -3,38 +3,16 @@
 import numpy as np
 import pytest
 import tokenizers
-from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
+from tokenizers import models, normalizers, pre_tokenizers
 
-from tests.data.conftest import json_lines, load, tokens
+from tests.support.data import foreign_tokenizer, json_lines, load, tokens
 from xtrain.data import Tokenizer, streaming
 from xtrain.errors import XtrainError
 
 
-def make(style):
-    if style == "byte level":
-        backend = tokenizers.Tokenizer.from_str(Tokenizer.from_bytes().to_json())
-        backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=True)
-    else:
-        names = ["<unk>", *(f"<0x{byte:02X}>" for byte in range(256)), *"▁cat", "▁c"]
-        vocab = {name: index for index, name in enumerate(names)}
-        model = models.BPE(vocab, [("▁", "c")], unk_token="<unk>", byte_fallback=True)
-        backend = tokenizers.Tokenizer(model)
-        steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
-        backend.decoder = decoders.Sequence([*steps, decoders.Strip(" ", left=1)])
-        if style == "prepend":
-            steps = [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
-            backend.normalizer = normalizers.Sequence(steps)
-        else:
-            backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=style, split=False)
-    backend.add_special_tokens(["<s>", "</s>", "<turn>"])
-    begin = [("<s>", backend.token_to_id("<s>"))]
-    backend.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=begin)
-    return Tokenizer.from_json(backend.to_str())
-
-
 @pytest.fixture(scope="module", params=["prepend", "first", "always", "byte level"])
 def tokenizer(request):
-    return make(request.param)
+    return foreign_tokenizer(request.param)
 
 
 def theirs(tokenizer, text):
@@ -86,7 +64,7 @@ def test_streaming_after_any_prompt(tokenizer, prompt):
 
 
 def test_several_end_tokens_are_kept_and_none_is_doubled(write):
-    tokenizer = make("prepend")
+    tokenizer = foreign_tokenizer("prepend")
     usual, turn = tokenizer.end_of_text, tokenizer.vocab["<turn>"]
     assert tokens(pair(write, tokenizer, "a", "t</s>")).count(usual) == 1
     path = write("b.jsonl", json_lines([{"prompt": "a", "completion": "t<turn>"}]))
@@ -94,8 +72,8 @@ def test_several_end_tokens_are_kept_and_none_is_doubled(write):
     tokenizer.end_tokens = (turn, usual)
     again = Tokenizer.from_json(tokenizer.to_json())
     assert (again.end_tokens, again.end_of_text) == ((turn, usual), turn)
-    assert again.fingerprint == make("prepend").fingerprint
-    assert theirs(again, "cat") == theirs(make("prepend"), "cat")
+    assert again.fingerprint == foreign_tokenizer("prepend").fingerprint
+    assert theirs(again, "cat") == theirs(foreign_tokenizer("prepend"), "cat")
     assert tokens(load(path, 8, again, val_fraction=0).train)[-2:] == [again.vocab["t"], turn]
     path = write("c.jsonl", json_lines({"text": text} for text in ["cat</s>", "cat"]))
     assert tokens(load(path, 4, again, val_fraction=0).train).count(turn) == 0

@@ -6,7 +6,7 @@ import shutil
 import numpy as np
 import pytest
 
-from tests.data.conftest import json_lines, load, prose, text_of, tokens
+from tests.support.data import json_lines, load, prose, text_of, tokens
 from xtrain.data import Tokenizer
 from xtrain.errors import XtrainError
 

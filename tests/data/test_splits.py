@@ -3,7 +3,7 @@ import itertools
 import numpy as np
 import pytest
 
-from tests.data.conftest import json_lines, load
+from tests.support.data import json_lines, load
 from xtrain.data import Reader, Split, Tokenizer, evaluation_batches, windows
 from xtrain.data.examples import Examples
 from xtrain.errors import XtrainError

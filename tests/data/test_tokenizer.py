@@ -6,7 +6,7 @@ import pytest
 import tokenizers
 from tokenizers import Regex, decoders, models, normalizers, pre_tokenizers, trainers
 
-from tests.data.conftest import prose
+from tests.support.data import prose
 from xtrain.data import Tokenizer, streaming
 from xtrain.errors import XtrainError
 

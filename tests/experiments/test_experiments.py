@@ -8,7 +8,6 @@ import json
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -16,12 +15,11 @@ import pytest
 import experiments
 from experiments import __main__ as command
 from experiments import lab
+from tests.support.runs import ROOT
 from xtrain import XtrainError, backend, hub
 from xtrain.backend import choices, hardware
 from xtrain.config import ComputeConfig
 from xtrain.diagnostics import profiler
-
-ROOT = Path(__file__).parents[2]
 
 
 def pretend(monkeypatch, gpu):

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from experiments import architectures, peer, peer_architectures
-from tests.core.test_training import step_both
 from tests.support.helpers import assert_close, toy_config, toy_corpus
+from tests.support.training import step_both
 from xtrain.diagnostics.profiler import profile, profile_table
 from xtrain.fusion import head
 from xtrain.trainer import Trainer

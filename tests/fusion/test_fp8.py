@@ -7,9 +7,10 @@ import pytest
 import torch
 
 import xtrain
-from tests.core.test_training import make, state_after
 from tests.support.helpers import assert_close, assert_same_bits, switched, toy_config, toy_corpus
 from tests.support.runs import bits
+from tests.support.training import state_after
+from tests.support.training import toy_trainer as make
 from xtrain import XtrainError, backend, nn, ops
 from xtrain.backend import fp8, hardware
 from xtrain.backend.types import Destination

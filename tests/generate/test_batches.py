@@ -11,8 +11,8 @@ import scipy.special
 import torch
 
 import xtrain
-from tests.generate.test_generate import FAMILIES, random_model
-from tests.hub.test_folders import IDS, their_greedy, their_model
+from tests.support.decoding import FAMILIES, OWN, Own, batch_ids, random_model, record_calls
+from tests.support.folders import IDS, their_greedy, their_model
 from tests.support.helpers import assert_close, switched, toy_config, toy_corpus
 from xtrain import XtrainError, backend, nn, ops, tensor
 from xtrain.autograd import grad_enabled
@@ -28,24 +28,8 @@ pytestmark = pytest.mark.filterwarnings("error:prompts are read one at a time")
 PROMPTS = [[3, 1, 4, 1, 5], [9], [2, 6, 5, 3, 5, 8, 9, 7], [2, 7]]
 
 
-def batch_ids(model, prompts, **options):
-    return [row.ids for row in generate_batch(model, None, prompts, **options)]
-
-
 def one_by_one(model, prompts, **options):
     return [list(generate_ids(model, prompt, cache=False, **options)) for prompt in prompts]
-
-
-def record_calls(model, monkeypatch):
-    shapes, forward = [], type(model).forward
-
-    class Record:  # in a closure, where it is no attribute of the model
-        def forward(self, ids, cache=None):
-            shapes.append(ids.shape)
-            return forward(self, ids, cache)
-
-    monkeypatch.setattr(type(model), "forward", Record.forward)
-    return shapes
 
 
 @pytest.mark.parametrize("kind", ["gpt2", "mistral", "mixtral", "qwen3"])
@@ -152,24 +136,6 @@ def test_attention_takes_positions_for_each_row(device):
 # ---- A model of one's own ----
 
 
-class Own(nn.Module):
-    def __init__(self):
-        rng = np.random.default_rng(0)
-        self.tokens, self.places = (nn.Parameter(rng.normal(size=(32, 8))) for _ in range(2))
-        self.gain = nn.Parameter(1.0)
-
-    def embed(self, ids, positions):
-        return self.tokens[ids] + self.gain * self.places[positions]
-
-    def attend(self, x, cache):
-        k, v = cache.extend(self, x, x) if cache else (x, x)
-        return ops.attention(x, k, v, scale=0.05, positions=cache and cache.positions)
-
-    def forward(self, ids, cache=None):
-        x = self.embed(ids, cache.positions if cache else tensor(np.arange(ids.shape[1])))
-        return ops.linear(self.attend(x[:, :, None], cache).reshape(x.shape), self.tokens)
-
-
 class OnePositionForAll(Own):
     def embed(self, ids, positions):
         first = positions.reshape(-1)[:1]
@@ -194,9 +160,6 @@ class RemembersATokenItself(Own):
         before = ops.cat([x[:, :1] * 0 if fresh else self.last, x], 1)[:, :-1]
         self.last = x[:, -1:]
         return x + before
-
-
-OWN = dict(tokens=6, temperature=2, seed=0, context=16, vocab=32)
 
 
 def test_a_model_of_ones_own_is_batched(monkeypatch):

@@ -10,36 +10,12 @@ import scipy.special
 import scipy.stats
 
 import xtrain
-from tests.hub.test_folders import our_run
-from tests.support.decoding import cached_logits, pick
+from tests.support.decoding import FAMILIES, by_sorting, cached_logits, pick, random_model
+from tests.support.folders import our_run
 from tests.support.helpers import assert_close, switched
 from xtrain import XtrainError, nn, sample
-from xtrain.config import ModelConfig
 from xtrain.data import Tokenizer
 from xtrain.generate import generate, generate_batch, generate_ids
-from xtrain.models import build_model
-
-FAMILIES = {
-    "gpt2": {"bias": True},
-    "llama": {"family": "llama", "kv_heads": 1, "tied": False},
-    "experts": {"family": "llama", "experts": 3},
-}
-
-
-def random_model(family, **sizes):
-    sizes = {
-        "layers": 2,
-        "heads": 2,
-        "width": 16,
-        "hidden": 16,
-        "context": 24,
-        "vocab_size": 32,
-    } | sizes
-    model = build_model(ModelConfig(dropout=0.5, **sizes | FAMILIES[family]))
-    rng = np.random.default_rng(0)
-    for parameter in model.parameters():
-        parameter.assign(rng.normal(parameter.ndim == 1, 0.4, parameter.shape))
-    return model
 
 
 def test_a_block_that_is_used_twice_has_a_cache_for_each_use(device):
@@ -146,14 +122,6 @@ def test_top_k_orders_its_candidates_from_the_likeliest_down():
     for seed in range(20):
         expected = ids[np.searchsorted(np.cumsum(shares), np.random.default_rng(seed).random())]
         assert pick(logits, 1, 30, 1, np.random.default_rng(seed)) == expected
-
-
-def by_sorting(logits, temperature, top_k, top_p):
-    """The tokens that can be sampled, likeliest first, and their probabilities."""
-    ids = np.argsort(-logits, kind="stable")[: top_k or None]
-    shares = scipy.special.softmax(logits[ids].astype(float) / temperature)
-    kept = np.cumsum(shares) - shares < top_p
-    return ids[kept], shares[kept] / shares[kept].sum()
 
 
 @pytest.mark.parametrize("spread", [0, 1e-3, 0.5, 4, 300])

@@ -6,8 +6,7 @@ import scipy.special
 import scipy.stats
 
 import xtrain
-from tests.generate.test_batches import OWN, Own, batch_ids, record_calls
-from tests.generate.test_generate import by_sorting
+from tests.support.decoding import OWN, Own, batch_ids, by_sorting, record_calls
 from tests.support.helpers import assert_close, switched
 from xtrain import XtrainError, backend, bfloat16, nn, tensor
 from xtrain.backend.settings import primitives

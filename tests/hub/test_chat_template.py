@@ -9,10 +9,16 @@ import pytest
 import torch
 import transformers
 
-from tests.data.test_conversations import TALKS, assert_same_ids
-from tests.hub.test_folders import TOKENIZERS
-from tests.support.runs import no_plot, on_cpu  # noqa: F401
-from tests.support.templates import HEADED, THINKING, folder_with, talk, write_talks
+from tests.support.folders import TOKENIZERS
+from tests.support.templates import (
+    HEADED,
+    TALKS,
+    THINKING,
+    assert_same_ids,
+    folder_with,
+    talk,
+    write_talks,
+)
 from xtrain.data import Tokenizer, chat_prompt
 from xtrain.evaluate import evaluate
 from xtrain.export import export

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import transformers
 
-from tests.hub.test_folders import (
+from tests.support.folders import (
     IDS,
     TEXT,
     TOKENIZERS,

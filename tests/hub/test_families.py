@@ -12,9 +12,16 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 import xtrain
-from tests.hub.test_finetune import tune
-from tests.hub.test_folders import TEXT, edit_config, open_theirs, our_logits, our_run, their_logits
 from tests.support.decoding import cached_logits
+from tests.support.folders import (
+    TEXT,
+    edit_config,
+    open_theirs,
+    our_logits,
+    our_run,
+    their_logits,
+    tune,
+)
 from tests.support.helpers import assert_close
 from xtrain import XtrainError
 from xtrain.config import ModelConfig

@@ -1,13 +1,13 @@
 """From a Hugging Face model, through a run, and back to transformers."""
 
-import json
 import shutil
 
 import numpy as np
 import pytest
 import transformers
 
-from tests.hub.test_folders import (
+from tests.support.data import write_pairs
+from tests.support.folders import (
     CONTEXT,
     IDS,
     TEXT,
@@ -19,30 +19,17 @@ from tests.hub.test_folders import (
     their_logits,
     their_model,
     their_nats,
+    tune,
 )
 from tests.support.helpers import assert_close, assert_same_bits
 from tests.support.runs import lines
-from xtrain import Config, XtrainError
+from xtrain import XtrainError
 from xtrain.export import export
 from xtrain.generate import generate, generate_ids
 from xtrain.pretrained import load_model, read_model
 from xtrain.train import train
 
-
-@pytest.fixture(autouse=True)
-def no_plot(monkeypatch):
-    monkeypatch.setattr("xtrain.run.report.plot", lambda run: None)  # slower than these runs
-
-
-def tune(start, data, run, *more, device="cpu"):
-    keys = [f"model.init={start}", f"data.path={data}", f"run.dir={run}", "model.context=32"]
-    keys += ["train.steps=10", "train.batch=4", "train.sample_tokens=0", "optim.warmup=0"]
-    return train(Config(), *keys, f"compute.device={device}", "compute.precision=fp32", *more)
-
-
-def write_pairs(path, pairs):
-    path.write_text("".join(json.dumps({"prompt": p, "completion": c}) + "\n" for p, c in pairs))
-    return path
+pytestmark = pytest.mark.usefixtures("no_plot")
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ import tarfile
 import pytest
 from huggingface_hub import hf_hub_download
 
-from tests.hub.test_folders import TOKENIZERS, our_run
+from tests.support.folders import TOKENIZERS, our_run
 from xtrain.data import Tokenizer
 from xtrain.export import export
 

@@ -8,8 +8,7 @@ import torch
 import torch.nn.functional as F
 
 import xtrain
-from tests.generate.test_generate import random_model
-from tests.support.decoding import cached_logits
+from tests.support.decoding import cached_logits, random_model
 from tests.support.helpers import assert_close, precision_of, switched
 from xtrain import bfloat16, float32, nn, ops, tensor
 from xtrain.generate import generate_batch

@@ -10,19 +10,13 @@ from pydoc_data.topics import topics
 import pytest
 
 import xtrain
-
-ROOT = Path(__file__).parents[2]
-
-
-def blocks(page):
-    text = (ROOT / "docs" / page).read_text("utf-8")
-    return re.findall(r"^```(\w+)\n(.*?)^```", text, re.MULTILINE | re.DOTALL)
+from tests.support.runs import manual_blocks
 
 
 def test_the_api_page(tmp_path, monkeypatch):
     """Its examples hold their own assertions, and use a GPU if there is one."""
     program = tmp_path / "page.py"
-    program.write_text("\n".join(code for _, code in blocks("api.md")), "utf-8")
+    program.write_text("\n".join(code for _, code in manual_blocks("api.md")), "utf-8")
     monkeypatch.chdir(tmp_path)
     with xtrain.use(device="cpu"):
         exec(compile(program.read_text("utf-8"), program, "exec"), names := {})
@@ -46,7 +40,7 @@ def test_the_worked_page(tmp_path):
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
 
     outputs = []
-    for language, code in blocks("your-own-text.md"):
+    for language, code in manual_blocks("your-own-text.md"):
         if language == "toml":
             (tmp_path / "notes.toml").write_text(code, "utf-8")
             continue

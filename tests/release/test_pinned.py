@@ -48,7 +48,6 @@ METHODS = (
     "sin size softmax softplus split sqrt squeeze sum tanh to tolist topk transpose tril triu "
     "type_as unsqueeze var view where"
 )
-on_cpu, no_plot = runs.on_cpu, runs.no_plot
 
 
 @pytest.fixture

@@ -17,7 +17,6 @@ from xtrain import XtrainError, checkpoint
 from xtrain.data import Tokenizer
 from xtrain.train import train
 
-on_cpu, no_plot = runs.on_cpu, runs.no_plot
 OLD = runs.ROOT / "tests/fixtures/run-format-1/checkpoint.safetensors"
 TENSORS = load_file(OLD)
 with safe_open(OLD, "numpy") as _file:

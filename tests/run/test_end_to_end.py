@@ -8,9 +8,8 @@ import numpy as np
 import pytest
 import transformers
 
-from tests.data.test_foreign_tokenizers import make
-from tests.hub.test_finetune import write_pairs
-from tests.hub.test_folders import our_run
+from tests.support.data import foreign_tokenizer, write_pairs
+from tests.support.folders import our_run
 from tests.support.runs import furnish
 from xtrain import export
 from xtrain.evaluate import evaluate
@@ -58,7 +57,7 @@ def test_the_header_says_what_was_read_and_not_used(learn, capsys):
 
 
 def test_a_sentencepiece_tokenizer_keeps_the_text_as_written(learn):
-    Path("t.json").write_text(make("prepend").to_json(), "utf-8")
+    Path("t.json").write_text(foreign_tokenizer("prepend").to_json(), "utf-8")
     model, tokenizer = learn([("the pet:", " cat潮")], "data.tokenizer=t.json", "train.steps=60")
     assert "".join(generate(model, tokenizer, "the pet:", temperature=0)) == " cat潮"
     found = evaluate(model, tokenizer, "a.jsonl")
@@ -66,7 +65,7 @@ def test_a_sentencepiece_tokenizer_keeps_the_text_as_written(learn):
 
 
 def test_begin_and_end_tokens_reach_transformers_and_come_back(tmp_path, monkeypatch):
-    ours = make("prepend")
+    ours = foreign_tokenizer("prepend")
     ours.end_tokens = (ours.end_of_text, int(ours.encode("<turn>")[0]))
     export.export(our_run(tmp_path / "run", ours), out := tmp_path / "out")
     theirs = transformers.AutoTokenizer.from_pretrained(out)

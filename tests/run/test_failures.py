@@ -36,7 +36,6 @@ from xtrain.data import prepare
 from xtrain.run import report
 from xtrain.train import main, train
 
-on_cpu, on_each, no_plot = runs.on_cpu, runs.on_each, runs.no_plot
 pytestmark = pytest.mark.usefixtures("no_plot")
 LAST = Path("run/checkpoint.safetensors")
 CUDA_PACKAGES = ("numba_cuda", "nvmath")

@@ -26,7 +26,6 @@ from xtrain.run import folder
 from xtrain.train import main, train
 from xtrain.trainer import Trainer
 
-on_cpu, no_plot = runs.on_cpu, runs.no_plot
 pytestmark = pytest.mark.usefixtures("no_plot")
 linux = pytest.mark.skipif(sys.platform != "linux", reason="needs flock and /dev/full")
 LAST, BEST = Path("run", folder.LAST), Path("run", folder.BEST)

@@ -21,7 +21,6 @@ from xtrain.run.report import describe
 from xtrain.train import main, train
 from xtrain.trainer import Trainer
 
-on_cpu, on_each, no_plot = runs.on_cpu, runs.on_each, runs.no_plot
 pytestmark = pytest.mark.usefixtures("no_plot")
 
 

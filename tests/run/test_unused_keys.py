@@ -13,7 +13,6 @@ from xtrain.data import prepare
 from xtrain.run.report import describe
 from xtrain.train import train
 
-on_cpu, no_plot = runs.on_cpu, runs.no_plot
 pytestmark = pytest.mark.usefixtures("on_cpu", "no_plot")
 BIGRAM = """
 from xtrain import nn

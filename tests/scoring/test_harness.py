@@ -10,10 +10,10 @@ from types import SimpleNamespace
 import pytest
 
 from data import make_task
-from tests.data.test_foreign_tokenizers import make
-from tests.hub.test_folders import CONTEXT, their_greedy, their_logits, their_model
-from tests.scoring.test_tasks import BYTES, Bigram, one_by_one, questions, write
+from tests.support.data import foreign_tokenizer, write_records
+from tests.support.folders import CONTEXT, their_greedy, their_logits, their_model
 from tests.support.runs import ROOT, TEXT
+from tests.support.tasks import BYTES, Bigram, one_by_one, questions
 from xtrain.evaluate import evaluate
 from xtrain.pretrained import load_model
 from xtrain.scoring import Ending
@@ -83,7 +83,7 @@ def assert_agree(theirs, ours):
 
 def test_evaluate_gives_the_figures_of_lm_eval(models, tmp_path):
     rows = questions(30, longest=24)
-    ours = evaluate(*models.ours, write(tmp_path / "task.jsonl", rows))
+    ours = evaluate(*models.ours, write_records(tmp_path / "task.jsonl", rows))
     assert_agree(run(models.ours, rows, **CHOICES)[0], ours)
 
 
@@ -123,7 +123,7 @@ def test_a_whole_text_is_scored_in_the_windows_of_lm_eval(models):
 
 
 def test_the_begin_token_is_read_once_and_not_predicted():
-    tokenizer = make("prepend")
+    tokenizer = foreign_tokenizer("prepend")
     model = Bigram(tokenizer.vocab_size).eval()
     ids = tuple(tokenizer.encode_prompt("a cat").tolist())
     expected, _ = one_by_one(model, Ending(ids[:-1], ids[1:]), tokenizer.vocab_size)
@@ -184,7 +184,7 @@ def test_a_mistyped_task_gets_a_message():
 @pytest.mark.slow
 def test_the_command(models, tmp_path):
     """It runs offline, and without PyTorch."""
-    path = write(tmp_path / "task.jsonl", questions(30))
+    path = write_records(tmp_path / "task.jsonl", questions(30))
     source = dict(dataset_path="json", dataset_kwargs={"data_files": {"test": str(path)}})
     task = CHOICES | source | dict(task="ours", test_split="test")
     (tmp_path / "ours.yaml").write_text(json.dumps(task))

@@ -11,13 +11,12 @@ import scipy.stats
 
 import xtrain
 from experiments.benchmarks import tasks as bench_tasks
-from tests.data.test_foreign_tokenizers import make
-from tests.hub.test_folders import our_run, their_model
-from tests.support import runs
+from tests.support.data import foreign_tokenizer, write_records
+from tests.support.folders import our_run, their_model
 from tests.support.helpers import switched
-from tests.support.runs import TEXT, bits, contents, lines, refusal, succeeds
-from tests.trainer import test_parallel
-from xtrain import XtrainError, compare, nn, tasks
+from tests.support.runs import bits, contents, lines, refusal, succeeds
+from tests.support.tasks import BYTES, Bigram, one_by_one, questions
+from xtrain import XtrainError, compare, tasks
 from xtrain.config import ModelConfig
 from xtrain.data import Tokenizer
 from xtrain.evaluate import evaluate, main
@@ -26,47 +25,8 @@ from xtrain.pretrained import load_model
 from xtrain.scoring import Ending, Scorer
 from xtrain.train import train
 
-on_cpu, no_plot, ranks = runs.on_cpu, runs.no_plot, test_parallel.ranks
 GOOD = {"prompt": "the", "choices": [" sea", " tide"], "answer": 1}
 NINE = Tokenizer.from_characters("abcdefghi")
-BYTES = Tokenizer.from_bytes()
-
-
-def questions(count, longest=12):
-    """Prompts from the fixture's text, each with its own continuation among those of others."""
-    rng, words, rows = np.random.default_rng(0), TEXT.split(), []
-    for _ in range(count):
-        starts = rng.integers(longest, len(words) - 3, rng.integers(2, 5))
-        choices = [" " + " ".join(words[at : at + rng.integers(1, 3)])[:14] for at in starts]
-        end = starts[answer := int(rng.integers(len(starts)))]
-        prompt = " ".join(words[end - rng.integers(1, longest) : end])
-        rows.append({"prompt": prompt, "choices": choices, "answer": answer})
-    return rows
-
-
-def write(path, rows):
-    Path(path).write_text("".join(json.dumps(row) + "\n" for row in rows), "utf-8")
-    return Path(path)
-
-
-def one_by_one(model, ending, vocab):
-    """An ending's log-probability and whether it is greedy: alone, unpadded, and in float64."""
-    with xtrain.no_grad():
-        logits = model(xtrain.tensor([ending.inputs])).numpy()[0, -len(ending.targets) :, :vocab]
-    logs = scipy.special.log_softmax(logits.astype(np.float64), -1)
-    return logs[range(len(logs)), ending.targets].sum(), tuple(logs.argmax(-1)) == ending.targets
-
-
-class Bigram(nn.Module):
-    """It has no config and no cache, and the columns that only pad have the largest logits."""
-
-    def __init__(self, vocab):
-        table = np.random.default_rng(0).standard_normal((vocab, vocab + 7), np.float32)
-        table[:, vocab:] = 30
-        self.table, self.dropout = xtrain.tensor(table), nn.Dropout(0.5)
-
-    def forward(self, ids):
-        return self.dropout(self.table[ids])
 
 
 # ---- Scores ----
@@ -78,7 +38,7 @@ def test_the_scores_are_those_of_transformers(tmp_path, capsys, kind):
     theirs, rows = their_model(tmp_path, kind), questions(24, longest=24)
     for row in rows[::3]:
         row.update(prompt=row["prompt"] + " ", choices=[x[1:] for x in row["choices"]])
-    path = write(tmp_path / "task.jsonl", rows)
+    path = write_records(tmp_path / "task.jsonl", rows)
     tokenizer = bench_tasks.transformers.PreTrainedTokenizerFast(
         tokenizer_file=str(tmp_path / "tokenizer.json")
     )
@@ -129,25 +89,25 @@ def test_a_model_of_ones_own_is_scored_without_its_dropout_or_its_padding(tmp_pa
     logs = scipy.special.log_softmax(model.table.numpy()[:, :257].astype(np.float64), -1)
     texts = [(row["prompt"][-1] + choice).encode() for row in rows for choice in row["choices"]]
     expected = bench_tasks.accuracies([logs[[*x[:-1]], [*x[1:]]].sum() for x in texts], rows)
-    found = evaluate(model, BYTES, write(tmp_path / "task.jsonl", rows), context=200)
+    found = evaluate(model, BYTES, write_records(tmp_path / "task.jsonl", rows), context=200)
     assert found.items() >= expected.items() and model.training
 
 
 def test_the_table_and_a_single_question(tmp_path, capsys):
     run = our_run(tmp_path / "run", BYTES)
-    both = write(tmp_path / "both.jsonl", [GOOD, GOOD | {"answer": 0}])
+    both = write_records(tmp_path / "both.jsonl", [GOOD, GOOD | {"answer": 0}])
     with xtrain.use(device="cpu"):
         main([str(run), str(both)])
     table = "accuracy       0.5 +/- 0.5000\naccuracy_norm  0.5 +/- 0.5000\nquestions      2\n"
     assert capsys.readouterr().out == table
-    assert evaluate(*load_model(run), write(both, [GOOD]))["accuracy_stderr"] is None
+    assert evaluate(*load_model(run), write_records(both, [GOOD]))["accuracy_stderr"] is None
 
 
 def test_damaged_weights_get_no_accuracy(tmp_path):
     model = Bigram(257)
     model.table = model.table * math.nan
     with pytest.raises(XtrainError, match="not finite"):
-        evaluate(model, BYTES, write(tmp_path / "task.jsonl", [GOOD]), context=20)
+        evaluate(model, BYTES, write_records(tmp_path / "task.jsonl", [GOOD]), context=20)
 
 
 # ---- Where the prompt ends ----
@@ -178,7 +138,9 @@ def test_a_prompt_that_ends_inside_a_token_is_scored_from_what_all_share(words, 
     found = spelt(words, "the ca", ["t", "b"])
     assert found == ([("the", "Ġcat"), ("the", "Ġca b")], [tasks.INSIDE_A_TOKEN])
     assert spelt(words, "t", ["he", "x"])[0][0] == ("<|endoftext|>", "the")
-    path = write(tmp_path / "a.jsonl", [GOOD, GOOD | {"prompt": "the ca", "choices": ["t", "b"]}])
+    path = write_records(
+        tmp_path / "a.jsonl", [GOOD, GOOD | {"prompt": "the ca", "choices": ["t", "b"]}]
+    )
     with pytest.warns(UserWarning, match="a.jsonl, line 2: the prompt ends inside a token"):
         evaluate(Bigram(words.vocab_size), words, path, context=20)
 
@@ -189,9 +151,9 @@ def test_what_comes_before_the_prompt(words):
     assert spelt(words, " ", ["cat"]) == ([("<|endoftext|>", "Ġcat")], [])
     assert spelt(Tokenizer.from_characters("a\n"), "", ["\na"]) == ([("\n", "\n a")], [])
     for prompt in "a", "<s>a":
-        assert spelt(make("first"), prompt, [" c"])[0][0][0].count("<s>") == 1
-    assert spelt(make("prepend"), "a", [" cat"]) == ([("<s> ▁ a", "▁c a t")], [])
-    assert spelt(make("prepend"), "", ["cat"]) == ([("<s>", "▁c a t")], [])
+        assert spelt(foreign_tokenizer("first"), prompt, [" c"])[0][0][0].count("<s>") == 1
+    assert spelt(foreign_tokenizer("prepend"), "a", [" cat"]) == ([("<s> ▁ a", "▁c a t")], [])
+    assert spelt(foreign_tokenizer("prepend"), "", ["cat"]) == ([("<s>", "▁c a t")], [])
 
 
 def test_a_long_prompt_loses_its_start():
@@ -221,12 +183,12 @@ def test_a_bad_row_is_named(tmp_path, change, message):
     bad = {name: value for name, value in (GOOD | change).items() if value is not None}
     for line, rows in (1, [bad, GOOD]), (3, [GOOD, GOOD, bad]):
         with pytest.raises(XtrainError, match=f"a.jsonl, line {line}: .*{message}"):
-            evaluate(Bigram(257), BYTES, write(tmp_path / "a.jsonl", rows), context=20)
+            evaluate(Bigram(257), BYTES, write_records(tmp_path / "a.jsonl", rows), context=20)
 
 
 def test_a_file_as_people_save_it(tmp_path):
     rows, model = questions(8), Bigram(257)
-    expected = evaluate(model, BYTES, write(tmp_path / "a.jsonl", rows), context=99)
+    expected = evaluate(model, BYTES, write_records(tmp_path / "a.jsonl", rows), context=99)
     texts = [json.dumps(row | {"id": 7, "answer": float(row["answer"])}) for row in rows]
     (folder := tmp_path / "parts").mkdir()
     for name, some in ("a.json", texts[:3]), ("b.jsonl", texts[3:]):
@@ -236,13 +198,13 @@ def test_a_file_as_people_save_it(tmp_path):
 
 def test_rows_that_can_be_read_as_text_are(tmp_path):
     for more in {"text": "abc"}, {"completion": "ab"}:
-        path = write(tmp_path / "a.jsonl", [GOOD | more])
+        path = write_records(tmp_path / "a.jsonl", [GOOD | more])
         assert evaluate(Bigram(257), BYTES, path, context=20)["tokens"] == 2
 
 
 def test_a_task_that_is_named_as_plain_text_gets_a_note(tmp_path):
     with pytest.warns(UserWarning, match=r"read as plain text: a\.jsonl\.txt"):
-        evaluate(Bigram(257), BYTES, write(tmp_path / "a.jsonl.txt", [GOOD]), context=20)
+        evaluate(Bigram(257), BYTES, write_records(tmp_path / "a.jsonl.txt", [GOOD]), context=20)
 
 
 # ---- In a run ----
@@ -255,7 +217,7 @@ def scored(run):
 def test_a_run_is_scored_at_each_evaluation_and_trains_as_it_would(on_cpu, monkeypatch, capsys):
     figures = []
     monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda x, *_, **__: figures.append(x))
-    write("task.jsonl", questions(20))
+    write_records("task.jsonl", questions(20))
     train("tiny.toml", "run.dir=plain", "train.steps=7")
     train(
         "tiny.toml",
@@ -282,14 +244,14 @@ def test_a_run_is_scored_at_each_evaluation_and_trains_as_it_would(on_cpu, monke
 
 def test_a_run_reads_a_task_s_folder_as_evaluate_does(on_cpu, no_plot, capsys):
     Path("task").mkdir()
-    write("task/a.jsonl", [GOOD]), Path("task/README.md").write_text("About it")
+    write_records("task/a.jsonl", [GOOD]), Path("task/README.md").write_text("About it")
     train("tiny.toml", "run.dir=run", "train.steps=1", "train.task=task")
     assert list(scored("run")) == [1] and "data set: README.md" in capsys.readouterr().out
 
 
 def test_a_task_needs_no_held_out_text(on_cpu, no_plot, capsys):
     keys = "run.dir=run", "data.val_fraction=0", "train.steps=4", "train.eval_every=2"
-    train("tiny.toml", *keys, f"train.task={write('task.jsonl', [GOOD])}")
+    train("tiny.toml", *keys, f"train.task={write_records('task.jsonl', [GOOD])}")
     said = capsys.readouterr().out
     assert list(scored("run")) == [2, 4] and said.count("tokens/s, task accuracy") == 2
     assert "not used" not in said
@@ -319,8 +281,13 @@ def test_a_bad_task_is_refused_before_training(on_cpu, no_plot, content, message
 def test_a_run_continues_with_its_task_but_not_with_one_that_it_was_not_given(
     on_cpu, no_plot, monkeypatch
 ):
-    run, other = Path("run").absolute(), write("other.jsonl", [GOOD]).absolute()
-    train("tiny.toml", "run.dir=run", "train.steps=1", f"train.task={write('task.jsonl', [GOOD])}")
+    run, other = Path("run").absolute(), write_records("other.jsonl", [GOOD]).absolute()
+    train(
+        "tiny.toml",
+        "run.dir=run",
+        "train.steps=1",
+        f"train.task={write_records('task.jsonl', [GOOD])}",
+    )
     monkeypatch.chdir("..")
     train(run, "train.steps=2")
     config = run / "config.toml"
@@ -332,7 +299,11 @@ def test_a_run_continues_with_its_task_but_not_with_one_that_it_was_not_given(
 
 
 def test_ranks_share_the_questions(on_cpu, ranks):
-    keys = "run.dir=run", "train.steps=2", f"train.task={write('task.jsonl', questions(21, 2))}"
+    keys = (
+        "run.dir=run",
+        "train.steps=2",
+        f"train.task={write_records('task.jsonl', questions(21, 2))}",
+    )
     assert succeeds("tiny.toml", *keys, "model.context=32", **ranks(2)).count("task accuracy") == 1
     expected = evaluate(*load_model("run"), "task.jsonl")
     for name in "accuracy", "accuracy_norm":

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import subprocess
 import sys
 import time
@@ -56,22 +57,6 @@ def furnish(tmp_path, monkeypatch, device):
     monkeypatch.setenv("PYTHONPATH", f"{ROOT}{os.pathsep}{ROOT / 'kernels'}", prepend=os.pathsep)
     monkeypatch.setenv("OMP_NUM_THREADS", os.environ.get("OMP_NUM_THREADS", "1"))
     return device
-
-
-@pytest.fixture
-def on_cpu(tmp_path, monkeypatch):
-    return furnish(tmp_path, monkeypatch, "cpu")
-
-
-@pytest.fixture
-def on_each(tmp_path, monkeypatch, real_device):
-    return furnish(tmp_path, monkeypatch, real_device)
-
-
-@pytest.fixture
-def no_plot(monkeypatch):
-    """Drawing takes ten times as long as a tiny run."""
-    monkeypatch.setattr("xtrain.run.report.plot", lambda path: None)
 
 
 @contextlib.contextmanager
@@ -152,3 +137,18 @@ def bits(run, name="checkpoint.safetensors"):
 
 def contents(folder):
     return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+def manual_blocks(page):
+    text = (ROOT / "docs" / page).read_text("utf-8")
+    return re.findall(r"^```(\w+)\n(.*?)^```", text, re.MULTILINE | re.DOTALL)
+
+
+OPEN_MPI = {
+    "OMPI_ALLOW_RUN_AS_ROOT": "1",
+    "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
+    "OMPI_MCA_rmaps_base_oversubscribe": "1",
+    "OMPI_MCA_hwloc_base_binding_policy": "none",
+    "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
+    "PRTE_MCA_hwloc_default_binding_policy": "none",
+}

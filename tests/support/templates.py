@@ -5,9 +5,10 @@ import json
 import tokenizers
 from tokenizers import AddedToken, processors
 
-from tests.hub.test_folders import our_run
+from tests.support.folders import our_run
 from xtrain import hub
-from xtrain.data import Tokenizer
+from xtrain.data import Tokenizer, chat_prompt
+from xtrain.data.chat import encode_conversation
 from xtrain.pretrained import read_model
 
 # As Qwen3's: a reply keeps its thought only if no question follows, and the last gets an empty one.
@@ -74,3 +75,20 @@ def folder_with(template, place, **files):
     for name, content in files.items():
         (folder / f"{name}.json").write_text(json.dumps(content))
     return folder
+
+
+TALKS = [
+    talk("Hello there", "Good day"),
+    talk(" user\n", "\n\nassistant ", "Good day", "Good day", system="the cat"),
+    talk("潮 🧵 12", "naïve 🧵", "", "", "unanswered"),
+    talk("a", "<think>\nhm\n</think>\n\nb", "c", "<think>\nso\n</think>\n\nd"),
+    talk("unsaid", "I begin", "then you", "and I")[1:],
+]
+
+
+def assert_same_ids(ours, theirs, conversations):
+    for messages in conversations:
+        expected = theirs.apply_chat_template(messages)["input_ids"]
+        assert encode_conversation(ours, messages)[0].tolist() == expected
+        expected = theirs.apply_chat_template(messages[:-1], add_generation_prompt=True)
+        assert chat_prompt(ours, messages[:-1]).tolist() == expected["input_ids"]

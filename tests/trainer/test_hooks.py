@@ -8,7 +8,6 @@ import pytest
 import torch
 
 import xtrain
-from tests.support import runs
 from tests.support.helpers import assert_close, assert_same_bits, toy_config, toy_corpus
 from tests.support.runs import bits, lines, refusal
 from xtrain import XtrainError, checkpoint, nn, ops, optim
@@ -19,7 +18,6 @@ from xtrain.run.folder import Line
 from xtrain.train import train
 from xtrain.trainer import Trainer
 
-on_cpu, no_plot = runs.on_cpu, runs.no_plot
 pytestmark = pytest.mark.usefixtures("no_plot")
 GROUPS = [
     {"params": "head.bias", "lr": 0.05, "weight_decay": 0.3},

@@ -18,7 +18,6 @@ from xtrain.models import build_model
 from xtrain.train import train
 from xtrain.trainer import Trainer
 
-on_cpu, no_plot = runs.on_cpu, runs.no_plot
 pytestmark = pytest.mark.usefixtures("no_plot")
 MIB = 1 << 20
 

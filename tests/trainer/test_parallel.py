@@ -4,7 +4,6 @@ import contextlib
 import importlib.util
 import os
 import re
-import shutil
 import signal
 import sys
 import time
@@ -31,27 +30,7 @@ from xtrain import checkpoint, load_config, parallel
 from xtrain.train import train
 from xtrain.trainer import Trainer
 
-on_cpu, on_each, no_plot = runs.on_cpu, runs.on_each, runs.no_plot
 pytestmark = pytest.mark.usefixtures("no_plot")
-OPEN_MPI = {
-    "OMPI_ALLOW_RUN_AS_ROOT": "1",
-    "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
-    "OMPI_MCA_rmaps_base_oversubscribe": "1",
-    "OMPI_MCA_hwloc_base_binding_policy": "none",
-    "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
-    "PRTE_MCA_hwloc_default_binding_policy": "none",
-}
-
-
-@pytest.fixture
-def ranks(monkeypatch):
-    beside_python = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    mpiexec = shutil.which("mpiexec", path=beside_python)
-    if not (mpiexec and importlib.util.find_spec("mpi4py")):
-        pytest.skip("needs the mpi extra")
-    for name, value in OPEN_MPI.items():
-        monkeypatch.setenv(name, value)
-    return lambda count, before=NO_PLOT: {"launcher": [mpiexec, "-n", str(count)], "before": before}
 
 
 def assert_follows(run, reference):

@@ -8,7 +8,6 @@ import pytest
 from safetensors import safe_open
 
 import xtrain
-from tests.support import runs
 from tests.support.helpers import assert_same_bits, toy_config, toy_corpus
 from tests.support.runs import bits, contents, refusal
 from xtrain import XtrainError, backend, checkpoint, optim
@@ -20,7 +19,6 @@ from xtrain.train import train
 from xtrain.trainer import Trainer
 from xtrain.tuning.freeze import building_on_host, freeze
 
-on_cpu, no_plot = runs.on_cpu, runs.no_plot
 pytestmark = pytest.mark.usefixtures("on_cpu", "no_plot")
 KEYS = "tiny.toml", "model.lora=2", "train.steps=4", "train.eval_every=2", "train.save_every=2"
 

@@ -10,11 +10,9 @@ import torch
 
 import xtrain
 from experiments import peer
-from tests.hub.test_folders import open_theirs, their_logits
-from tests.support import runs
+from tests.support.folders import open_theirs, their_logits
 from tests.support.helpers import assert_close, assert_same_bits, toy_config, toy_corpus
 from tests.support.runs import bits, refusal, succeeds
-from tests.trainer import test_parallel
 from xtrain import XtrainError, backend, nn, ops, optim
 from xtrain.export import export
 from xtrain.models import build_model
@@ -23,7 +21,6 @@ from xtrain.train import train
 from xtrain.trainer import Trainer
 from xtrain.tuning import lora
 
-on_cpu, no_plot, ranks = runs.on_cpu, runs.no_plot, test_parallel.ranks
 pytestmark = pytest.mark.usefixtures("no_plot")
 IDS = [3, 1, 4, 1, 5, 9, 2, 6]
 LLAMA = dict(family="llama", heads=4, kv_heads=2)

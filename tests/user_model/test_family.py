@@ -15,12 +15,10 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 
-from tests.project.test_manual import blocks
 from tests.support import runs
 from tests.support.decoding import cached_logits
 from tests.support.helpers import assert_close, assert_same_bits, toy_config, toy_corpus
-from tests.support.runs import bits, lines, refusal
-from tests.trainer import test_parallel
+from tests.support.runs import bits, lines, manual_blocks, refusal
 from xtrain import Config, XtrainError, backend, checkpoint, cli, load_config, nn, no_grad, tensor
 from xtrain.config import ModelConfig, apply_overrides, config_to_toml
 from xtrain.export import export
@@ -30,7 +28,6 @@ from xtrain.pretrained import load_model
 from xtrain.train import train
 from xtrain.trainer import Trainer
 
-on_cpu, no_plot, ranks = runs.on_cpu, runs.no_plot, test_parallel.ranks
 pytestmark = pytest.mark.usefixtures("no_plot")
 SOURCE = """
 import pathlib
@@ -472,7 +469,7 @@ def test_the_page_on_changing_the_architecture(xtrain):
     """A shell spells the commands out, and they run here, at a tiny size."""
     tiny = ["data.path=text.txt", "data.tokenizer=byte", "model.layers=1", "model.width=16"]
     tiny += ["model.context=16", "train.steps=4", "train.sample_tokens=2", "compute.device=cpu"]
-    (_, source), *scripts = blocks("architecture-change.md")
+    (_, source), *scripts = manual_blocks("architecture-change.md")
     Path("sandwich.py").write_text(source)
     script = "\n".join(['xtrain() { echo "$@"; }', *(code for _, code in scripts)])
     *commands, compare = subprocess.check_output(["sh", "-ec", script], text=True).splitlines()

@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tests.hub.test_finetune import write_pairs
-from tests.support.runs import NO_PLOT, bits, lines, no_plot, on_cpu, succeeds  # noqa: F401
+from tests.support.data import write_pairs
+from tests.support.runs import NO_PLOT, bits, lines, succeeds
 from tests.support.templates import talk, write_talks
 from xtrain import nn, ops, tensor
 from xtrain.config import Config, apply_overrides
@@ -26,7 +26,7 @@ TINY += " model.width=16 model.context=64 compute.device=cpu compute.precision=f
 
 
 @pytest.fixture(autouse=True)
-def files(on_cpu):  # noqa: F811
+def files(on_cpu):
     write_talks(Path("a.jsonl"), TALKS)
     write_talks(Path("b.jsonl"), TALKS[:5])
 
@@ -135,7 +135,7 @@ def test_the_same_examples_are_held_out_under_a_limit():
     assert_alike(*whole_passes("train.eval_tokens=150", steps=1))
 
 
-def test_a_packed_run_continues_to_the_same_bits(no_plot, capsys):  # noqa: F811
+def test_a_packed_run_continues_to_the_same_bits(no_plot, capsys):
     keys = [*TINY.split(), "train.steps=6"]
     train("tiny.toml", *keys, "run.dir=whole")
     train("tiny.toml", *keys, "run.dir=parts", "train.steps=3")
