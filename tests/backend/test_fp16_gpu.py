@@ -18,7 +18,7 @@ from tests.support.helpers import (
     toy_config,
     toy_corpus,
 )
-from tests.support.training import MODELS, check_gradients, state_after, toy_trainer
+from tests.support.training import MODELS, check_gradients, set_scale, state_after, toy_trainer
 from xtrain import XtrainError, backend, checkpoint, float16, float32, ops, tensor
 from xtrain.backend import hardware, rows
 from xtrain.backend.matmuls import matmul_gelu
@@ -57,11 +57,6 @@ def turing(cuda, request, monkeypatch):
 def either(cuda, request):
     """The card as it is, and as a T4."""
     return request.getfixturevalue("turing") if request.param == "turing" else cuda
-
-
-def set_scale(trainer, scale):
-    with backend.use(trainer.settings):
-        backend.write(trainer.loss_scaler.factor, scale)
 
 
 # ---- Numbers ----

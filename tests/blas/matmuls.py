@@ -2,8 +2,9 @@
 
 import numpy as np
 
+from tests.support.tolerance import assert_matmul
+
 from .arena import BF16, F16, F32, F64
-from .tolerance import assert_matmul
 
 TYPES = [(F32, F32, False), (F32, F32, True), (F64, F64, False)]
 TYPES += [(half, out, False) for half in (F16, BF16) for out in (half, F32)]

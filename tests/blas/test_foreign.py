@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 from tests.blas.matmuls import operands
+from tests.support.tolerance import assert_matmul
 from xtrain import blas
 
 from .arena import BF16, F32
-from .tolerance import assert_matmul
 
 
 def interface(x, **changes):

@@ -3,11 +3,11 @@ import numpy as np
 import pytest
 
 from tests.support.helpers import assert_close
+from tests.support.tolerance import roundoff
 from xtrain import blas
 from xtrain.backend import hardware
 
 from .arena import BF16, F16, F32, F64
-from .tolerance import roundoff
 
 E4M3, E5M2 = ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2
 SUMS = 2.0**-10  # Hopper's tensor cores keep 14 bits of each term, counted from the largest one

@@ -6,10 +6,10 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from tests.blas.matmuls import TYPES, check, check_lists, operands
+from tests.support.tolerance import assert_matmul
 from xtrain import blas
 
 from .arena import BF16, F16, F32, F64
-from .tolerance import assert_matmul
 
 every_type = pytest.mark.parametrize(("dtype", "out_dtype", "tf32"), TYPES)
 LAYOUTS = list(itertools.product([False, True], repeat=3))

@@ -5,10 +5,10 @@ import itertools
 import numpy as np
 import pytest
 
+from tests.support.tolerance import assert_matmul, assert_within, gemm_bound, roundoff
 from xtrain import blas
 
 from .arena import BF16, F16, F32, F64
-from .tolerance import assert_matmul, assert_within, gemm_bound, roundoff
 
 all_types = pytest.mark.parametrize("dtype", [F32, F64, F16, BF16])
 full_types = pytest.mark.parametrize("dtype", [F32, F64])

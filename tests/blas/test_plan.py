@@ -7,10 +7,10 @@ import pytest
 
 from tests.blas.matmuls import TYPES, operands
 from tests.emulator.cublas_lt import descriptors
+from tests.support.tolerance import assert_matmul, assert_within, gemm_bound, roundoff
 from xtrain import blas
 
 from .arena import BF16, F16, F32, F64
-from .tolerance import assert_matmul, assert_within, gemm_bound, roundoff
 
 GELU_SLOPE = 1.13  # the steepest that GELU gets
 TANH_ERROR = 2.0**-10  # twice the documented error of the hardware's tanh

@@ -12,11 +12,11 @@ import pytest
 from tests.blas.matmuls import check, check_lists, operands
 from tests.emulator import cublas_lt, cublas_routines
 from tests.emulator.cublas_driver import Driver
+from tests.support.tolerance import assert_matmul
 from xtrain import blas
 from xtrain.blas import _handle, _plan
 
 from .arena import BF16, F32, checked
-from .tolerance import assert_matmul
 
 
 def logged(fake, name):

@@ -5,12 +5,14 @@ import re
 import shutil
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
+from matplotlib.figure import Figure
 from safetensors import safe_open
 from safetensors.numpy import save_file
 
-from tests.support.runs import ROOT, contents, lines
+from tests.support.runs import ROOT, contents, lines, refusal
 from xtrain.compare import main
 from xtrain.config import Config, apply_overrides, config_to_toml
 from xtrain.diagnostics import compare, curves
@@ -43,13 +45,11 @@ def shown(*names):
 
 
 def panels(*names):
-    return curves._figure(compare.read_groups(names)).axes
-
-
-def refusal(*arguments):
-    with pytest.raises(SystemExit) as stopped:
-        main(list(arguments))
-    return stopped.value.code
+    """The axes of the picture that compares these runs."""
+    with mock.patch.object(Figure, "savefig", autospec=True) as savefig:
+        curves.draw(compare.read_groups(names), Path("panels.png"))
+    Path("panels.png").unlink()
+    return savefig.call_args.args[0].axes
 
 
 def test_seeds_are_a_mean_and_a_range():
@@ -174,16 +174,13 @@ def test_odd_names_are_drawn_as_they_are():
 
 
 @pytest.mark.parametrize("name", ["compare.png", "mine.PDF"])
-def test_only_its_own_picture_is_written_over(name, monkeypatch, capsys):
-    from matplotlib.figure import Figure
-
-    monkeypatch.setattr(curves, "_figure", lambda groups: Figure(figsize=(1, 1)))
+def test_only_its_own_picture_is_written_over(name, capsys):
     arguments = [written("a"), written("b")] + ["--picture", name] * (name != "compare.png")
     main(arguments)
     main(arguments)
     Figure().savefig(name)
     theirs, _ = Path(name).read_bytes(), capsys.readouterr()
-    assert "compare did not draw it" in refusal(*arguments)
+    assert "compare did not draw it" in refusal(*arguments, main=main)
     assert Path(name).read_bytes() == theirs and "No key differs" in capsys.readouterr().out
 
 
@@ -195,11 +192,11 @@ def test_the_tables_need_no_matplotlib(monkeypatch, capsys):
 
 
 def test_mistakes_are_named():
-    assert "nowhere is not a run folder" in refusal(written("a"), "nowhere")
-    assert "text.txt is not a run folder" in refusal("a", "text.txt")
-    assert ".png, .svg or .pdf" in refusal("a", "--picture", "a/config.toml")
+    assert "nowhere is not a run folder" in refusal(written("a"), "nowhere", main=main)
+    assert "text.txt is not a run folder" in refusal("a", "text.txt", main=main)
+    assert ".png, .svg or .pdf" in refusal("a", "--picture", "a/config.toml", main=main)
     Path(written("b"), "config.toml").write_text("[train]\nstepz = 1")
-    assert "cannot compare b: unknown key 'train.stepz'" in refusal("a", "b")
+    assert "cannot compare b: unknown key 'train.stepz'" in refusal("a", "b", main=main)
 
 
 def test_parts_from_python_may_differ_unseen():

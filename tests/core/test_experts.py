@@ -7,7 +7,6 @@ import pytest
 import torch
 
 import xtrain
-from experiments import peer
 from tests.support.decoding import cached_logits, random_model
 from tests.support.helpers import (
     assert_close,
@@ -225,17 +224,3 @@ def test_padding_is_not_balanced(real_device, tmp_path):
 
     assert norms(8) == pytest.approx(norms(64), rel=1e-4)
     assert norms(8) != pytest.approx(norms(8, balance=0), rel=1e-2)
-
-
-def test_the_benchmarks_peer_does_the_same_work():
-    model = dict(family="llama", width=32, hidden=16, experts=8, balance=0.5, layers=1)
-    trainer = toy_trainer("cpu", model=model, optim=dict(clip=0), compute=BF16)
-    twin = peer.Trainer(trainer.config, "cpu", vocab=65, model=peer.Routed)
-    twin.load(trainer.model.state_dict())
-    twin.forward = torch.compile(twin.model, backend="eager", fullgraph=True)
-    loss = twin.step(*trainer.corpus.train.batch(trainer.config.train.seed, 0, 4, 8))
-    trainer.step()
-    assert trainer.metrics()["loss"] == pytest.approx(loss.item(), rel=2.0**-8)
-    theirs = dict(twin.model.named_parameters())
-    for name, parameter in trainer.model.named_parameters():
-        assert_close(parameter.grad.numpy(), theirs[name].grad, 4 * 2.0**-8, name)

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 
 import xtrain
-from tests.support.helpers import assert_close, check, dropout_pass, switched
+from tests.support.helpers import assert_close, check, check_cross_entropy, dropout_pass, switched
 from xtrain import bfloat16, float32, ops, tensor
 from xtrain.forward_pass import dropout_key
 
@@ -276,20 +276,7 @@ def test_add_norm_with_dropout(fused, dtype):
 @both_ways
 @pytest.mark.parametrize("width, vocab", [(65, 65), (128, 65), (2056, 2050), (16448, 16400)])
 def test_cross_entropy_ignores_and_masks(width, vocab, fused, dtype):
-    targets = np.array([[0, vocab - 1, -1], [-1, 17, 17]])
-
-    def theirs(x):
-        return F.cross_entropy(
-            x[..., :vocab].reshape(-1, vocab), torch.tensor(targets).ravel(), ignore_index=-1
-        )
-
-    with switched(fused=fused):
-        check(
-            [(2, 3, width)],
-            lambda x: ops.cross_entropy(x * 1, tensor(targets), vocab=vocab, overwrite=True),
-            theirs,
-            dtype,
-        )
+    check_cross_entropy(width, vocab, fused, dtype)
 
 
 def test_cross_entropy_spares_the_logits_unless_told_and_survives_no_targets():

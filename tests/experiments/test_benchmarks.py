@@ -6,12 +6,19 @@ import os
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
+import torch
 
 import experiments
+from experiments import peer
 from experiments.benchmarks import __main__ as command
 from experiments.benchmarks import attention, device, gemm, kernels
 from experiments.benchmarks.harness import ROOT, Contestant, Process, Result, race
+from experiments.benchmarks.precisions import SingleEpoch
+from tests.support.helpers import assert_close
+from tests.support.training import toy_trainer
+from xtrain import ops
 
 slow = pytest.mark.slow
 SMOKE = "--smoke --rounds 1"
@@ -170,3 +177,33 @@ def test_single_kernels_are_timed_on_a_gpu(run, monkeypatch):
     assert run("gemm --rounds 1")["rows"][0]["share"] > 0
     assert run("attention --rounds 1")["rows"][0]["tflops"] > 0
     assert all(row["share"] > 0 for row in run("kernels --rounds 1")["rows"])
+
+
+def test_a_single_epoch_repeats_no_token():
+    split = SingleEpoch(np.arange(97))
+    seen = np.concatenate([split.batch(5, step, 4, 8)[1] for step in range(3)])
+    assert sorted(seen.flat) == list(range(1, 97))
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_the_comparison_of_precisions_runs(on_cpu, monkeypatch):
+    monkeypatch.setattr(ops.fp8, "BREAK_EVEN", 0)  # small layers take FP8 too
+    options = "train.eval_tokens=64 --seeds 2 --packages json --json out.json"
+    command.main(["precisions", "tiny.toml", "--set", "train.steps=8", *options.split()])
+    found = {row["precision"]: row for row in json.loads(Path("out.json").read_text())["rows"]}
+    assert found["bf16"]["gap_percent"] == [0, 0] and found["fp16"]["seed_range_percent"] > 0
+    assert Path("out.png").exists()
+
+
+def test_the_pytorch_peer_with_experts_does_the_same_work():
+    model = dict(family="llama", width=32, hidden=16, experts=8, balance=0.5, layers=1)
+    trainer = toy_trainer("cpu", model=model, optim=dict(clip=0), compute=dict(precision="bf16"))
+    twin = peer.Trainer(trainer.config, "cpu", vocab=65, model=peer.Routed)
+    twin.load(trainer.model.state_dict())
+    twin.forward = torch.compile(twin.model, backend="eager", fullgraph=True)
+    loss = twin.step(*trainer.corpus.train.batch(trainer.config.train.seed, 0, 4, 8))
+    trainer.step()
+    assert trainer.metrics()["loss"] == pytest.approx(loss.item(), rel=2.0**-8)
+    theirs = dict(twin.model.named_parameters())
+    for name, parameter in trainer.model.named_parameters():
+        assert_close(parameter.grad.numpy(), theirs[name].grad, 4 * 2.0**-8, name)

@@ -234,7 +234,7 @@ def test_all_options_compile_for_hopper_without_a_division(cuda, size, dtype, mo
         flash, "run", lambda kernel, grid, *args, **maps: launches.append((kernel, args))
     )
     monkeypatch.setattr(flash, "PAIRED_FROM", 0)
-    monkeypatch.setattr(flash, "_tensor_map", lambda x, stride: b"")
+    monkeypatch.setattr("xtrain.backend.cuda.driver.tensor_map", lambda *args: b"")
     values = draw(1, 2, 1, 1, size, dtype)
     on_device("flash", values, 0.1, causal=False, window=1, documents=runs([2]))
     assert len(launches) == 4

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import xtrain
-from tests.blas.tolerance import gemm_bound
 from tests.support.helpers import switched
+from tests.support.tolerance import assert_within, gemm_bound
 from xtrain import backend, bfloat16, float32, tensor
 
 both_types = pytest.mark.parametrize("dtype", [float32, bfloat16], ids=str)
@@ -28,11 +28,6 @@ def stored(values, flip):
 def operands(shape, dtype, draw):
     batch, m, k, n = shape
     return [draw((*batch, *size)).astype(dtype) for size in [(m, k), (k, n), (m, n)]]
-
-
-def assert_within(got, exact, bound, what):
-    excess = np.abs(got.astype(np.float64) - exact) - bound
-    assert (excess <= 0).all(), f"{what} exceeds its bound by {excess.max()}"
 
 
 def compare_matmuls(shape, flips, dtype, out_dtype, alpha, beta):

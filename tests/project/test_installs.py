@@ -15,16 +15,16 @@ from xtrain import backend, info
 from xtrain.backend import hardware
 from xtrain.errors import XtrainError
 
-CARD = hardware.GPU("Some GPU", (8, 0), (13, 0), 1)
+SOME_GPU = hardware.GPU("Some GPU", (8, 0), (13, 0), 1)
 
 
 @pytest.fixture
-def card(monkeypatch):
+def pretend_gpu(monkeypatch):
     pytest.importorskip("numba_cuda")
-    monkeypatch.setattr(hardware, "find_gpu", lambda: (CARD, ""))
+    monkeypatch.setattr(hardware, "find_gpu", lambda: (SOME_GPU, ""))
 
 
-def test_info_compiles_a_kernel_before_it_says_yes(card, monkeypatch, capsys):
+def test_info_compiles_a_kernel_before_it_says_yes(pretend_gpu, monkeypatch, capsys):
     info.main([])
     assert "device = cuda        yes" in capsys.readouterr().out
     monkeypatch.setattr("xtrain_kernels.compiler.to_ptx", lambda *arguments: ".version 99.0")
@@ -46,7 +46,7 @@ def test_info_compiles_a_kernel_before_it_says_yes(card, monkeypatch, capsys):
         (["libcudart.so.12"], "does not load .no libcudnn"),
     ],
 )
-def test_auto_passes_over_a_cudnn_that_would_fail(libraries, reason, card, monkeypatch):
+def test_auto_passes_over_a_cudnn_that_would_fail(libraries, reason, pretend_gpu, monkeypatch):
     def load(name):
         if name not in libraries:
             raise OSError(f"no {name}")
@@ -73,7 +73,9 @@ def test_auto_passes_over_a_cudnn_that_would_fail(libraries, reason, card, monke
 def test_a_python_that_is_too_new_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "numba_cuda", None)
     monkeypatch.setattr(hardware, "sys", types.SimpleNamespace(version_info=(3, 15, 0)))
-    assert "needs Python 3.11 to 3.14" in hardware._problem(CARD)
+    monkeypatch.setattr(hardware, "ask_driver", lambda: (SOME_GPU, ""))
+    gpu, reason = hardware.find_gpu.__wrapped__()  # without the cache, which other tests rely on
+    assert gpu is None and "needs Python 3.11 to 3.14" in reason
 
 
 # ---- Environments from the registry. Each takes minutes, and up to 5 GB while it lasts ----
@@ -93,8 +95,8 @@ DRIVER = """
 int cuInit(int flags) { return 0; }
 int cuDriverGetVersion(int *version) { *version = VERSION; return 0; }
 int cuDeviceGetCount(int *count) { *count = 1; return 0; }
-int cuDeviceGetName(char *name, int size, int card) { strcpy(name, "Some GPU"); return 0; }
-int cuDeviceGetAttribute(int *value, int which, int card) { *value = 8 * (which == 75); return 0; }
+int cuDeviceGetName(char *name, int size, int gpu) { strcpy(name, "Some GPU"); return 0; }
+int cuDeviceGetAttribute(int *value, int which, int gpu) { *value = 8 * (which == 75); return 0; }
 """
 GROUPED = """
 import ctypes, cuda.pathfinder

@@ -8,5 +8,6 @@ pytest.register_assert_rewrite(
     "tests.support.helpers",
     "tests.support.runs",
     "tests.support.templates",
+    "tests.support.tolerance",
     "tests.support.training",
 )

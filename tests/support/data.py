@@ -69,11 +69,10 @@ def foreign_tokenizer(style):
     return Tokenizer.from_json(backend.to_str())
 
 
-def write_pairs(path, pairs):
-    path.write_text("".join(json.dumps({"prompt": p, "completion": c}) + "\n" for p, c in pairs))
-    return path
-
-
-def write_records(path, rows):
-    Path(path).write_text("".join(json.dumps(row) + "\n" for row in rows), "utf-8")
+def write_records(path, records):
+    Path(path).write_text(json_lines(records), "utf-8")
     return Path(path)
+
+
+def write_pairs(path, pairs):
+    return write_records(path, ({"prompt": p, "completion": c} for p, c in pairs))

@@ -5,9 +5,10 @@ import dataclasses
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 
 import xtrain
-from xtrain import backend
+from xtrain import backend, ops, tensor
 from xtrain.config import config_from_dict
 from xtrain.data import Corpus, Split, Tokenizer
 from xtrain.forward_pass import ForwardPass, Generator
@@ -95,3 +96,21 @@ def dropout_pass(key, first_sequence):
     """A forward pass whose dropout has this key, from this sequence of a batch on."""
     random = Generator(np.random.SeedSequence(0), backend.array(key), first_sequence)
     return ForwardPass(random=random)
+
+
+def check_cross_entropy(width, vocab, fused, dtype):
+    """With ignored targets, and with columns past `vocab` that only pad."""
+    targets = np.array([[0, vocab - 1, -1], [-1, 17, 17]])
+
+    def theirs(x):
+        return F.cross_entropy(
+            x[..., :vocab].reshape(-1, vocab), torch.tensor(targets).ravel(), ignore_index=-1
+        )
+
+    with switched(fused=fused):
+        check(
+            [(2, 3, width)],
+            lambda x: ops.cross_entropy(x * 1, tensor(targets), vocab=vocab, overwrite=True),
+            theirs,
+            dtype,
+        )

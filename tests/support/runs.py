@@ -13,6 +13,8 @@ import psutil
 import pytest
 from safetensors.numpy import load_file
 
+from xtrain.train import main as train_main
+
 ROOT = Path(__file__).parents[2]
 TEXT = (ROOT / "tests/fixtures/text.txt").read_text("utf-8")
 CONFIG = """
@@ -100,10 +102,8 @@ def one_message(result):
     return result.stderr
 
 
-def refusal(*arguments):
+def refusal(*arguments, main=train_main):
     """What the command says as it fails, without the cost of a process."""
-    from xtrain.train import main
-
     with pytest.raises(SystemExit) as stopped:
         main(list(arguments))
     assert str(stopped.value.code).startswith("xtrain: ")

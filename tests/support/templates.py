@@ -5,6 +5,7 @@ import json
 import tokenizers
 from tokenizers import AddedToken, processors
 
+from tests.support.data import write_records
 from tests.support.folders import our_run
 from xtrain import hub
 from xtrain.data import Tokenizer, chat_prompt
@@ -55,8 +56,7 @@ def talk(*contents, system=None):
 
 
 def write_talks(path, conversations):
-    path.write_text("".join(json.dumps({"messages": x}) + "\n" for x in conversations), "utf-8")
-    return path
+    return write_records(path, ({"messages": x} for x in conversations))
 
 
 def folder_with(template, place, **files):

@@ -4,6 +4,7 @@ import pytest
 
 from experiments import peer
 from tests.support.helpers import assert_close, toy_config, toy_corpus
+from xtrain import backend
 from xtrain.trainer import Trainer
 
 MODELS = {
@@ -52,3 +53,8 @@ def check_gradients(trainer, tolerance):
     theirs = dict(reference.model.named_parameters())
     for name, parameter in trainer.model.named_parameters():
         assert_close(parameter.grad.numpy(), theirs[name].grad, tolerance, name)
+
+
+def set_scale(trainer, scale):
+    with backend.use(trainer.settings):
+        backend.write(trainer.loss_scaler.factor, scale)

@@ -7,10 +7,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.core import test_ops
 from tests.support.helpers import (
     assert_close,
     check,
+    check_cross_entropy,
     dropout_pass,
     switched,
     toy_config,
@@ -97,7 +97,7 @@ def test_what_no_kernel_can_do_is_left_to_numpy():
 
 @both_types
 def test_the_loss_and_softmax(dtype):
-    test_ops.test_cross_entropy_ignores_and_masks(72, 65, True, dtype)
+    check_cross_entropy(72, 65, True, dtype)
     x = normal(2, 37, 37).astype(dtype)
     x[0, 5, 2], x[1, 9, 3] = np.nan, np.inf
     got, expected = (y.softmax(x, 0.3, True).astype(float) for y in (backend, cpu))

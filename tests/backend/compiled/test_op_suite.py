@@ -3,7 +3,7 @@
 import pytest
 
 from tests.core.test_attention import test_an_option, test_keys_of_another_length  # noqa: F401
-from tests.core.test_everyday import *  # noqa: F403
+from tests.core.test_functions import *  # noqa: F403
 from tests.core.test_ops import *  # noqa: F403
 from tests.fusion import test_random_programs as programs
 

@@ -1,4 +1,4 @@
-"""PyTorch's everyday ops, against PyTorch in float64. One expression serves both libraries."""
+"""ops/functions.py and PyTorch's vocabulary, against PyTorch in float64, from one expression."""
 
 import math
 import types

@@ -23,7 +23,7 @@ CAPABILITIES = [(7, 5), (8, 0), (8, 9)]
 # names their functions differently, and then write them again and again until they are killed.
 WORKERS = """
 import os, signal
-from tests.kernels.test_kernel_cache import *
+from tests.backend.test_kernel_cache import *
 
 def work(number):
     driver.load = load_as_the_driver_does

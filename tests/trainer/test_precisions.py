@@ -1,17 +1,14 @@
 """fp16 with its loss scale, and whole runs in it and in FP8, as the CPU emulates them."""
 
-import json
 from pathlib import Path
 
 import numpy as np
 import pytest
 
-from experiments.benchmarks import __main__ as benchmarks
-from experiments.benchmarks.precisions import SingleEpoch
 from tests.support import runs
 from tests.support.helpers import assert_same_bits, slow, toy_config, toy_corpus
 from tests.support.runs import bits, lines, succeeds
-from tests.support.training import MODELS, check_gradients, state_after, toy_trainer
+from tests.support.training import MODELS, check_gradients, set_scale, state_after, toy_trainer
 from xtrain import XtrainError, backend, checkpoint, ops
 from xtrain.optim import loss_scale
 from xtrain.train import train
@@ -25,10 +22,6 @@ WIDE = dict(width=128, context=16)
 @pytest.fixture(autouse=True)
 def small_layers_too(monkeypatch):
     monkeypatch.setattr(ops.fp8, "BREAK_EVEN", 0)
-
-
-def set_scale(trainer, scale):
-    trainer.loss_scaler.state[0] = scale
 
 
 @pytest.mark.parametrize("fused", [True, False])
@@ -174,17 +167,3 @@ def test_they_learn_as_fp32_does_also_with_recomputation(precision, cpu):
     plain = loss(precision=precision)
     assert plain == pytest.approx(loss(), rel=0.01) and plain < 3
     assert loss(precision=precision, recompute=True) == pytest.approx(plain, rel=0.01)
-
-
-def test_a_single_epoch_repeats_no_token():
-    split = SingleEpoch(np.arange(97))
-    seen = np.concatenate([split.batch(5, step, 4, 8)[1] for step in range(3)])
-    assert sorted(seen.flat) == list(range(1, 97))
-
-
-def test_the_comparison_of_precisions_runs(on_cpu):
-    options = "train.eval_tokens=64 --seeds 2 --packages json --json out.json"
-    benchmarks.main(["precisions", "tiny.toml", "--set", "train.steps=8", *options.split()])
-    found = {row["precision"]: row for row in json.loads(Path("out.json").read_text())["rows"]}
-    assert found["bf16"]["gap_percent"] == [0, 0] and found["fp16"]["seed_range_percent"] > 0
-    assert Path("out.png").exists()

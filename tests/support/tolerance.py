@@ -32,11 +32,11 @@ def gemm_bound(a, b, dtype, out_dtype=None, *, alpha=1.0, beta=0.0, c=None, tf32
     )
 
 
-def assert_within(actual, expected, bound):
+def assert_within(actual, expected, bound, what="the result"):
     actual, expected = np.asarray(actual, np.float64), np.asarray(expected, np.float64)
     assert actual.shape == expected.shape
     error = np.abs(actual - expected)
-    assert (error <= bound).all(), f"an error is {np.max(error / bound):.3g} times its bound"
+    assert (error <= bound).all(), f"{what} exceeds its bound by {np.max(error - bound):.3g}"
 
 
 def assert_matmul(actual, a, b, *, alpha=1.0, beta=0.0, c=None, tf32=False, where=...):

@@ -1,4 +1,4 @@
-"""The training command on a bad day: odd files, signals, kills, full disks and broken machines."""
+"""The training command's failures: odd files, signals, kills, full disks and unusable GPUs."""
 
 import os
 import random
