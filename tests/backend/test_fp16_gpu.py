@@ -1,4 +1,4 @@
-"""fp16 on a card: its arrays, its kernels, its loss scale under replay, and Turing's variant."""
+"""fp16 on a GPU: its arrays, its kernels, its loss scale under replay, and Turing's variant."""
 
 import functools
 from pathlib import Path
@@ -42,7 +42,7 @@ def assembled_for(present, kernel, kinds, capability, shared_bytes):
 
 @pytest.fixture
 def turing(cuda, request, monkeypatch):
-    """The card passes for a T4. A real one runs the PTX for 7.5, assembled for itself."""
+    """The GPU passes for a T4. A real one runs the PTX for 7.5, assembled for itself."""
     present = hardware.find_gpu()[0]
     t4 = present._replace(name="Tesla T4", capability=(7, 5))
     monkeypatch.setattr(hardware, "find_gpu", lambda: (t4, ""))
@@ -55,7 +55,7 @@ def turing(cuda, request, monkeypatch):
 
 @pytest.fixture(params=["present", "turing"])
 def either(cuda, request):
-    """The card as it is, and as a T4."""
+    """The GPU as it is, and as a T4."""
     return request.getfixturevalue("turing") if request.param == "turing" else cuda
 
 
@@ -85,7 +85,7 @@ def test_rounding_is_pytorch_s(either):
 
 
 @pytest.mark.slow
-def test_so_is_the_compiled_cpu_s():
+def test_the_compiled_cpu_backend_rounds_as_pytorch_does():
     with xtrain.use(device="cpu", cpu="numba"):
         check_rounding(hard_to_round())
 
@@ -100,15 +100,15 @@ def test_other_libraries_see_float16(cuda):
     assert tensor([1.0], float16).data.__cuda_array_interface__["typestr"] == "<f2"
 
 
-def test_products_sum_in_float32(cuda):
+def test_matmuls_sum_in_float32(cuda):
     """In float16, a sum of ones would stop at 2,048."""
     ones = backend.array(np.ones((16, 8192), float16))
     for dtype in float16, float32:
-        product = backend.matmul(ones, ones.T, backend.empty((16, 16), dtype))
-        assert (backend.to_numpy(product) == 8192).all()
+        result = backend.matmul(ones, ones.T, backend.empty((16, 16), dtype))
+        assert (backend.to_numpy(result) == 8192).all()
 
 
-def test_gelu_rides_on_the_products(cuda, monkeypatch):
+def test_gelu_is_an_epilogue_of_the_matmuls(cuda, monkeypatch):
     def mlp(lib, gelu, x, up, bias, down):
         return lib.linear(gelu(lib.linear(x / 8, up, bias)), down)
 
@@ -151,7 +151,7 @@ def test_flash_at_size(either, case, options):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("case", CASES, ids=str)
-def test_the_kernel_for_other_cards_on_hopper(gpu, case, monkeypatch):
+def test_the_kernel_for_other_gpus_on_hopper(gpu, case, monkeypatch):
     monkeypatch.setattr(flash.launchers("flash"), "is_hopper", lambda: False)
     flash.compare("flash", case, dtype=float16)
 
@@ -197,8 +197,8 @@ def test_recomputed_attention_drops_what_the_stored_one_does(turing, fused):
             y.backward(grad.detach())
         return y.numpy(), *(x.grad.numpy() for x in inputs)
 
-    for ours, twin in zip(results("auto"), results("loop"), strict=True):
-        assert_close(ours, twin, SIXTEEN_ROUNDINGS)
+    for ours, reference in zip(results("auto"), results("loop"), strict=True):
+        assert_close(ours, reference, SIXTEEN_ROUNDINGS)
 
 
 @pytest.mark.parametrize("size, option", [(64, ""), (64, "mask"), (8, ""), (8, "documents")])
@@ -341,9 +341,9 @@ def test_a_scale_that_comes_after_the_loss_saves_small_probabilities(reduction):
     with xtrain.use(device="cpu", precision="fp16"):
         x = tensor(logits, float16, requires_grad=True)
         (ops.cross_entropy(x, tensor(targets), reduction=reduction).mean() * scale).backward()
-    twin = torch.tensor(logits.astype(float), requires_grad=True)
-    (torch.nn.functional.cross_entropy(twin, torch.tensor(targets)) * scale).backward()
-    np.testing.assert_allclose(x.grad.numpy(), twin.grad, rtol=2 * 2.0**-11, atol=2.0**-24)
+    reference = torch.tensor(logits.astype(float), requires_grad=True)
+    (torch.nn.functional.cross_entropy(reference, torch.tensor(targets)) * scale).backward()
+    np.testing.assert_allclose(x.grad.numpy(), reference.grad, rtol=2 * 2.0**-11, atol=2.0**-24)
 
 
 def test_turing_s_remedy_for_large_activations_is_fp32(turing):

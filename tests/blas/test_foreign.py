@@ -70,7 +70,7 @@ def test_bf16_by_dlpack_and_a_tensor_on_the_host(fake):
 
 
 def small_integers():
-    """Matrices whose products are exact in every type."""
+    """Matrices whose matmuls are exact in every type."""
     rng = np.random.default_rng(0)
     return rng.integers(-3, 4, (6, 16)).astype(F32), rng.integers(-3, 4, (10, 16)).astype(F32)
 

@@ -58,7 +58,7 @@ def test_a_run_and_the_commands_that_it_suggests(on_each):
     assert subprocess.check_output(inside, cwd=run, text=True).startswith("The")
     main(longer[3:])
     assert lines(run)[-1]["step"] == 40
-    assert lines(run)[4]["lr"] > 10 * lines(run)[3]["lr"]  # it has a rate to learn with
+    assert lines(run)[4]["lr"] > 10 * lines(run)[3]["lr"]  # it has a learning rate to go on with
 
 
 def test_the_presets_are_those_that_a_misspelling_lists(on_cpu):
@@ -243,10 +243,11 @@ def test_a_custom_part_is_never_swapped_for_ours(part, on_cpu):
 
 
 def test_accumulation_changes_only_rounding(on_each):
-    for pieces in (1, 3, 4):
-        train("tiny.toml", f"run.dir={pieces}", f"train.accumulate={pieces}", "train.steps=3")
-    for pieces in "34":
-        assert lines(pieces) == [pytest.approx(line, rel=1e-5) for line in lines("1")]
+    for micro_batches in (1, 3, 4):
+        keys = f"run.dir={micro_batches}", f"train.accumulate={micro_batches}"
+        train("tiny.toml", *keys, "train.steps=3")
+    for micro_batches in "34":
+        assert lines(micro_batches) == [pytest.approx(line, rel=1e-5) for line in lines("1")]
 
 
 def test_evaluation_has_no_dropout(on_each):

@@ -295,14 +295,16 @@ def test_a_run_that_is_killed_again_and_again_ends_with_the_same_bits(kills, on_
 
 @posix
 @pytest.mark.parametrize(
-    "room, name", [(30_000, "checkpoint.safetensors"), (2000, "metrics.jsonl")]
+    "most_bytes, name", [(30_000, "checkpoint.safetensors"), (2000, "metrics.jsonl")]
 )
-def test_a_full_disk(room, name, on_each):
-    """The system refuses to let any file grow beyond `room` bytes."""
+def test_a_full_disk(most_bytes, name, on_each):
+    """The system refuses to let any file grow beyond `most_bytes`."""
     train("tiny.toml", "run.dir=whole", "train.eval_every=0")
     train("tiny.toml", "run.dir=run", "train.eval_every=0", "train.steps=5")
     before, names = LAST.read_bytes(), os.listdir("run")
-    limit = f"import resource; resource.setrlimit(resource.RLIMIT_FSIZE, ({room}, {room}))"
+    limit = (
+        f"import resource; resource.setrlimit(resource.RLIMIT_FSIZE, ({most_bytes}, {most_bytes}))"
+    )
     message = one_message(command("run", "train.steps=20", before=limit))
     assert f"cannot write run/{name}" in message and "checkpoint of step 5 is kept" in message
     assert LAST.read_bytes() == before and sorted(os.listdir("run")) == sorted(names)
@@ -408,19 +410,20 @@ def test_memory_stays_flat_over_5000_steps(on_each, monkeypatch):
         show(self, line)
         if line["step"] in (1000, 5000):
             pool = sys.modules["xtrain.backend.cuda.memory"].pool if on_each == "cuda" else None
-            objects, card = sys.getallocatedblocks(), (pool.reserved, len(pool.live)) if pool else 0
-            seen[line["step"]] = psutil.Process().memory_info().rss, objects, card
+            objects = sys.getallocatedblocks()
+            in_pool = (pool.reserved, len(pool.live)) if pool else 0
+            seen[line["step"]] = psutil.Process().memory_info().rss, objects, in_pool
 
     monkeypatch.setattr(report.Report, "show", look)
     keys = "train.eval_every=100", "train.save_every=100", "train.sample_every=200"
     train("tiny.toml", "train.steps=5000", "train.sample_tokens=4", *keys)
-    (early, early_objects, early_card), (late, late_objects, late_card) = seen.values()
+    (early, early_objects, early_pool), (late, late_objects, late_pool) = seen.values()
     print(seen)
     assert late - early < 4 << 20 and late_objects - early_objects < 4000  # under one a step
-    assert late_card == early_card
+    assert late_pool == early_pool
 
 
-# ---- Cards ----
+# ---- GPUs ----
 
 
 @pytest.fixture
@@ -429,8 +432,8 @@ def machine(monkeypatch):
 
     def pretend(capability=(9, 0), driver=(13, 0), toolkit=lambda: 13, missing=""):
         find = hardware.importlib.util.find_spec
-        card = hardware.GPU("Some GPU", capability, driver, 1)
-        monkeypatch.setattr(hardware, "ask_driver", lambda: (card, ""))
+        gpu = hardware.GPU("Some GPU", capability, driver, 1)
+        monkeypatch.setattr(hardware, "ask_driver", lambda: (gpu, ""))
         monkeypatch.setattr(hardware, "_toolkit_major", toolkit)
         monkeypatch.setattr(hardware.np, "__version__", "2.4.0")
         monkeypatch.setattr(
@@ -458,7 +461,7 @@ def no_library():
         ({"capability": (6, 1)}, ["compute capability 6.1", "needs 7.5"]),
     ],
 )
-def test_a_card_that_is_present_but_unusable(facts, expected, on_cpu, machine, capsys):
+def test_a_gpu_that_is_present_but_unusable(facts, expected, on_cpu, machine, capsys):
     machine(**facts)
     assert train("tiny.toml", "compute.device=auto", "train.steps=1").settings.device == "cpu"
     for text in capsys.readouterr().out, refusal("tiny.toml", "compute.device=cuda"):
@@ -475,7 +478,7 @@ def test_no_driver(on_cpu, machine, monkeypatch, capsys):
 
 
 @pytest.mark.parametrize("precision", ["bf16", "tf32"])
-def test_an_older_card_refuses_what_it_lacks(precision, on_cpu, machine):
+def test_an_older_gpu_refuses_what_it_lacks(precision, on_cpu, machine):
     machine(capability=(7, 5))
     message = refusal("tiny.toml", "compute.device=auto", f"compute.precision={precision}")
     assert "needs compute capability 8.0, and Some GPU has 7.5" in message
@@ -483,7 +486,7 @@ def test_an_older_card_refuses_what_it_lacks(precision, on_cpu, machine):
 
 @pytest.mark.parametrize("cuda", ["emulated"], indirect=True)
 @pytest.mark.slow_to_emulate
-def test_an_older_card_trains_in_fp16_and_says_so(cuda, on_cpu, monkeypatch, capsys):
+def test_an_older_gpu_trains_in_fp16_and_says_so(cuda, on_cpu, monkeypatch, capsys):
     monkeypatch.setattr("tests.emulator.driver.CARD", hardware.GPU("Tesla T4", (7, 5), (13, 0), 1))
     keys = "train.steps=1", "model.context=4", "train.eval_tokens=8"
     train("tiny.toml", "run.dir=cpu", *keys)

@@ -21,7 +21,7 @@ def test_an_option(real_device, name, fused, kind):
 
 @pytest.mark.parametrize("name", ["all that flash takes", "bias of the keys, and a mask"])
 @pytest.mark.parametrize("dtype", [float32, bfloat16])
-def test_options_together_on_a_card(cuda, name, dtype):
+def test_options_together_on_a_gpu(cuda, name, dtype):
     compare(OPTIONS[name], size=64, batch=1, dtype=dtype)
 
 

@@ -176,9 +176,9 @@ def test_a_numpy_number_does_not_widen_a_loss(device):
 
 def test_a_deep_copy_has_weights_of_its_own(device):
     layer = nn.LayerNorm(2)
-    twin = copy.deepcopy(layer)
+    copied = copy.deepcopy(layer)
     layer.weight.assign([5, 6])
-    assert twin.weight.numpy().tolist() == [1, 1]
+    assert copied.weight.numpy().tolist() == [1, 1]
 
 
 def test_a_shared_module_is_listed_once():

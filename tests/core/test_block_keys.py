@@ -98,12 +98,12 @@ def reference(config, w, ids):
 
 
 def check(model):
-    twins = {k: torch.tensor(x).double().requires_grad_() for k, x in model.state_dict().items()}
-    expected, targets = reference(model.config, twins, torch.tensor(IDS)), np.roll(IDS, 1)
+    weights = {k: torch.tensor(x).double().requires_grad_() for k, x in model.state_dict().items()}
+    expected, targets = reference(model.config, weights, torch.tensor(IDS)), np.roll(IDS, 1)
     F.cross_entropy(expected.flatten(0, 1), torch.tensor(targets).ravel()).backward()
     ops.cross_entropy(model(tensor(IDS)), tensor(targets)).backward()
     for name, parameter in model.named_parameters():
-        assert_close(parameter.grad.numpy(), twins[name].grad, 5e-5, name)
+        assert_close(parameter.grad.numpy(), weights[name].grad, 5e-5, name)
     with xtrain.no_grad():
         assert_close(model(tensor(IDS)).numpy(), expected.detach(), 2e-5)
         predict = cached_logits(model, 12)

@@ -27,7 +27,7 @@ def test_an_optimizers_step_does_not_reach_an_earlier_tape(device, dtype, fused)
     assert layer.weight.item() < 1.6 and x.grad.item() == 4
 
 
-def test_nor_does_a_replayed_one(cuda):
+def test_a_replayed_step_does_not_reach_an_earlier_tape(cuda):
     w, tapes = nn.Parameter([2.0]), []
     with switched(graph=True):
         step = backend.replay(lambda: backend.elementwise(np.add, w.array, 1, out=w.array))
@@ -39,7 +39,7 @@ def test_nor_does_a_replayed_one(cuda):
     assert [x.grad.item() for x, _ in tapes] == [2, 3, 4, 5] and step.captured
 
 
-def test_nor_does_a_write_reach_what_an_op_keeps_in_a_dict():
+def test_a_write_does_not_reach_what_an_op_keeps_in_a_dict():
     class Times(xtrain.Op):
         def forward(self, x, w):
             self.saved = {"w": w}

@@ -23,7 +23,7 @@ from xtrain.models.padding import token_weights
 from xtrain.ops import grouped
 from xtrain.trainer import Trainer
 
-only_on_a_card = pytest.mark.parametrize(
+only_on_a_gpu = pytest.mark.parametrize(
     "cuda", [pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True
 )
 both_types = pytest.mark.parametrize("dtype", [float32, bfloat16], ids=str)
@@ -52,7 +52,7 @@ def test_the_sort_is_stable(device, sizes):
     check_routes(*sizes)
 
 
-@only_on_a_card
+@only_on_a_gpu
 @pytest.mark.parametrize("sizes", [(16384, 2, 8), (16384, 8, 64), (20001, 7, 1024)], ids=str)
 def test_the_sort_at_size(cuda, sizes):
     check_routes(*sizes)
@@ -87,7 +87,7 @@ def test_weights_that_are_bf16_themselves(device):
     check_layer(11, 2, 4, 16, 8, bfloat16, masters=[0, 2])
 
 
-@only_on_a_card
+@only_on_a_gpu
 @pytest.mark.parametrize("sizes", [(16384, 2, 8, 768, 256), (4099, 8, 64, 256, 768)], ids=str)
 def test_there_and_back_at_size(cuda, sizes):
     check_layer(*sizes, bfloat16)
@@ -140,7 +140,7 @@ def test_a_replayed_step_equals_an_eager_one(cuda):
     check_replay(3, model=model, train=dict(batch=2, eval_tokens=16))
 
 
-@only_on_a_card
+@only_on_a_gpu
 @pytest.mark.parametrize("experts, active, hidden", [(8, 2, 1024), (64, 8, 256)])
 def test_a_replayed_step_equals_an_eager_one_at_size(cuda, experts, active, hidden):
     model = dict(family="llama", width=768, heads=12, context=128, hidden=hidden, layers=2)
@@ -148,7 +148,7 @@ def test_a_replayed_step_equals_an_eager_one_at_size(cuda, experts, active, hidd
     check_replay(5, model=model, train=dict(batch=64, accumulate=2, eval_tokens=0))
 
 
-@only_on_a_card
+@only_on_a_gpu
 @pytest.mark.parametrize("gemm", ["cublas", "tensor_core"])
 def test_the_host_path_gives_the_same_gradients(cuda, gemm, monkeypatch):
     """One layer routes the same both ways, since its router sees the same bits."""
@@ -188,7 +188,7 @@ def test_sampling_is_replayed(cuda, monkeypatch):
     assert np.array_equal(logits("auto"), logits(False)) and len(launches) == 2
 
 
-@only_on_a_card
+@only_on_a_gpu
 def test_mixtral_in_bf16(cuda, tmp_path):
     """Rounding tips a few close choices, so the typical position is judged and not the worst."""
     from tests.support import folders

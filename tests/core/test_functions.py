@@ -46,9 +46,9 @@ def compare(expression, *operands):
         grad = rng.uniform(0.5, 1, got.shape).astype(float32)
         got.backward(tensor(grad))
         expected.backward(torch.tensor(grad).double())
-        for x, twin in zip(ours, theirs, strict=True):
-            if twin.grad is not None:
-                agree(x.grad, twin.grad)
+        for x, reference in zip(ours, theirs, strict=True):
+            if reference.grad is not None:
+                agree(x.grad, reference.grad)
 
 
 # Each of these is tried on every operand below.
@@ -241,11 +241,11 @@ def test_a_replayed_step_gives_what_an_eager_one_does(cuda):
             values = np.random.default_rng(seed).standard_normal((3, 4))
             backend.write(x.data, values)
             replay()
-            twin = torch.tensor(values, requires_grad=True)
-            top = (twin + torch.ones(3, 4).tril() * torch.arange(4)).topk(2).values
+            reference = torch.tensor(values, requires_grad=True)
+            top = (reference + torch.ones(3, 4).tril() * torch.arange(4)).topk(2).values
             (expected := top.cumsum(1) + top[:, :1]).sum().backward()
             assert_close(kept[0].numpy(), expected.detach(), 1e-6)
-            assert_close(kept[1].numpy(), twin.grad, 1e-6)
+            assert_close(kept[1].numpy(), reference.grad, 1e-6)
         assert replay.captured
 
 

@@ -137,7 +137,7 @@ def test_a_buffer_changes_in_place_under_any_name(device):
 def test_a_module_may_know_its_parent():
     model = nn.Sequential(nn.Linear(1, 1), nn.Linear(1, 1, bias=False))
     model[0].parents = [model]
-    model[1].twin = model[1]
+    model[1].itself = model[1]
     assert sorted(model.state_dict()) == ["0.bias", "0.weight", "1.weight"]
     assert len(model.modules()) == 3
 

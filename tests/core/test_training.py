@@ -30,10 +30,10 @@ def test_loss_and_gradients_match_pytorch(device, name):
 
 
 @pytest.mark.parametrize("name", ["gpt2", "gpt2-odd", "llama-top2"])
-def test_so_do_those_of_a_head_that_takes_a_few_rows_at_a_time(device, name, monkeypatch):
+def test_gradients_of_a_head_that_takes_a_few_rows_at_a_time(device, name, monkeypatch):
     sections = dict(model=MODELS[name], optim=dict(clip=0), train=dict(accumulate=2))
     whole = toy_trainer(device, **sections).evaluate()
-    monkeypatch.setattr(head, "MOST_LOGITS", 600)  # 4 or 8 rows, of a piece's 16 or 14
+    monkeypatch.setattr(head, "MOST_LOGITS", 600)  # 4 or 8 rows, of a micro-batch's 16 or 14
     monkeypatch.setattr(head, "CrossEntropy", None)
     trainer = toy_trainer(device, **sections)
     assert trainer.evaluate() == pytest.approx(whole, rel=1e-6)
@@ -41,7 +41,7 @@ def test_so_do_those_of_a_head_that_takes_a_few_rows_at_a_time(device, name, mon
 
 
 @pytest.mark.parametrize("name", ["gpt2", "llama"])
-def test_so_do_the_unfused_ones(device, name):
+def test_unfused_gradients_match_pytorch(device, name):
     check_gradients(
         toy_trainer(
             device,
@@ -61,7 +61,7 @@ def test_experts_train_in_bf16(device):
 
 
 @pytest.mark.parametrize("family", ["gpt2", "llama"])
-def test_so_does_the_fast_path_in_bf16(device, family):
+def test_the_fast_path_in_bf16_matches_pytorch(device, family):
     """A gradient has passed through about sixteen roundings to 8 bits, which add up as √16."""
     model = dict(
         family=family, width=128, context=16, bias=family == "gpt2", kv_heads=int(family == "llama")
@@ -82,7 +82,7 @@ def test_the_whole_model_trains_on_the_tiled_gemm(cuda):
     )
 
 
-def test_a_gemm_of_your_own_sees_every_product():
+def test_a_gemm_of_your_own_sees_every_matmul():
     calls = []
 
     def mine(a, b, out):
@@ -92,7 +92,7 @@ def test_a_gemm_of_your_own_sees_every_product():
     check_gradients(
         Trainer(toy_config("cpu", optim=dict(clip=0)), corpus=toy_corpus(), gemm=mine), 2e-5
     )
-    assert len(calls) == 3 * 7  # four linear layers, two products in attention, and the head
+    assert len(calls) == 3 * 7  # four linear layers, two matmuls in attention, and the head
 
 
 @pytest.mark.parametrize("fused", [True, False])
@@ -194,7 +194,7 @@ def test_one_seed_gives_the_same_bits_and_another_does_not(real_device):
     assert not np.array_equal(run(1)["final_norm.weight"], run(2)["final_norm.weight"])
 
 
-def test_dropout_masks_depend_on_neither_the_device_nor_the_pieces(cuda):
+def test_dropout_masks_depend_on_neither_the_device_nor_the_micro_batches(cuda):
     def first_step(device, accumulate):
         trainer = toy_trainer(device, model=dict(dropout=0.3), train=dict(accumulate=accumulate))
         trainer.step()

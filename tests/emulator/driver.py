@@ -1,4 +1,4 @@
-"""A pretend card for the CUDA backend: host memory, interpreted PTX, and SciPy for cuBLAS."""
+"""An emulated GPU for the CUDA backend: host memory, interpreted PTX, and SciPy for cuBLAS."""
 
 import collections
 import contextlib
@@ -18,12 +18,12 @@ from xtrain.backend.cuda import driver, launcher, matmuls, memory
 from xtrain.backend.settings import package
 
 # The interpreter has no wgmma, which only compute capability 9.0 would use.
-CARD = hardware.GPU("Emulated card", (8, 0), (13, 0), 1)
+CARD = hardware.GPU("Emulated GPU", (8, 0), (13, 0), 1)
 CAPACITY = 1 << 30
 parsed = functools.cache(Kernel)
 
 
-class Card:
+class EmulatedGPU:
     def __init__(self):
         self.blocks, self.pinned, self.recording, self.waits = {}, [], None, 0
         self.launches = 0  # of kernels and cuBLAS routines
@@ -96,14 +96,14 @@ def bare(value):
     return [bare(item) for item in value] if isinstance(value, list) else value
 
 
-card = Card()
+gpu = EmulatedGPU()
 pool = memory.Pool()
 kernels = functools.cache(launcher.load.__wrapped__)
 
 
 class Event:
     def __init__(self):
-        card.queue(lambda: setattr(self, "time", time.perf_counter()))
+        gpu.queue(lambda: setattr(self, "time", time.perf_counter()))
 
     def is_done(self):
         return True
@@ -114,12 +114,12 @@ class Event:
 
 class Graph:
     def __init__(self, function):
-        self.work = card.recording = []
+        self.work = gpu.recording = []
         driver.capturing = True
         try:
             function()
         finally:
-            card.recording, driver.capturing = None, False
+            gpu.recording, driver.capturing = None, False
 
     def launch(self):
         for work in self.work:
@@ -129,20 +129,20 @@ class Graph:
 def queued(function):
     def call(*args, **options):
         options = {name: bare(value) for name, value in options.items()}
-        card.launches += 1
-        card.queue(functools.partial(function, *map(bare, args), **options))
+        gpu.launches += 1
+        gpu.queue(functools.partial(function, *map(bare, args), **options))
 
     return call
 
 
 @contextlib.contextmanager
 def emulated_gpu():
-    """Within this, device "cuda" is the pretend card."""
+    """Within this, device "cuda" is the emulated GPU."""
     with pytest.MonkeyPatch.context() as patch:
         cublas.install(patch)
-        for name in vars(Card):
+        for name in vars(EmulatedGPU):
             if hasattr(driver, name) and not name.startswith("_"):
-                patch.setattr(driver, name, getattr(card, name))
+                patch.setattr(driver, name, getattr(gpu, name))
         patch.setattr(driver, "Event", Event)
         patch.setattr(driver, "Graph", Graph)
         patch.setattr(package("cuda"), "seconds_between", lambda a, b: b.time - a.time)
@@ -155,4 +155,4 @@ def emulated_gpu():
             patch.setattr(blas, name, queued(getattr(blas, name)))
         patch.setattr(dispatch, "constants", {})
         patch.setattr(hardware, "find_gpu", lambda: (CARD, ""))
-        yield card
+        yield gpu

@@ -198,12 +198,12 @@ def test_the_comparison_of_precisions_runs(on_cpu, monkeypatch):
 def test_the_pytorch_peer_with_experts_does_the_same_work():
     model = dict(family="llama", width=32, hidden=16, experts=8, balance=0.5, layers=1)
     trainer = toy_trainer("cpu", model=model, optim=dict(clip=0), compute=dict(precision="bf16"))
-    twin = peer.Trainer(trainer.config, "cpu", vocab=65, model=peer.Routed)
-    twin.load(trainer.model.state_dict())
-    twin.forward = torch.compile(twin.model, backend="eager", fullgraph=True)
-    loss = twin.step(*trainer.corpus.train.batch(trainer.config.train.seed, 0, 4, 8))
+    reference = peer.Trainer(trainer.config, "cpu", vocab=65, model=peer.Routed)
+    reference.load(trainer.model.state_dict())
+    reference.forward = torch.compile(reference.model, backend="eager", fullgraph=True)
+    loss = reference.step(*trainer.corpus.train.batch(trainer.config.train.seed, 0, 4, 8))
     trainer.step()
     assert trainer.metrics()["loss"] == pytest.approx(loss.item(), rel=2.0**-8)
-    theirs = dict(twin.model.named_parameters())
+    theirs = dict(reference.model.named_parameters())
     for name, parameter in trainer.model.named_parameters():
         assert_close(parameter.grad.numpy(), theirs[name].grad, 4 * 2.0**-8, name)

@@ -368,7 +368,7 @@ def test_a_captured_step_is_kept_for_as_long_as_it_is_right(cuda, prompts, captu
 
     with switched(graph=True):
         check(lambda model: None, 1)
-        check(lambda model: model.gain.assign(2), 2)  # the prompts' pass, which has come again
+        check(lambda model: model.gain.assign(2), 2)  # the prefill, which has come again
         check(lambda model: model.gain.assign(-1), 2)
         check(lambda model: vars(model).update(gain=nn.Parameter(3.0)), 3)
         check(lambda model: vars(model).update(gain=4), 4)

@@ -75,7 +75,7 @@ def test_also_on_long_rows_and_at_the_extremes(cuda, options, dtype):
 
 @pytest.mark.slow_to_emulate
 @pytest.mark.parametrize("options", OPTIONS, ids=str)
-def test_its_tokens_fit_the_exact_distribution(cuda, options):
+def test_sampled_tokens_fit_the_exact_distribution(cuda, options):
     rng = np.random.default_rng(0)
     logits = rng.normal(0, 2, 1500).astype(bfloat16)
     tokens = run_kernel(np.tile(logits, (400, 1)), rng.random(400), options)[1][0]

@@ -29,7 +29,7 @@ from xtrain.train import train
 pytestmark = pytest.mark.usefixtures("on_cpu", "no_plot")
 
 
-def test_they_pass_through_a_run_that_is_continued():
+def test_the_template_and_settings_pass_through_a_run_that_is_continued():
     settings = dict(do_sample=True, temperature=0.6, top_p=0.9, repetition_penalty=1.1)
     base = folder_with(HEADED, Path("base"), generation_config=settings)
     before = read_model(base).tokenizer
@@ -74,7 +74,7 @@ def test_a_template_gets_the_tokens_that_its_folder_names():
 
 
 @pytest.mark.parametrize("kind", TOKENIZERS)
-def test_they_leave_a_fingerprint_alone(kind):
+def test_the_template_and_settings_leave_a_fingerprint_alone(kind):
     plain, tokenizer = TOKENIZERS[kind](), TOKENIZERS[kind]()
     tokenizer.chat_template, tokenizer.generation_config = THINKING, {"top_k": 5}
     again = Tokenizer.from_json(tokenizer.to_json())

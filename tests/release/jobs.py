@@ -96,14 +96,14 @@ def shard_hashes(name):
 
 def launches(name):
     """The kernels and cuBLAS calls of a training step and of a sampled token, when emulated."""
-    with emulated_gpu() as card:
+    with emulated_gpu() as gpu:
         keys = "compute.device=cuda compute.precision=bf16 compute.graph=false"
         trainer = make_trainer(f"{keys} {GPU_RUNS[name]}")
 
         def count(work):
-            before = card.launches
+            before = gpu.launches
             work()
-            return card.launches - before
+            return gpu.launches - before
 
         def sample(tokens):
             with xtrain.use(trainer.settings):

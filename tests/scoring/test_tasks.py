@@ -249,7 +249,7 @@ def test_a_run_reads_a_task_s_folder_as_evaluate_does(on_cpu, no_plot, capsys):
     assert list(scored("run")) == [1] and "data set: README.md" in capsys.readouterr().out
 
 
-def test_a_task_needs_no_held_out_text(on_cpu, no_plot, capsys):
+def test_a_task_needs_no_validation_text(on_cpu, no_plot, capsys):
     keys = "run.dir=run", "data.val_fraction=0", "train.steps=4", "train.eval_every=2"
     train("tiny.toml", *keys, f"train.task={write_records('task.jsonl', [GOOD])}")
     said = capsys.readouterr().out

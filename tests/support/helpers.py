@@ -51,9 +51,9 @@ def check(shapes, ours, theirs=None, dtype=xtrain.float32, positive=False, ops=1
     values = [np.asarray(draw(shape)).astype(dtype) for shape in shapes]
     types = [xtrain.float32 if i in masters else dtype for i in range(len(values))]
     inputs = [xtrain.tensor(x, t, requires_grad=True) for x, t in zip(values, types, strict=True)]
-    twins = [torch.tensor(x.astype(np.float64), requires_grad=True) for x in values]
+    references = [torch.tensor(x.astype(np.float64), requires_grad=True) for x in values]
     with precision_of(dtype):
-        got, expected = ours(*inputs), (theirs or ours)(*twins)
+        got, expected = ours(*inputs), (theirs or ours)(*references)
         grad = np.asarray(rng.standard_normal(tuple(expected.shape))).astype(dtype)
         value = got.numpy()
         got.backward(xtrain.tensor(grad, got.dtype))
@@ -61,9 +61,9 @@ def check(shapes, ours, theirs=None, dtype=xtrain.float32, positive=False, ops=1
 
     tolerance = ROUNDING[dtype] * ROUNDINGS[dtype] * ops
     assert_close(value, expected.detach(), tolerance, "value")
-    for i, (x, twin) in enumerate(zip(inputs, twins, strict=True)):
+    for i, (x, reference) in enumerate(zip(inputs, references, strict=True)):
         assert x.grad.dtype == x.dtype
-        assert_close(x.grad.numpy(), twin.grad, tolerance, f"gradient {i}")
+        assert_close(x.grad.numpy(), reference.grad, tolerance, f"gradient {i}")
 
 
 def toy_corpus(vocab=65):

@@ -68,8 +68,8 @@ def test_a_terminal_gets_one_bar(count, on_cpu, ranks):
     os.close(terminal)
     shown = b""
     with contextlib.suppress(OSError), open(screen, "rb", buffering=0) as file:  # EIO is its end
-        while piece := file.read(4096):
-            shown += piece
+        while chunk := file.read(4096):
+            shown += chunk
     assert b"20/20" in shown and len(re.findall(rb"tokens/s *\r+\n", shown)) == 1  # as a bar closes
 
 

@@ -157,7 +157,7 @@ def test_a_run_continues_in_any_other_precision(on_cpu, no_plot):
 
 @pytest.mark.parametrize("cpu", ["numpy", slow("numba")])
 @pytest.mark.parametrize("precision", ["fp16", "fp8"])
-def test_they_learn_as_fp32_does_also_with_recomputation(precision, cpu):
+def test_low_precisions_learn_as_fp32_does_also_with_activation_checkpointing(precision, cpu):
     def loss(**compute):
         sections = dict(model=WIDE | dict(dropout=0.1), optim=dict(lr=1e-3), train=dict(batch=8))
         trainer = toy_trainer("cpu", **sections, compute=compute | dict(cpu=cpu))

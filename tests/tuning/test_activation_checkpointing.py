@@ -1,4 +1,4 @@
-"""Recomputation gives the gradients of an ordinary pass, in less memory."""
+"""Activation checkpointing gives the gradients of an ordinary pass, in less memory."""
 
 import copy
 import gc
@@ -159,10 +159,10 @@ def test_activations_take_less_than_half_at_16_layers(real_device):
 
 
 def test_auto_recomputes_only_if_one_sequence_does_not_fit():
-    def first_step(room, **compute):
+    def first_step(free_bytes, **compute):
         config = toy_config("cpu", model=DEEP, train=dict(batch=2), compute=compute)
         trainer = Trainer(config, corpus=toy_corpus())
-        trainer.memory.limit = trainer.memory.held + room
+        trainer.memory.limit = trainer.memory.held + free_bytes
         trainer.step()
         return trainer, trainer.memory.peak - trainer.memory.held
 

@@ -60,7 +60,7 @@ def test_gradients_are_pytorchs(keys, fused, real_device):
 
 
 @pytest.mark.slow
-def test_so_are_those_of_the_kernels(cuda):
+def test_the_kernels_gradients_are_pytorchs(cuda):
     check_gradients(LLAMA, True, cuda)
 
 
@@ -150,8 +150,8 @@ class Unusual(nn.Module):
         self.table = nn.Embedding(config.vocab_size, 8, 1.0)
         self.own = nn.Sequential(Squashed(8, 8, std=0.3), Normalised(8, 8, std=0.3))
         self.twice = [nn.Linear(8, 8, std=0.3)] * 2
-        self.twins = {"a": nn.Linear(8, 8, std=0.3), "b": nn.Linear(8, 8)}
-        self.twins["b"].weight = self.twins["a"].weight
+        self.tied = {"a": nn.Linear(8, 8, std=0.3), "b": nn.Linear(8, 8)}
+        self.tied["b"].weight = self.tied["a"].weight
         self.read, self.both = nn.Linear(8, 8, std=0.3), nn.Linear(8, 8, std=0.3)
         self.fixed, self.mix = nn.Linear(8, 8, std=0.3), nn.Parameter(np.eye(8))
         self.fixed.weight.requires_grad = False
@@ -160,7 +160,7 @@ class Unusual(nn.Module):
 
     def forward(self, ids):
         x = self.own(self.table(ids))
-        for layer in *self.twice, *self.twins.values(), self.both, self.fixed:
+        for layer in *self.twice, *self.tied.values(), self.both, self.fixed:
             x = x + layer(x)
         return self.head((x @ self.read.weight.T + x @ self.both.weight) @ self.mix * 0.1)
 
@@ -171,7 +171,7 @@ def test_whatever_a_model_does_with_its_layers_merging_changes_nothing(on_cpu, c
     said = capsys.readouterr().out
     assert "model.lora without model.init" in said and "stay as they are: mix\n" in said
     assert "reads them: model.layers, model.heads, model.width, model.dropout\n" in said
-    assert trained(trainer) == adapters("own.0", "own.1", "twice.0", "twins.a", "read", "both")
+    assert trained(trainer) == adapters("own.0", "own.1", "twice.0", "tied.a", "read", "both")
     assert all(p.numpy().any() for p in trainer.optimizer.parameters.values())
     assert isinstance(trainer.model.own[0], Squashed)
     assert_close(logits(load_model("run")[0]), logits(trainer.model), 1e-5)

@@ -92,7 +92,7 @@ def test_a_packed_step_is_replayed(cuda):
     assert_alike(ours, expected, 1e-4)
 
 
-def test_each_pass_has_every_example_once_and_a_batch_has_no_state():
+def test_each_epoch_has_every_example_once_and_a_batch_has_no_state():
     trainer = trainer_with()
     split, count = trainer.packed.train, len(trainer.packed.train.windows(64)[0])
 
@@ -131,7 +131,7 @@ def test_what_each_value_of_the_key_packs():
     assert_alike(*whole_passes("data.path=pairs.jsonl data.val_path=text.txt"))
 
 
-def test_the_same_examples_are_held_out_under_a_limit():
+def test_the_same_examples_are_kept_for_validation_under_a_limit():
     assert_alike(*whole_passes("train.eval_tokens=150", steps=1))
 
 

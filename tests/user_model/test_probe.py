@@ -66,7 +66,7 @@ def test_a_mistake_behind_a_gate_that_is_still_zero_is_found(question, trained):
 
 
 @pytest.mark.parametrize("question", QUESTIONS)
-def test_it_leaves_no_trace(question):
+def test_the_probe_leaves_no_trace(question):
     model = small(Restless)
     model.final_norm.eval()
     state, names, array = model.state_dict(), set(vars(model)), model.replaced.array

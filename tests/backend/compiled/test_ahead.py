@@ -27,7 +27,7 @@ class InNumpy(Op):
 
 
 class Nosy(nn.Module):
-    """It reads numbers in every way that a model can, each time just after a product."""
+    """It reads numbers in every way that a model can, each time just after a matmul."""
 
     def __init__(self, config):
         self.table = nn.Embedding(config.vocab_size, 16, std=1.0)

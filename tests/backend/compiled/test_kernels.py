@@ -1,4 +1,4 @@
-"""The compiled backend against float64 and against its twin. `test_op_suite.py` has much more."""
+"""The compiled backend against float64 and the NumPy backend. `test_op_suite.py` has more."""
 
 import itertools
 
@@ -39,7 +39,7 @@ def layouts(x):
     "stack, m, n, k",
     [((), 1, 1, 1), ((), 3, 37, 70), ((), 67, 601, 19), ((), 45, 70, 530), ((2, 3), 9, 33, 8)],
 )
-def test_products_of_any_size_and_layout(stack, m, n, k):
+def test_matmuls_of_any_size_and_layout(stack, m, n, k):
     a, b, old, bias = (
         normal(*stack, m, k),
         normal(*stack, k, n, seed=1),
@@ -56,7 +56,7 @@ def test_products_of_any_size_and_layout(stack, m, n, k):
             assert_close(out, 0.5 * exact + 2 * old + bias, 2e-6)
 
 
-def test_a_product_may_overwrite_its_operand():
+def test_a_matmul_may_overwrite_its_operand():
     a = normal(70, 70)
     exact = a.astype(float) @ a
     assert_close(backend.matmul(a, a, a), exact, 2e-6)
@@ -126,7 +126,7 @@ def test_attention(length, heads, kv_heads, size, dtype):
 
 
 @pytest.mark.parametrize("options", [{}, {"window": 7}, {"causal": False}], ids=str)
-def test_attention_drops_what_its_twin_drops(options):
+def test_attention_drops_what_the_reference_drops(options):
     def run(kind):
         qkv = [tensor(normal(2, 70, n, 8, seed=n), requires_grad=True) for n in (4, 2, 2)]
         with switched(cpu=kind), dropout_pass(np.int32([7]), 3):
