@@ -136,7 +136,7 @@ class Trace(NamedTuple):
     inputs, one kernel serves whatever values they have."""
 
     program: Program
-    arrays: list[Array | Mask]
+    arrays: list[Array]  # or dropout masks
     constants: tuple[float, ...]
 
 
