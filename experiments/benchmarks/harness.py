@@ -73,7 +73,7 @@ class Process:
         python = [sys.executable, "-P", "-m", "experiments.benchmarks.harness"]
         self.command = [*launcher, *python, prepare.__module__, prepare.__name__, json.dumps(args)]
         self.environment = os.environ | (environment or {})
-        folders = [self.environment.get("PYTHONPATH"), str(ROOT)]
+        folders = [(environment or {}).get("PYTHONPATH"), str(ROOT), os.environ.get("PYTHONPATH")]
         self.environment["PYTHONPATH"] = os.pathsep.join(filter(None, folders))
 
     def __enter__(self) -> "Process":

@@ -234,7 +234,7 @@ def test_reductions_that_take_two_launches(shape, axes):
 def test_a_float32_matmul_can_be_written_as_bfloat16(cuda, beta):
     """As when a float32 router sends its gradient back to a bfloat16 input."""
     a, b = np.arange(6, dtype=np.float32).reshape(2, 3), np.ones((3, 4), np.float32)
-    out = backend.full((2, 4), 5 if beta else np.nan, backend.bfloat16)
+    out = backend.full((2, 4), 5 if beta else np.nan, xtrain.bfloat16)
     backend.matmul(backend.array(a), backend.array(b), out, alpha=2, beta=beta)
     np.testing.assert_array_equal(backend.to_numpy(out).astype(np.float32), 2 * a @ b + 5 * beta)
 

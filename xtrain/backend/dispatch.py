@@ -67,6 +67,7 @@ sum_rows_backward = dispatched(cpu.sum_rows_backward)
 # Memory and time
 free_memory = dispatched(cpu.free_memory)
 measure_memory = dispatched(cpu.measure_memory)
+overlap = dispatched(cpu.overlap)
 trim = dispatched(cpu.trim)
 mark = dispatched(cpu.mark)
 seconds_between = dispatched(cpu.seconds_between)

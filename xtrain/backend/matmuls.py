@@ -4,7 +4,16 @@ import math
 from typing import Any
 
 from xtrain.backend import writes
-from xtrain.backend.dispatch import cast, deposit, elementwise, empty, launch, reduce, reshape
+from xtrain.backend.dispatch import (
+    cast,
+    deposit,
+    elementwise,
+    empty,
+    launch,
+    overlap,
+    reduce,
+    reshape,
+)
 from xtrain.backend.settings import current, lock, primitives
 from xtrain.backend.types import Array, Destination, bfloat16, ceil_div, float32
 
@@ -45,7 +54,7 @@ def weight_gradients(
 ) -> None:
     """A linear layer's two parameter gradients: dy.T @ x, and the sum of dy's rows."""
     # `alongside(f, *args)` is `f(*args)`. A GPU runs it on the SMs that the matmul leaves idle.
-    with primitives().overlap() as alongside:
+    with overlap() as alongside:
         if dweight:
             matmul(dy.T, x, dweight.array, beta=dweight.add)  # (out, N) @ (N, in)
         if dbias:

@@ -104,7 +104,13 @@ def generate_ids(
     """New token ids, as they come. `options` are the fields of `Options`."""
     how = Options(**options).fitted_to(model)
     row = Row(prompt, how, _random(seed, 0), None)
-    return (row.ids[-1] for _ in _extend(model, [row], how, logprobs=False))
+    return _newest_ids(row, _extend(model, [row], how, logprobs=False))
+
+
+def _newest_ids(row: Row, steps: Steps) -> Iterator[int]:
+    with contextlib.closing(steps):  # so that closing this hands a kept cache back at once
+        for _ in steps:
+            yield row.ids[-1]
 
 
 @dataclasses.dataclass
