@@ -90,6 +90,8 @@ class Op:
         with _running(op, "forward"):
             result = op.forward(*operands, **options)
             arrays = result if isinstance(result, tuple) else (result,)
+            if profiler:
+                profiler.saw_forward(op, operands, arrays)
             if any(op._edges):
                 outputs = _record(op, operands, arrays)
             else:
@@ -183,6 +185,8 @@ def _visit(op: Op, queue: _Queue) -> None:
     grads = op.backward(*op._grads)
     if not isinstance(grads, tuple | list):
         grads = [grads]
+    if profiler := backend.current().profiler:
+        profiler.saw_backward(op, op._edges, grads)
     if any(op._edges[len(grads) :]):
         raise RuntimeError(f"{type(op).__name__}.backward must return a gradient for each input")
     for edge, grad in zip(op._edges, grads, strict=False):

@@ -30,7 +30,7 @@ class Settings:
     tuning: str = ""
     capability: tuple[int, int] = (0, 0)  # the GPU's compute capability
     remarks: tuple[str, ...] = ()  # why an "auto" settled for less
-    profiler: Any = None  # while a step is being profiled
+    profiler: Any = None  # a `tracing.Observer`, while a step is being examined
     cpu: str = "numpy"  # or "numba", whose primitives are in `backend/compiled`
 
     @property

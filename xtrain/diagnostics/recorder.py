@@ -4,18 +4,14 @@ While `Settings.profiler` is a `Recorder`, the backend hands out its primitives 
 """
 
 import functools
-import inspect
-from collections.abc import Iterator
 from pathlib import Path
-from types import FrameType
 from typing import Any, NamedTuple
 
-from xtrain import backend, trainer
+from xtrain import backend, tracing
 from xtrain.backend import cpu, writes
 from xtrain.backend.types import Array
 from xtrain.fusion import lazy
 
-_PACKAGE = Path(__file__).parents[1]
 _NOT_WORK = {"array", "empty", "write", "to_numpy", "mark", "seconds_between", "replayable"}
 _NOT_WORK |= {"free_memory", "measure_memory", "trim", "sync"}
 _WORDS = {"apply_formula": "elementwise", "gemm": "matmul", "gemm_groups": "matmul_groups"}
@@ -32,7 +28,7 @@ class Span(NamedTuple):
     end: Any  # a mark
 
 
-class Recorder:
+class Recorder(tracing.Observer):
     def __init__(self) -> None:
         self.spans: list[Span] = []
 
@@ -49,8 +45,7 @@ class Recorder:
             return result
         if running := writes.running_op.get():
             op = running.op
-            kind = op.rule[0] if hasattr(op, "rule") else type(op).__name__
-            title, source = f"{kind}.{running.direction}: {name}", op._source
+            title, source = f"{tracing.name_of(op)}.{running.direction}: {name}", op._source
             fused = ", ".join(getattr(op, "names", ()))
         else:
             title, source, fused = f"{_calling_function()}: {name}", self.source(), ""
@@ -64,13 +59,7 @@ class Recorder:
         """The line outside the engine that is running, or that made the lazy op which is."""
         if (line := lazy.source_line.get()) is not None:
             return line
-        for frame in _frames():
-            path = Path(frame.f_code.co_filename)
-            if path == Path(trainer.__file__):  # its callers are no part of the step
-                break
-            if not path.is_relative_to(_PACKAGE) or path.parent.name == "models":
-                return f"{path}:{frame.f_lineno}"
-        return ""
+        return super().source()
 
 
 class _Timed:
@@ -84,18 +73,11 @@ class _Timed:
         return functools.partial(self.recorder.call, name, primitive)
 
 
-def _frames() -> Iterator[FrameType]:
-    frame = inspect.currentframe()
-    while frame is not None:
-        yield frame
-        frame = frame.f_back
-
-
 def _calling_function() -> str:
     """A title for work that no op does, such as the optimizer's."""
-    for frame in _frames():
+    for frame in tracing.frames():
         path = Path(frame.f_code.co_filename)
-        if path != Path(__file__) and not path.is_relative_to(_PACKAGE / "backend"):
+        if path != Path(__file__) and not path.is_relative_to(tracing.PACKAGE / "backend"):
             return frame.f_code.co_qualname.partition(".<")[0]
     return ""
 

@@ -16,7 +16,7 @@ from xtrain import backend
 from xtrain.backend.choices import is_turing
 from xtrain.backend.types import EXACT, Array, CaptureError, Value, float32
 from xtrain.config import OptimConfig
-from xtrain.errors import XtrainError
+from xtrain.errors import Diverged, XtrainError
 from xtrain.nn import Module, Parameter
 from xtrain.nn.module import check_shapes
 from xtrain.optim.flat import FlatParameters
@@ -246,10 +246,10 @@ class Optimizer:
             self.apply(lambda new, _, old, m: old + m * (new - old), [], old, multiple, part=part)
 
 
-def diverged(config: OptimConfig, step: int, what: str) -> XtrainError:
+def diverged(config: OptimConfig, step: int, what: str) -> Diverged:
     key = "optim.lr or optim.muon_lr" if config.name == "muon" else "optim.lr"
-    problem = f"training diverged at step {step}: {what} is not finite. Try a lower {key}"
+    advice = f"Try a lower {key}"
     if backend.current().precision == "fp16":
         wider = "fp32" if is_turing(backend.current()) else "bf16"
-        problem += f'. If the model\'s activations pass 65,504, use compute.precision = "{wider}"'
-    return XtrainError(problem)
+        advice += f'. If the model\'s activations pass 65,504, use compute.precision = "{wider}"'
+    return Diverged(step, f"{what} is not finite", advice)
