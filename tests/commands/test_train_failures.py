@@ -487,7 +487,9 @@ def test_an_older_gpu_refuses_what_it_lacks(precision, on_cpu, machine):
 @pytest.mark.parametrize("cuda", ["emulated"], indirect=True)
 @pytest.mark.slow_to_emulate
 def test_an_older_gpu_trains_in_fp16_and_says_so(cuda, on_cpu, monkeypatch, capsys):
-    monkeypatch.setattr("tests.emulator.driver.CARD", hardware.GPU("Tesla T4", (7, 5), (13, 0), 1))
+    monkeypatch.setattr(
+        "tests.emulator.driver.PROPERTIES", hardware.GPU("Tesla T4", (7, 5), (13, 0), 1)
+    )
     keys = "train.steps=1", "model.context=4", "train.eval_tokens=8"
     train("tiny.toml", "run.dir=cpu", *keys)
     train("tiny.toml", "run.dir=run", "compute.device=auto", "compute.precision=auto", *keys)

@@ -18,7 +18,7 @@ from xtrain.backend.cuda import driver, launcher, matmuls, memory
 from xtrain.backend.settings import package
 
 # The interpreter has no wgmma, which only compute capability 9.0 would use.
-CARD = hardware.GPU("Emulated GPU", (8, 0), (13, 0), 1)
+PROPERTIES = hardware.GPU("Emulated GPU", (8, 0), (13, 0), 1)
 CAPACITY = 1 << 30
 parsed = functools.cache(Kernel)
 
@@ -154,5 +154,5 @@ def emulated_gpu():
         for name in ("gemm", "gemm_strided_batched", "gemm_grouped"):
             patch.setattr(blas, name, queued(getattr(blas, name)))
         patch.setattr(dispatch, "constants", {})
-        patch.setattr(hardware, "find_gpu", lambda: (CARD, ""))
+        patch.setattr(hardware, "find_gpu", lambda: (PROPERTIES, ""))
         yield gpu

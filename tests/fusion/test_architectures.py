@@ -67,7 +67,7 @@ def test_a_layer_makes_few_passes_and_all_are_fused(name, each_way):
     assert passes(name, 3) - passes(name, 2) == {True: 2 * each_way}
 
 
-def test_the_profiler_says_what_was_fused_and_where_the_dearest_pass_was_not():
+def test_the_profiler_says_what_was_fused_and_where_the_slowest_pass_was_not():
     class Reversing(architectures.Speedrun):
         def forward(self, ids):
             x = self.embedding(ids)[:, :, None] * np.ones((512, 1), np.float32)

@@ -9,8 +9,7 @@ import torch
 import xtrain
 from tests.support.helpers import assert_close, assert_same_bits, switched, toy_config, toy_corpus
 from tests.support.runs import bits
-from tests.support.training import state_after
-from tests.support.training import toy_trainer as make
+from tests.support.training import state_after, toy_trainer
 from xtrain import XtrainError, backend, nn, ops
 from xtrain.backend import fp8, hardware
 from xtrain.backend.types import Destination
@@ -28,7 +27,7 @@ def every_layer(monkeypatch, request):
     monkeypatch.setattr(ops.fp8, "BREAK_EVEN", 0)
     if "emulated" in request.node.name:
         driver = pytest.importorskip("tests.emulator.driver")
-        monkeypatch.setattr(driver, "CARD", hardware.GPU("Emulated GPU", (8, 9), (13, 0), 1))
+        monkeypatch.setattr(driver, "PROPERTIES", hardware.GPU("Emulated GPU", (8, 9), (13, 0), 1))
     elif request.node.get_closest_marker("gpu") and hardware.find_gpu()[0].capability < (8, 9):
         pytest.skip("FP8 needs compute capability 8.9")
 
@@ -109,7 +108,7 @@ def test_what_stays_in_bf16(monkeypatch):
     assert same(16, 4096) and same(4096, 16) and same(1536, 384) and not same(2048, 1024)
     with xtrain.no_grad():
         assert same(2048, 1024)
-    assert "so all work in bf16" in make("cpu", compute=FP8).remarks[0]
+    assert "so all work in bf16" in toy_trainer("cpu", compute=FP8).remarks[0]
 
 
 def gate(x, up, down, extra):
@@ -190,7 +189,8 @@ def test_gradients_are_near_the_exact_ones(device, family, fused):
     gradient has passed through up to five of those and ten of half the size, in all about 1/7."""
     model = dict(width=128, context=16, family=family, bias=family == "gpt2", tied=True)
     sections = dict(model=model, optim=NO_CLIP, train=dict(accumulate=2))
-    exact, ours = make("cpu", **sections), make(device, **sections, compute=FP8 | dict(fused=fused))
+    exact = toy_trainer("cpu", **sections)
+    ours = toy_trainer(device, **sections, compute=FP8 | dict(fused=fused))
     for trainer in exact, ours:
         trainer.step()
     assert ours.metrics()["loss"] == pytest.approx(exact.metrics()["loss"], rel=0.005)
@@ -205,7 +205,7 @@ def test_replay_and_recomputation_give_the_same_bits(cuda):
 
     def state(**compute):
         model = dict(width=32, layers=2, dropout=0.1, bias=True)
-        return state_after(make(cuda, model=model, compute=FP8 | compute), 4)
+        return state_after(toy_trainer(cuda, model=model, compute=FP8 | compute), 4)
 
     first = state(graph=False)
     assert_same_bits(state(graph=True), first)
@@ -216,7 +216,7 @@ def test_replay_and_recomputation_give_the_same_bits(cuda):
 def test_adapters_train_over_frozen_layers(device):
     def loss(precision):
         model = dict(width=32, family="llama", lora=16)
-        trainer = make(device, model=model, compute=dict(precision=precision))
+        trainer = toy_trainer(device, model=model, compute=dict(precision=precision))
         state_after(trainer, 3)
         return trainer.metrics()["loss"]
 
@@ -224,7 +224,7 @@ def test_adapters_train_over_frozen_layers(device):
 
 
 @pytest.mark.gpu
-def test_a_run_on_a_card_resumes_to_the_same_bits(tmp_path):
+def test_a_run_on_a_gpu_resumes_to_the_same_bits(tmp_path):
     def start(name, steps):
         config = toy_config(
             "cuda",
@@ -242,7 +242,7 @@ def test_a_run_on_a_card_resumes_to_the_same_bits(tmp_path):
     assert bits(tmp_path / "halves") == bits(tmp_path / "whole")
 
 
-def test_an_older_card_is_refused_by_name():
+def test_an_older_gpu_is_refused_by_name():
     gpu = hardware.GPU("A100", (8, 0), (13, 0), 1)
     with (
         mock.patch.object(backend.hardware, "find_gpu", lambda: (gpu, "")),

@@ -12,7 +12,7 @@ from tests.support.helpers import slow
 
 pytest.importorskip("numba_cuda")
 import xtrain
-from tests.emulator.driver import CARD, emulated_gpu
+from tests.emulator.driver import PROPERTIES, emulated_gpu
 from tests.support.helpers import toy_config, toy_corpus
 from xtrain import ops, tensor
 from xtrain.backend.cuda import launcher
@@ -29,7 +29,7 @@ FLASH = [flash.flash_forward, flash.flash_backward_queries, flash.flash_backward
 
 
 @functools.cache
-def launches(precision, capability=CARD.capability):
+def launches(precision, capability=PROPERTIES.capability):
     """What training steps launch, noted down instead of run."""
     seen = {}
 
@@ -46,7 +46,9 @@ def launches(precision, capability=CARD.capability):
 
     with emulated_gpu(), pytest.MonkeyPatch.context() as patch, np.errstate(all="ignore"):
         patch.setattr(launcher, "start", note)
-        patch.setattr("tests.emulator.driver.CARD", CARD._replace(capability=capability))
+        patch.setattr(
+            "tests.emulator.driver.PROPERTIES", PROPERTIES._replace(capability=capability)
+        )
         patch.setattr("xtrain.optim.Optimizer.raise_if_diverged", lambda *_, **__: None)  # none ran
         step(dict(gemm="tiled"), bias=True)
         step({}, family="llama", heads=1)

@@ -106,7 +106,7 @@ def test_weights_with_no_bf16_copy_are_rounded_as_they_are_read(launches):
 
 
 @slowly
-def test_it_leaves_the_residual_stream_behind(launches):
+def test_a_matmul_of_a_few_rows_leaves_the_residual_stream_behind(launches):
     ours, (x, y, weight) = random(float32, (3, 1, 264), (3, 1, 264), (40, 264))
     stream = ours[0] + ours[1]
     normed = ops.rms_norm(stream)

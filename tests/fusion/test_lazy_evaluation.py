@@ -38,7 +38,7 @@ def test_a_write_does_not_reach_what_was_called_before_it(device):
 
 @pytest.mark.parametrize("how", ["numpy", "an earlier alias", "a primitive", "other data"])
 @pytest.mark.parametrize("rows", [1, 3])
-def test_nor_does_a_raw_one(how, rows):
+def test_a_raw_write_does_not_reach_a_lazy_op(how, rows):
     p, ones = tensor([1.0]), tensor(np.ones((rows, 1)))
     alias = p.data[:] if how == "an earlier alias" else p.array
     y = p * ones + 1
@@ -126,7 +126,7 @@ def ones(*shape):
         lambda: ops.attention(ones(1, 2, 2, 4), ones(1, 3, 2, 4), ones(1, 3, 2, 4)),
     ],
 )
-def test_an_error_arises_at_its_line_and_is_that_of_the_twin(mistake):
+def test_an_error_arises_at_its_line_and_is_that_of_the_reference(mistake):
     with switched(fused=False), pytest.raises((ValueError, IndexError, TypeError)) as plain:
         mistake()
     with pytest.raises(plain.type) as fused:
@@ -215,7 +215,7 @@ def test_the_loss_takes_the_head_and_what_follows_it(device, after, final, monke
 
 
 @pytest.mark.parametrize("after", AFTER_THE_HEAD)
-def test_it_holds_only_a_chunk_of_the_logits(after, monkeypatch):
+def test_the_head_holds_only_a_chunk_of_the_logits(after, monkeypatch):
     monkeypatch.setattr(head, "MOST_LOGITS", 1 << 14)
     tracemalloc.start()
     head_loss(after, 1024, 1024)[0].backward()
@@ -231,7 +231,7 @@ def test_a_loss_that_is_dropped_leaves_no_gradient_and_a_broken_promise_is_named
         (head_loss("nothing", 10, 16, final=True)[0] * 2).backward()
 
 
-def test_logits_that_are_held_through_a_step_cost_no_product(monkeypatch):
+def test_logits_that_are_held_through_a_step_cost_no_matmul(monkeypatch):
     monkeypatch.setattr(head, "MOST_LOGITS", 64)
     layer, x = nn.Linear(4, 16), ones(10, 4)
     optimizer, expected = optim.AdamW(layer), layer(x).numpy()
@@ -258,7 +258,7 @@ def test_rows_of_any_width(device, width):
             assert_close(ours, expected, 2e-5)
 
 
-def test_only_the_chosen_rows_of_a_product_are_worked_out(device, monkeypatch):
+def test_only_the_chosen_rows_of_a_matmul_are_computed(device, monkeypatch):
     layer, x = nn.Linear(4, 5), np.random.default_rng(0).normal(size=(2, 3, 4))
     layer.bias.assign(np.arange(5))
     expected = (x @ layer.weight.numpy().T + np.arange(5)).reshape(6, 5)
