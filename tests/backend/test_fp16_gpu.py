@@ -20,7 +20,7 @@ from tests.support.helpers import (
 )
 from tests.support.training import MODELS, check_gradients, set_scale, state_after, toy_trainer
 from xtrain import XtrainError, backend, checkpoint, float16, float32, ops, tensor
-from xtrain.backend import hardware, rows
+from xtrain.backend import hardware, program
 from xtrain.backend.matmuls import matmul_gelu
 from xtrain.optim import loss_scale
 from xtrain.train import train
@@ -74,7 +74,7 @@ def hard_to_round():
 def check_rounding(values):
     expected, x = torch.tensor(values).half().numpy(), backend.array(values)
     narrow = backend.cast(x, float16)
-    results = narrow, backend.cast(narrow, float32), backend.elementwise(rows.round_to_fp16, x)
+    results = narrow, backend.cast(narrow, float32), backend.elementwise(program.round_to_fp16, x)
     for result in results:
         np.testing.assert_array_equal(backend.to_numpy(result), expected)
 
