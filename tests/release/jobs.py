@@ -3,6 +3,7 @@
 They use documented names alone. To pin a new release, run `python -m tests.release.jobs` in it.
 """
 
+import gc
 import hashlib
 import json
 import os
@@ -101,6 +102,7 @@ def launches(name):
         trainer = make_trainer(f"{keys} {GPU_RUNS[name]}")
 
         def count(work):
+            gc.collect()  # or a write would first run the lazy ops that are only garbage
             before = gpu.launches
             work()
             return gpu.launches - before
