@@ -20,15 +20,18 @@ SIZES = {
 
 def count_matmuls(config):
     """How many times one step asks for a matmul."""
-    count, matmul = 0, backend.matmul
+    trainer = lab.trainer(config)
+    with backend.using(trainer.settings):
+        device = backend.primitives()
+    count, gemm = 0, device.gemm
 
-    def counted(*args, **options):
+    def counted(*args):
         nonlocal count
         count += 1
-        return matmul(*args, **options)
+        gemm(*args)
 
-    with mock.patch.object(backend, "matmul", counted):
-        lab.trainer(config).step()
+    with mock.patch.object(device, "gemm", counted):
+        trainer.step()
     return count
 
 

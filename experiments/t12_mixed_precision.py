@@ -25,7 +25,7 @@ class WithoutMasterWeights(optim.AdamW):
 
     def update(self, scale):
         super().update(scale)
-        backend.deposit(self.bf16, Destination(self.weights))
+        backend.deposit(self.flat.half_weights, Destination(self.weights))
 
 
 def small_steps(compute, model, steps, optimizer):
