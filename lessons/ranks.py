@@ -1,7 +1,7 @@
 """For lesson 8: several ranks in one process, so that nothing has to be installed or started."""
 
-import queue
 import threading
+from collections import deque
 from collections.abc import Callable
 from typing import Any
 
@@ -19,28 +19,39 @@ def together(size: int, work: Callable[..., Any]) -> list[Any]:
 
     `exchange(x)` sends a copy of x to the next rank, and returns what the one before has sent.
     """
-    inboxes: list[queue.SimpleQueue] = [queue.SimpleQueue() for _ in range(size)]
+    inboxes: list[deque] = [deque() for _ in range(size)]
     results, errors = [None] * size, []
-    turn = threading.Lock()  # the engine has global state, so one rank runs at a time
+    # One rank runs at a time, so that what a lesson swaps or prints is not mixed with another's.
+    turn = threading.Lock()
+    # A trainer holds the engine's lock for a whole step, including its all-reduce. Waiting on this
+    # condition lets go of that lock, without which the other ranks could never catch up.
+    changed = threading.Condition(backend.lock)
+
+    def take_turn(is_ready: Callable[[], object]) -> None:
+        with changed:
+            changed.wait_for(lambda: is_ready() and turn.acquire(blocking=False))
+
+    def end_turn(rank: int, message: np.ndarray | None) -> None:
+        with changed:
+            inboxes[(rank + 1) % size].append(message)
+            turn.release()
+            changed.notify_all()
 
     def run(rank: int) -> None:
-        following = inboxes[(rank + 1) % size]
-
         def exchange(x: Any) -> np.ndarray:
-            following.put(np.array(x))
-            turn.release()
-            received = inboxes[rank].get()
-            turn.acquire()
+            end_turn(rank, np.array(x))
+            take_turn(lambda: inboxes[rank])
+            received = inboxes[rank].popleft()
             if received is None:
                 raise Stranded(f"rank {rank} waits for rank {(rank - 1) % size}, which has ended")
             return received
 
-        with turn:
-            try:
-                results[rank] = work(rank, exchange)
-            except BaseException as error:
-                errors.append(error)
-            following.put(None)
+        take_turn(lambda: True)
+        try:
+            results[rank] = work(rank, exchange)
+        except BaseException as error:
+            errors.append(error)
+        end_turn(rank, None)
 
     threads = [threading.Thread(target=run, args=(rank,), daemon=True) for rank in range(size)]
     with backend.use(device="cpu"):

@@ -8,10 +8,10 @@ from xtrain import autograd, backend, ops, tensor
 
 
 def _counting_ops(function, *args, **settings):
-    """What the function returns, and how many ops it ran."""
-    with backend.use(device="cpu", fused=False, **settings):
-        first = next(autograd.numbers)
-        return function(*args), next(autograd.numbers) - first - 1
+    """What the function returns, and how many ops it put on the tape."""
+    recorded = []
+    with backend.use(device="cpu", fused=False, **settings), autograd.new_ops.using(recorded):
+        return function(*args), len(recorded)
 
 
 def _stack(x, heads):

@@ -393,7 +393,8 @@ In xtrain an op is a class with two methods, which work on plain arrays. `forwar
 whatever `backward` will need. `backward` is your rule. You run an op with `apply`, which calls
 `forward` and does what your `record` does. Here is your `reshape`. (`x: Array` and `-> Array` are
 **type annotations**: notes on what goes in and comes out, which change nothing. An `Array` is a
-NumPy array, or its like on a GPU.)
+NumPy array, or its like on a GPU.) `asynchronous` promises that the op never looks at its numbers
+from Python, so Python may go on while the op's kernels are still running.
 """
 
 # %%
@@ -418,20 +419,20 @@ why `Pointwise` keeps only what a gradient's formula names, and only if someone 
 
 Here is the heart of the walk, which xtrain does for each gradient that a rule returns. An `edge`
 notes where an input came from, with its shape and its number type, `dtype`. `op` is the op that
-made it, and `op._grads[edge.output]` is your `x.grad`. `backend.elementwise(np.add, a, b)` is
-`a + b` on either kind of device, and `backend.cast` sets the number type. Find exercise 1, and both
-cases of your sum.
+made the input, and `op._grads[edge.output]` is your `x.grad`. `backend.elementwise(np.add, a, b)`
+is `a + b` on either kind of device, and `backend.cast` sets the number type. Find exercise 1, and
+both cases of your sum.
 """
 
 # %%
-show("xtrain/autograd.py:backward.send", start="grad, earlier =")
+show("xtrain/autograd.py:_send", start="queue.add(op)")
 
 
 # %% [markdown]
 """
 xtrain keeps no list, so that a result which you drop is freed at once. Each op takes a number when
-it runs, and of the ops that a gradient has reached, the highest goes next. That is the order in
-which you pop the tape.
+it runs. The `queue` holds the ops that a gradient has reached, and the one with the highest number
+goes next. That is the order in which you pop the tape.
 """
 
 # %% [markdown]

@@ -617,24 +617,22 @@ back at.
 This is your `Attention.__call__`, which xtrain calls `forward`. It makes the queries, keys and
 values with one `Linear` that is three times as wide, `qkv`, and `ops.split` cuts the result in
 three along axis 2, the heads. (`kv_heads` equals `heads` until lesson 16, and -1 in a shape means
-"whatever is left".) The second excerpt is the method's end. `ops.attention` does your two
-transposes itself. Its other arguments, and the lines between the excerpts, are options that are
-off.
+"whatever is left".) Your model takes none of the three `if`s, which belong to lessons 9 and 16.
+`ops.attention` does your two transposes itself. Its arguments after `v` are options that are off
+here: lesson 6's dropout, a limit on how far back a query looks, and two that lessons 9 and 23 use.
 """
 
 # %%
-forward = "xtrain/models/transformer.py:Attention.forward"
-show(forward, start="B, T, _", stop="if self.q_norm")
-show(forward, start="y = ops.attention")
+show("xtrain/models/transformer.py:Attention.forward")
 
 
 # %% [markdown]
 """
 Its block is your `layer`, line for line, and under it is your `GPT.__call__`. Read
 `self.dropout(x)` as `x` until lesson 6, and `cache` and `angles` as `None` until lessons 9 and 16.
-`embed` adds your two embeddings, and its `usual` positions are 0 to T - 1. (`packed` is empty until
-lesson 23.) `head` is the name for the last `Linear`, and has nothing to do with attention's heads.
-When it is tied there is none, and `ops.linear` multiplies by the token embedding, as you do.
+`embed` adds your two embeddings, and the `positions` that it is given are 0 to T - 1. `head` is the
+name for the last `Linear`, and has nothing to do with attention's heads. When it is tied there is
+none, and `ops.linear` multiplies by the token embedding, as you do.
 """
 
 # %%

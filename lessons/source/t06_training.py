@@ -190,8 +190,8 @@ check("t06.schedule", schedule)
 
 xtrain's `Optimizer` lays all the weights end to end in one flat array, and their gradients in
 another. Each parameter is a view of its part, as in lesson 2. A subclass asks for more such arrays
-with `new_state`, and writes `update`. Ours goes through the parameters by name, and hands each
-one's views to your `adamw`.
+with `new_state`, and writes `update`. Ours goes through the parameters by name, gets each one's
+views from `self.flat`, and hands them to your `adamw`.
 
 `update` is handed one number, `scale`, by which to multiply the gradients. Now and then a batch
 gives a freakishly large gradient, which would spoil the averages for hundreds of steps. So the
@@ -207,13 +207,13 @@ my_schedule = yours("t06.schedule")
 class Mine(optim.Optimizer):
     def __init__(self, model, config):
         super().__init__(model, config)
-        self.flat = self.weights, self.grads, self.new_state("mean"), self.new_state("square")
+        self.arrays = self.weights, self.grads, self.new_state("mean"), self.new_state("square")
 
     def update(self, scale):
         t, config = int(self.step_number), self.config
         lr = my_schedule(t - 1, config.lr, config.min_lr, config.warmup, config.decay_steps)
         for name in self.parameters:
-            w, g, mean, square = (self.view(x, name) for x in self.flat)
+            w, g, mean, square = (self.flat.view(x, name) for x in self.arrays)
             decay = config.weight_decay if w.ndim > 1 else 0  # a norm's weights should stay near 1
             w[:], mean[:], square[:] = my_adamw(w, scale * g, mean, square, t, lr, decay)
 
@@ -229,9 +229,10 @@ draw.curves(curves, same=True)
 """
 One curve lies on the other. The engine's version differs only in working out once, in `scalars`,
 what is the same for every weight: `step_size` is the learning rate with the mean's correction,
-`bias_correction` is the square's, and `decay` is what weight decay leaves. `eps` is your `1e-8`,
-and `multiple` is 1 unless a parameter has a rate of its own. `*scalars` gathers the remaining
-arguments, and `Any` says that a value may be of any type: `adamw` is a formula for lesson 1's
+`rms_correction` is the square's correction, and `kept` is what weight decay leaves of a weight.
+`eps` is your `1e-8`, and `multiple` is 1 unless a parameter has a learning rate of its own. `scale`
+is the factor by which the gradients are clipped, which you will write next. `*numbers` gathers the
+remaining arguments, and a `Value` is a number in a formula: `adamw` is a formula for lesson 1's
 `elementwise`, so on a GPU it becomes one kernel.
 """
 
@@ -532,30 +533,33 @@ the unit is for.
 
 ## The real thing
 
-Here is xtrain's `train_step`, in three excerpts from the method `_learn`. It begins as yours does:
-`zero_grad` forgets the last step's gradients. `model.train()` trains nothing, and only turns
-dropout on.
-
-Next come the forward pass and the loss. `loss_of` is xtrain's cross-entropy, `count` is the number
-of targets to divide by, `vocab` is V, and `final=True` promises that `backward` comes next, which
-lets lesson 13 save memory.
-
-Last, `total` is that loss, with nothing added to it before lesson 15. The `deposit` line notes it
-down for the log, and `all_reduce` is off until lesson 8. `_loss_scale` is `None` until lesson 24,
-so the last line calls the optimizer's `step`, which both clips and updates.
+Here is the whole of xtrain's `train_step`, with the loss that it uses unless you give it another
+`objective`. A `Batch` holds your `inputs` and `targets`.
 """
 
 # %%
-step = "xtrain/trainer.py:Trainer._learn"
-show(step, start="self.model.train()", stop="divisors")
-show(step, start="loss = loss_of(", stop="total = loss")
-show(step, start="total.backward()")
-
+show("xtrain/step.py:next_token_loss", "xtrain/step.py:train_step")
 
 # %% [markdown]
 """
-Around that is a loop that logs, evaluates, and saves the weights and the optimizer's averages in a
-**checkpoint**, from which a stopped run can go on. To see it all at work, run
+Your own `train_step` is in there, in the same order.
+
+| Yours | xtrain's |
+|---|---|
+| `w.grad = None`, for each weight | `optimizer.zero_grad()` |
+| `mean_loss(model(inputs), targets)` | `objective(model, batch)` |
+| `backward(loss)` | `.backward()` |
+| `clip`, and then `optimizer.step(lr)` | `optimizer.step`, which does both. The learning rate is set before the call |
+
+The other lines let the same step serve larger runs. A batch that does not fit in memory comes as
+several **micro-batches**, and the loop adds up their gradients. `ForwardPass` holds what a layer
+may ask about its batch, such as the key from which dropout draws its random numbers. It also
+collects any loss that a layer adds of its own accord, as the experts of lesson 15 do. `all_reduce`
+adds up the gradients of several processes, which is lesson 8, and the `loss_scaler` keeps small
+gradients from being rounded to zero, which is lesson 24.
+
+Around the step is a loop that logs, evaluates, and saves the weights and the optimizer's averages
+in a **checkpoint**, from which a stopped run can go on. To see it all at work, run
 `python -m xtrain.train quickstart` in a terminal. `quickstart` is a **preset**, a file of settings
 that comes with xtrain.
 

@@ -276,8 +276,8 @@ back. That is why xtrain keeps its arrays on the card, and needs a kernel for ev
 In `xtrain.blas`, a `Matrix` is a pointer, two sizes, a leading dimension, and which way it is
 stored. (A `NamedTuple` is a tuple whose items have names, and a `@property` is a method that is
 called without brackets.) Its `op` is the flag. The swap is two lines: if the result is row-major,
-transpose the whole equation. Each `.T` changes only the description. The `Product` that comes out
-is the list of arguments for cuBLAS: the two flags, m, n and k, the three leading dimensions, and
+transpose the whole equation. Each `.T` changes only the description. The `Gemm` that comes out is
+the list of arguments for cuBLAS: the two flags, m, n and k, the three leading dimensions, and
 the pointers.
 """
 

@@ -169,7 +169,7 @@ reaches thousands of cards.
 The trainer knows its fellows through an object called its `World`. We give three trainers a world
 made of your two functions. (`swap` replaces one of the engine's functions for the length of a
 `with` block, and complains if nothing calls it.) The batch is 8 sequences, so the shares are
-unequal. Each rank reports its part of the loss, and we add those up.
+unequal. The step also uses your ring to add up the loss, so every rank reports the whole batch's.
 """
 
 # %%
@@ -185,7 +185,8 @@ class World(parallel.World):
         return my_share(count, self.rank, self.size)
 
     def all_reduce(self, x, by):
-        pieces = [x[my_share(len(x), i, self.size)] for i in range(self.size)]
+        flat = x.reshape(-1)  # a view. The loss is a single number, with no axis to cut
+        pieces = [flat[my_share(len(flat), i, self.size)] for i in range(self.size)]
         my_ring(pieces, self.rank, self.exchange)
 
 
@@ -195,9 +196,9 @@ def one_rank(rank, exchange):
     return losses(trainer, 30), trainer.optimizer.weights
 
 
-parts, weights = zip(*together(3, one_rank), strict=True)
+ranks_losses, weights = zip(*together(3, one_rank), strict=True)
 alone = tiny_trainer()
-curves = {"one rank": losses(alone, 30), "three ranks": np.sum(parts, axis=0)}
+curves = {"one rank": losses(alone, 30), "three ranks": ranks_losses[0]}
 
 print("largest gap between the ranks' weights:", np.ptp(weights, axis=0).max())
 print(
@@ -211,40 +212,29 @@ The three agree with each other to the last bit, and with the lone trainer to wi
 
 ## The real thing
 
-Go back to lesson 6's step, `_learn`, for two parts that we passed over. Here is the loss. `inputs`
-and `targets` are this rank's rows, but `count` is the number of targets in the *whole* batch, and
-the sum of the losses is divided by that.
+Here is lesson 6's `train_step` again, from its loop on. Each rank calls it with its own rows of the
+batch. But `batch.total_targets`, by which the objective divides the sum of its losses, counts the
+targets of the *whole* batch. So the ranks' gradients need only be added up.
 """
 
 # %%
-show("xtrain/trainer.py:Trainer._learn", start="# Each piece divides", stop="total = loss")
+show("xtrain/step.py:train_step", start="for batch in micro_batches")
 
 # %% [markdown]
 """
-The comment's pieces are pieces of the batch, and are data parallelism on one card. If a rank's
-share does not fit in memory, a loop takes a few sequences at a time through forward and backward,
-and lesson 4's `+=` adds up their gradients. This is **gradient accumulation**, and
-`train.accumulate` sets the number of pieces.
+The loop is data parallelism on one GPU. If a rank's share does not fit in memory, it goes through
+forward and backward a few sequences at a time, and lesson 4's `+=` adds up the gradients of these
+micro-batches. This is **gradient accumulation**, and `train.accumulate` sets their number.
 
-After that loop, the step ends as below. `all_reduce` names the library that is to do the sum, and
-is empty for a rank that is alone. The sum comes before the optimizer's `step`, because clipping
-needs the norm of the *whole* batch's gradient. (`_loss_scale` is still `None`.)
-"""
-
-# %%
-show("xtrain/trainer.py:Trainer._learn", start="if self.all_reduce")
-show("xtrain/run/ranks.py:add_up_gradients")
-
-# %% [markdown]
-"""
-All the gradients lie in one flat array, so one all-reduce serves the whole model. The line in the
-middle copies a loss that is infinite or NaN over the first gradient. Any sum that holds such a
-number becomes one, so every rank finds out.
+After the loop comes `all_reduce`, which is `None` for a rank that is alone. All the gradients lie
+in one flat array, so one call serves the whole model. It comes before the optimizer's `step`,
+because clipping needs the norm of the *whole* batch's gradient. The second call adds up the loss.
+If one rank's loss is infinite or NaN then so is the sum, and every rank stops at the same step.
 
 The messages themselves are left to two libraries. **MPI** is the standard way for processes to find
-and talk to each other. **NCCL** is NVIDIA's library for sums that go straight from card to card,
-and a ring is one of its methods. So there are three cases below: NCCL between cards, MPI between
-CPUs, and MPI for cards without NCCL, where the gradient must be copied to the CPU and back.
+and talk to each other. **NCCL** is NVIDIA's library for sums that go straight from GPU to GPU, and
+a ring is one of its methods. So there are three cases below: NCCL between GPUs, MPI between CPUs,
+and MPI for GPUs without NCCL, where the gradient must be copied to the CPU and back.
 
 `comm`, a **communicator**, is either library's name for the group of ranks. NCCL is given `x`'s
 address, `x.ptr`, twice: where to read, and where to write. MPI's `IN_PLACE` says the same. (Streams

@@ -259,13 +259,14 @@ The engine's cache only stores. Its `extend` calls the method below twice, with 
 with its values. `new` is `(B, T, heads, size)`: all the heads together, for `B` texts, and perhaps
 a whole prompt of `T` tokens at once. `.array` is the array inside a `Tensor`.
 
-A table is made at its first use, full of zeros, with a row for each slot of each text. `places`
+A table is made at its first use, full of zeros, with a row for each slot of each text. `indices`
 holds the rows to fill, which for one text are just the positions. So `put_rows` is your
-`keys[t] = k`. (`announce` warns any op that still needs the table's old numbers to copy them.)
+`keys[t] = k`. (`announce` warns any op that still needs the table's old numbers, and `@fusable` is
+explained in lesson 13.)
 """
 
 # %%
-show("xtrain/models/cache.py:KVCache._store")
+show("xtrain/models/cache.py:KVCache.store")
 
 # %% [markdown]
 """

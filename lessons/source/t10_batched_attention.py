@@ -26,23 +26,23 @@ from xtrain import ops
 """
 ## Count the calls
 
-For one head of one sequence, attention is two products with a softmax between them: `q @ k.T` gives
-the scores, and `weights @ v` gives the result. Heads do not talk to each other, and neither do
-sequences. So the plain way to write it is a loop. (Your own trainer hid that loop in NumPy's `@`,
-until lesson 7's `stacked` spelled it out.)
+For one head of one sequence, attention is two matrix products, or **matmuls**, with a softmax
+between them: `q @ k.T` gives the scores, and `weights @ v` gives the result. Heads do not talk to
+each other, and neither do sequences. So the plain way to write it is a loop. (Your own trainer hid
+that loop in NumPy's `@`, until lesson 7's `stacked` spelled it out.)
 
-Here is the engine's. `qs`, `ks` and `vs` are lists, with one `(T, size)` matrix for each head of
-each sequence. The softmax scales the scores and hides the future by itself. So `mask` is not the
-causal one: it says which weights dropout sets to zero, and is `None` for us. `sharing` is 1 until
-lesson 16.
+Here is the engine's. `queries[b][h]` is the `(T, size)` matrix of head `h` in sequence `b`. The
+softmax scales the scores and hides the future by itself. So `mask` is not the causal one: it says
+which weights dropout sets to zero, and is `None` for us. `kv` equals `h` until lesson 16, where
+several heads share their keys and values.
 """
 
 # %%
-show("xtrain/ops/attention_forms.py:one_head_at_a_time", start="for i,", stop="return")
+show("xtrain/ops/attention.py:one_head_at_a_time")
 
 # %% [markdown]
 """
-How many products is that? The trainer lets us supply our own GEMM, so we can supply one that keeps
+How many matmuls is that? The trainer lets us supply our own GEMM, so we can supply one that keeps
 a list. As in lesson 3, it is always handed **stacks**, arrays of shape `(count, rows, columns)`,
 and a lone matrix is a stack of one. Our model has one layer and 2 heads, and a batch is 8
 sequences. Guess before you run it.
@@ -205,21 +205,21 @@ the curve of the slow version that we already trust.
 
 ## The real thing
 
-The engine's version is yours, among its options. Find the stacks, the two products, and the softmax
+The engine's version is yours, among its options. Find the stacks, the two matmuls, and the softmax
 between them.
 
 | It says | Read it as |
 |---|---|
 | `groups` | `B * heads`. It is fewer in lesson 16, where several heads share their keys |
 | `-1` in a `reshape` | Whatever fits, which for us is `T` |
-| `MatMul.apply(q, k, wide)` | `q @ k`, with a say in the result's type |
-| `autocast`, `wide`, `.to(v.dtype)` | Nothing, until lesson 12 brings a second type of number |
+| `MatMul.apply(q, k, dtype)` | `q @ k`, with a say in the result's type |
+| `autocast`, `dtype`, `.to(v.dtype)` | Nothing, until lesson 12 brings a second type of number |
 | `bias` | Added to the scores. It gives lesson 9's unwritten slots their minus infinity, and is `None` in training |
-| `mask` | Dropout's, as in the loop |
+| `options.dropout` | Dropout's mask, as in the loop |
 """
 
 # %%
-show("xtrain/ops/attention.py:attend_by", start="# Two strided-batched")
+show("xtrain/ops/attention.py:batched")
 
 # %% [markdown]
 """

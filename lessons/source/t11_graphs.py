@@ -123,9 +123,14 @@ with swap(cpu, "empty", empty):
 
 # %% [markdown]
 """
-After the first step the driver is never called again. Here is the engine's pool. `_grow` is our
-`allocate`. The two sets are bookkeeping: `live` holds the addresses in use, and `taken` those
-handed out during a capture. From them a graph can tell whether its addresses are still good.
+The first step fills the shelves. It also keeps a few small arrays for good, so the second step may
+find a shelf empty, but after that the driver is never called again.
+
+Here is the engine's pool. `_reuse` takes a block from the right shelf, if there is one, and `_grow`
+is our `allocate`. The three sets are bookkeeping. `live` holds the addresses in use, and `taken`
+those handed out during a capture, so a graph can tell whether its addresses are still good.
+`for_graphs` reserves the small blocks that a graph has used, so that other work cannot take one and
+keep it.
 """
 
 # %%
@@ -228,33 +233,65 @@ check("t11.descend", descend)
 """
 ## The real thing
 
-Now you can read the trainer's step and see why it looks as it does. Everything that differs between
-steps is *written into* an array that was made once: the tokens, the count of targets, the seed from
-which dropout chooses what to drop (`_key`), and the step's number and learning rate (`set_clock`).
-Then `_update` is called, with no arguments.
-
-`backend.write(array, values)` copies from the host into the card's array. The learning rate is
-still worked out in Python, by lesson 6's schedule or one of your own, but outside the recording. So
-is `_raise_if_failed`, which looks now and then for a run that has blown up. (`_in_memory` makes the
-call. If the very first step runs out of memory, it tries again with the batch in more of lesson 8's
-pieces.)
+In xtrain one class obeys rule 1 for everybody. `backend.replay(function)` returns an object that
+you call with NumPy arrays. It copies them into device arrays that it made once, runs the function
+on those, and leaves the results in arrays of its own too. Here it runs your `descend`. A CPU has no
+graphs, so there the function is simply called each time, but the arrays are handled just the same.
 """
 
 # %%
-show("xtrain/trainer.py:Trainer.step", start="with backend.use", stop="self._stepped")
+my_descend, addresses = yours("t11.descend"), set()
+weights, count = np.ones(3, np.float32), np.zeros((), np.float32)
+
+
+def update(grads, lr):
+    addresses.add(grads.ctypes.data)
+    my_descend(weights, grads, lr, count)
+
+
+with backend.use(device="cpu", cpu="numpy"):
+    replayed = backend.replay(update)
+    batches = [np.full(3, value, np.float32) for value in (1, 2, 3)]
+    for grads, lr in zip(batches, (0.5, 0.25, 0.0), strict=True):
+        replayed(grads, np.array(lr, np.float32))
+        print(f"learning rate {lr:4}:", weights.round(3))
+print(f"{len(batches)} arrays of gradients arrived at {len(addresses)} address")
 
 # %% [markdown]
 """
-`_update` is lesson 6's `_learn`, that is forward, backward, clipping and the optimizer, wrapped in
-an object whose call is below. Its first call runs **eagerly**, which means in the ordinary way,
-launch by launch. That compiles the kernels and fills the pool. The second call is captured, and
-from then on each call is one `graph.launch()`. `warm` says that the first call is over, and
-`capturable` that no capture has failed by breaking rule 3. `_is_current` asks whether there is a
-graph, and whether its addresses are still good.
+This is the call. A graph fits one set of shapes, so `key` holds the shapes, with the settings and
+any argument that is not an array. For each key there are `buffers`, and a `run` that calls the
+function on them. `write` copies from the host into a device array, outside the recording.
 """
 
 # %%
-show("xtrain/backend/cuda/graph.py:Replay.__call__", start="if self.warm")
+show("xtrain/backend/replay.py:Replay.__call__")
+
+# %% [markdown]
+"""
+On a GPU, `run` is the object whose call is below. Its first call runs **eagerly**, which means in
+the ordinary way, launch by launch. That compiles the kernels and fills the pool. The second call is
+captured, and from then on each call is one `graph.launch()`. `warm` says that the first call is
+over, and `capturable` that no capture has failed by breaking rule 3. `_is_current` asks whether
+there is a graph, and whether its addresses are still good.
+"""
+
+# %%
+show("xtrain/backend/cuda/graph.py:CapturedCall.__call__", start="if self.warm")
+
+# %% [markdown]
+"""
+The trainer's `self.replay` wraps lesson 6's `train_step`: forward, backward, clipping and the
+optimizer. What is left for the host is whatever differs from one step to the next. The tokens, the
+count of targets and dropout's random `key` are the replay's arguments. The learning rate is still
+worked out in Python, by lesson 6's schedule or one of your own, and `set_clock` writes it and the
+step's number into the optimizer's arrays. Looking for a run that has blown up means reading from
+the GPU, so that too happens out here, and only now and then. (If the very first step runs out of
+memory, `_fit` tries it again with more of lesson 8's micro-batches.)
+"""
+
+# %%
+show("xtrain/trainer.py:Trainer._update", stop="self._last_lr")
 
 # %% [markdown]
 """
@@ -300,7 +337,7 @@ lessons make the kernels several times shorter, which would leave Python further
 ## What to keep
 
 - The host and the card work at once, and a step takes as long as the slower.
-- A pool makes memory free to ask for after the first step, and keeps its addresses ours.
+- A pool makes memory free to ask for after the first steps, and keeps its addresses ours.
 - A graph records kernels, addresses and numbers. Whatever changes must live in an array.
 
 The card is now never idle, so the only way forward is to give it less to do.

@@ -183,12 +183,11 @@ the master until they are enough to move the copy.
 
 ## The real thing
 
-With `compute.precision = "bf16"`, the model's code does not change. Every matrix product first
-rounds its operands, as `linear` does below, and that is called **autocast**. `matmul_type` gives
-the type to work in, which is bf16 if the setting asks for it. `x.to(dtype)` converts a tensor, and
-its gradient goes straight back to the original. (`x is None` is a layer with no bias, and
-`@fusable` is for the next lesson. `eight_bits` is false until lesson 24, so the op that is applied
-is `Linear`.)
+With `compute.precision = "bf16"`, the model's code does not change. Every matmul first rounds its
+operands, as `linear` does below, and that is called **autocast**. `matmul_type` gives the type to
+work in, which is bf16 if the setting asks for it. `x.to(dtype)` converts a tensor, and its gradient
+goes straight back to the original. (`x is None` is a layer with no bias, and `@fusable` is for the
+next lesson. `fp8.takes` is false until lesson 24, so the op that is applied is `Linear`.)
 """
 
 # %%
@@ -198,15 +197,15 @@ show("xtrain/ops/matmuls.py:autocast", "xtrain/ops/matmuls.py:linear")
 """
 For a weight, `to` finds the bf16 copy ready made. The optimizer wrote it, in the same kernel that
 updated the master. Below, `formula` is an update such as lesson 6's `adamw`, whose first result is
-the new weight, and `state` is its two averages. `targets` lists the arrays to be written, each with
-all the model's numbers end to end: the masters, the state and the copy. `part` is the stretch of
-them that this formula looks after. `with_copy` returns the new weight a second time, and it is
-rounded as it is stored in the bf16 array. (`unless` blocks the update once a loss or a gradient has
-become infinite or NaN, so that the weights are not ruined.)
+the new weight, and `state` is its two averages. The masters, the state and the 16-bit copy, `half`,
+each hold all the model's numbers end to end, and `part` is the stretch of them that this formula
+looks after. `with_copy` returns the new weight a second time, and it is rounded as it is stored in
+the bf16 array. (`unless` blocks the update once a loss or a gradient has become infinite or NaN, so
+that the weights are not ruined.)
 """
 
 # %%
-show("xtrain/optim/optimizer.py:Optimizer.apply", start="copies =")
+show("xtrain/optim/optimizer.py:Optimizer.apply", start="half =")
 
 # %% [markdown]
 """

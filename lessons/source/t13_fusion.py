@@ -168,9 +168,10 @@ check("t13.BiasBend", BiasBend)
 
 # %% [markdown]
 """
-Put it in the middle of the real model's MLP, and race it against its slow twin, made of three
-ordinary ops. The engine's own fusion is switched off, so that the gain is all yours. The curves
-must agree, and the profiler will tell us what was saved.
+Put it in the middle of the real model's MLP, and race it against its **reference implementation**:
+the same computation, written plainly as three ordinary ops. The engine's own fusion is switched
+off, so that the gain is all yours. The curves must agree, and the profiler will tell us what was
+saved.
 """
 
 
@@ -238,9 +239,9 @@ make and quick to use, so the engine keeps each for the next step.
 
 Fusing by hand costs you a backward pass for every new idea, and leaves a model that is hard to
 read. Lesson 5's model has no such op in it. With `compute.fused`, which is the default, the engine
-does the fusing, by one trick: **an op waits**. It launches nothing, and returns a **pending**
-tensor, which knows only its shape, its type and how it is to be made. Watch lesson 11's
-`apply_formula` while we call the slow twin.
+does the fusing, by one trick: **lazy evaluation**. An op waits. It launches nothing, and returns a
+**lazy** tensor, which knows only its shape, its type and how it is to be made. Watch lesson 11's
+`apply_formula` while we call the three plain ops.
 """
 
 # %%
@@ -260,12 +261,13 @@ Each of its ops is one of lesson 4's `Rule`s, so the formulas for their values j
 is your `forward`. Their gradients join into another, which recomputes the middle, and that is your
 `backward`. (So take care when you time an op: one whose result is never read never runs.)
 
-Other ops look at what their inputs are waiting to do, and take over that work. All of it stands in
-one table. On the left is a function marked `@fusable`, which says plainly what is computed, and is
-the slow twin. On the right is its **pattern**, which is asked first, and may decline. Each name is
-a file and a function in it, and the comments are the part to read. To **cast** is to convert to
-another type, `standardize` is the heart of a norm, and `drop` is dropout. A head's norm and
-rotation belong to newer models, such as lesson 16's.
+Other ops look at what their lazy inputs are going to do, and take over that work. All of it stands
+in one table. On the left is a function marked `@fusable`, which says plainly what is computed, and
+is the reference implementation. On the right is its **pattern**, which is asked first, and may
+decline. The comments are the part to read, and their **program** is a chain's joined formula. To
+**cast** is to convert to another type, `standardize` is the heart of a norm, and `drop` is dropout.
+A head's norm and rotation belong to newer models, such as lesson 16's. In lesson 9's sampling,
+reading the prompt is called the **prefill**, and making each new token a **decode** step.
 """
 
 # %%
@@ -275,7 +277,7 @@ show("xtrain/fusion/patterns.py:PATTERNS")
 """
 A norm works along a row, and can still join a chain, if one group of threads holds the whole row.
 The largest prize is the loss, whose input has a number for every token and every entry in the
-vocabulary. It takes a few thousand rows at a time through the last product, the loss and their
+vocabulary. It takes a few thousand rows at a time through the last matmul, the loss and their
 backward, so that the whole batch's logits never exist at once.
 
 Run the race again with the engine's fusion on. The profiler notes which ops ran as one, and the
@@ -344,11 +346,11 @@ made up.
 - Fusion keeps values in registers from one op to the next. It saves bytes, and no arithmetic.
 - In a memory-bound kernel, recomputing is cheaper than remembering.
 - An epilogue gets small ops done as a product stores its result.
-- An op that waits can be fused with what comes next, so a model can be plain and fast.
+- A lazy op can be fused with what comes next, so a model can be plain and fast.
 
 One very large array is still written and read back several times in every layer: attention's
 scores. [Lesson 14](t14_flash_attention.ipynb) fuses it out of existence.
-[Lesson 20](t20_patterns.ipynb) has you build the machinery by which ops wait.
+[Lesson 20](t20_patterns.ipynb) has you build the machinery of lazy evaluation.
 
 ## Papers
 

@@ -261,7 +261,7 @@ Your kernel would run on any card, and it has all of flash attention's saving in
 fast, for the reason that lesson 3's naive GEMM was not: each thread fetches every key for itself.
 
 The cure is the same too. In the engine's kernel, a block takes 64 queries, and fetches the keys and
-values into shared memory in tiles of 64. The scores of a tile are then a small matrix product,
+values into shared memory in tiles of 64. The scores of a tile are then a small matmul,
 which the tensor cores do in bf16. Here is the heart of its loop over the tiles. It is exercise 1.
 
 It is in the engine's own notation, which [lesson 17](t17_reductions.ipynb) teaches. To read it, you
@@ -283,9 +283,9 @@ Find `new_top`, and the `shrink` that multiplies both `total` and `result`. The 
 | `own_share("max", scores)` | The largest of this thread's part of each row. With `"sum"`, their sum |
 | `across_row` | Combines those over the four threads that share a row |
 | `by_row` | Broadcasts each row's one number along that row |
-| `ptx.exp2`, `scale2` | 2 to a power, which the card computes directly. `scale2` is 1 / √size, with a factor that makes up for the change of base |
+| `ptx.exp2`, `scale2` | 2 to a power, which the GPU computes directly. `scale2` is 1 / √size, with a factor that makes up for the change of base |
 | `drop` | Dropout. Without it, the weights pass unchanged |
-| `tiles.add_product` | The tensor cores add `weights @ values` to the shrunken result. `hopper` picks the instructions of a newer family of cards |
+| `tiles.add_matmul` | The tensor cores add `weights @ values` to the shrunken result. `hopper` picks the instructions of a newer family of GPUs, and `half` the 16-bit type |
 
 ## Predict, then measure
 

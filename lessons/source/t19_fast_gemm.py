@@ -311,7 +311,7 @@ Here is the ladder's register-tiled rung. `total` is a Vec of 64 sums, and `oper
 of `a` and then 8 of `b`. So the first function is your outer product. `_fetch` and `_share` are
 your `fetch` and `share`, with guards. Shared memory has no arrays here, only addresses in bytes
 from `ptx.shared_base()`, and `ptx.barrier()` is `cuda.syncthreads()`. `resident=2` asks for two
-blocks to fit on a multiprocessor at once.
+blocks to fit at once on one streaming multiprocessor, or **SM**.
 """
 
 # %%

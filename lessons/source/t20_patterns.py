@@ -5,9 +5,10 @@
 **Python runs a model one op at a time. How can an op be fused with one that has not been called
 yet?**
 
-Lesson 13 gave the answer in three words: an op waits. Here you build that, in about fifty lines: a
-tensor that waits, a chain that becomes one formula, and a pattern. You will also fall into the trap
-that every such engine must climb out of. We build only the way forward, and leave out gradients.
+Lesson 13 gave the answer: lazy evaluation, in which an op waits. Here you build that, in about
+fifty lines: a tensor that waits, a chain that becomes one formula, and a pattern. You will also
+fall into the trap that every such engine must climb out of. We build only the way forward, and
+leave out gradients.
 """
 
 # %%
@@ -31,9 +32,10 @@ from xtrain.models.gpt2 import MLP
 """
 ## An op that waits
 
-A pending tensor is a note of work to be done: a function, and its inputs. An input is an array, a
-number, or another such note. The function is either `np.matmul`, of two matrices, or **pointwise**,
-which means that each element of its result needs only the same element of each input.
+A lazy, or pending, tensor is a note of work to be done: a function, and its inputs. An input is an
+array, a number, or another such note. The function is either `np.matmul`, of two matrices, or
+**pointwise**, which means that each element of its result needs only the same element of each
+input.
 
 One thing cannot wait, and that is the shape. The model asks for it all the time. And if two shapes
 do not fit, the error should point at the line that joined them, and not at a `print` far below.
@@ -264,8 +266,8 @@ So a line that only looks can change how a model runs, though not, rounding asid
 ## The real thing
 
 The engine asks its patterns at the call, where ours asked at the end. This wrapper stands around
-every op that has one. `fuse` finds the op's pattern in lesson 13's table, and calls it. `None` is a
-pattern declining, and then `definition`, the slow twin, runs.
+every op that has one. `patterns` is lesson 13's table, in which the wrapper looks itself up. `None`
+is a pattern declining, and then `definition`, the reference implementation, runs.
 """
 
 # %%
@@ -273,48 +275,64 @@ show("xtrain/autograd.py:fusable")
 
 # %% [markdown]
 """
-Most patterns just return a pending tensor. Your `Pending` is two classes there: a `Node` is the
-work, and a `Pending` is the tensor that the model holds. Python calls `__getattr__` when an object
-lacks an attribute, and a pending tensor lacks its `array`. So whoever wants the numbers sets the
-work off, without knowing it.
+Most patterns just return a lazy tensor. Your `Pending` is two classes there: a `LazyOp` is the
+work, and a `LazyTensor` is what the model holds. Python calls `__getattr__` when an object lacks an
+attribute, and a lazy tensor lacks its `array`. So whoever wants the numbers sets the work off,
+without knowing it. Running the op turns the tensor into a plain one, so the last line finds the
+attribute.
 """
 
 # %%
-show("xtrain/fusion/pending.py:Pending.__getattr__")
+show("xtrain/fusion/lazy.py:LazyTensor", stop="def __setattr__")
 
 # %% [markdown]
 """
-Here is your `gather`. Each leaf and each step gets a number, its place in the formula. `seen` is
-your set, `joins` is your table of where a chain ends, and `_step` calls `number_of` for each
-operand before it adds the step. `self.inputs` are the leaves. (A plain number is written into the
-formula. `look` sees through slices, and a `Mask` is dropout's.)
+Here is your `gather`. Each leaf and each step gets a number, its place in the chain's program.
+`seen` is your set, `joins` is your table of where a chain ends, and `_add_op` calls `step_of` for
+each operand before it adds the op's own step. A leaf is a step of the kind `INPUT`, and
+`self.inputs` holds the leaves. (A plain number is written into the program. `simplify` sees through
+slices, and a `Mask` is dropout's.)
 """
 
 # %%
-show("xtrain/fusion/chain.py:Chain.number_of")
+show("xtrain/fusion/chain.py:Chain.step_of")
 
 # %% [markdown]
 """
 And here is the first half of your `write`. Every primitive that overwrites an array calls
-`announce`. Each node puts itself among the `readers` when it is made, and its `_before_write` takes
-the copy. `memory_of` gives what an array and its views have in common. (A running op writes only to
-arrays of its own, so it need warn nobody. `wait` lets queued kernels finish.)
+`announce`. A **memory** is what an array and all its views have in common. Each lazy op signs up as
+a reader when it is made, and so does each op on the tape, since the activations that it saved are
+in the same danger. `_take_readers_of` finds the readers of one memory, without visiting the others.
+(`written` tells a CUDA graph what it overwrites, and `sync` lets queued kernels finish.)
 """
 
 # %%
-show("xtrain/backend/writes.py:announce")
-
-# %%
-weights = xtrain.tensor(np.float32([1, 2]))
-doubled = weights * 2
-backend.write(weights.array, 0)
-type(doubled).__name__, doubled.numpy(), weights.numpy()
+show("xtrain/backend/writes.py:announce", "xtrain/backend/writes.py:before_write")
 
 # %% [markdown]
 """
-It was still pending after the write, and it is right. The engine goes further than you did in two
-ways. A chain may hold a sum along the row, so norms join in. And the steps are a small tape, from
-which `xtrain/fusion/formula.py` works out a second formula, for backward.
+The second half is up to each reader. Your `write` always copies, but a lazy op has a choice: it can
+also run at once, while its input is still good. It takes the way that stores fewer numbers. Below
+the method, we overwrite the input of two lazy ops, and the second has a result larger than that
+input.
+"""
+
+# %%
+show("xtrain/fusion/lazy.py:LazyOp.before_write")
+
+# %%
+weights = xtrain.tensor(np.float32([1, 2]))
+results = {"doubled": weights * 2, "table": weights * xtrain.tensor(np.float32([[2], [3]]))}
+backend.write(weights.array, 0)
+for name, result in results.items():
+    print(f"{name:8} is a {type(result).__name__:10}  {result.numpy().tolist()}")
+
+# %% [markdown]
+"""
+The first ran before the write. The second took a copy and stayed lazy, and both are right. The
+engine goes further than you did in two more ways. A chain may hold a sum along the row, so norms
+join in. And the steps are a small tape, from which `xtrain/fusion/rules.py` works out a second
+program, for backward.
 
 ## Predict, then measure
 
@@ -360,7 +378,7 @@ Look just before that line for whatever ended the chain.
 
 ## What to keep
 
-- An op that waits settles its shape and its errors at once, and its numbers when they are needed.
+- A lazy op settles its shape and its errors at once, and its numbers when they are needed.
 - A chain is found by walking back. It ends at what has run, at products, and at what is broadcast.
 - Whoever puts off a read must hear of every write.
 - A pattern may always decline, because the plain ops are always there.

@@ -211,9 +211,9 @@ when the thing that it yielded is over. It runs `load` once, and `multiply` once
 | `card.copy(step, stage, barrier)` | Start a copy, and go on at once. When it lands, `STAGE_BYTES` are delivered to the barrier |
 | `yield card.multiply(stage)` | Multiply this warp's share of the stage, which takes a while |
 
-Who arrives at each barrier, and so what is its count? Which phase of `empty` does the loader need
+Who arrives at each barrier, and so what is its count? Which phase of `empty` does `load` need
 before it fills a stage on lap 3, and on lap 0? The check tries slow copies and slow warps. It stops
-at a race or a **deadlock**, where all wait for ever, and it wants the loader to run ahead.
+at a race or a **deadlock**, where all wait for ever, and it wants `load` to run ahead.
 """
 
 
@@ -285,11 +285,11 @@ show("kernels/xtrain_kernels/ladder/warp_specialised.py:gemm_warp_specialised")
 # %% [markdown]
 """
 The top rung, `gemm/hopper.py`, hides the first copy's wait. It is **persistent**: it launches one
-block for each multiprocessor, and each block does tile after tile. The ring never stops, so the
-loader fetches the next tile's first steps while this one is being finished. And here is its
+block for each multiprocessor (SM), and each block does tile after tile. The ring never stops, so
+the producer fetches the next tile's first steps while this one is being finished. And here is its
 `tile_at`. `job - group.first_job` is your `number`, `quotient` is `//`, `_tiles` divides and rounds
 up, and a tile is `HEIGHT` × `width`. (`group` is not a group of warps here, but one of several
-products that share a launch.)
+matmuls that share a launch.)
 """
 
 # %%
@@ -307,7 +307,7 @@ ladder = experiments.recorded("t03")
 print(f"Recorded on an {ladder['machine']}, in TFLOP/s")
 for rung in ladder["rungs"]:
     if rung["dtype"] == "bfloat16":
-        print(f"{rung['rung']:12} {rung['gflops'] / 1e3:4.0f}  {rung['share']:4.0%} of cuBLAS")
+        print(f"{rung['rung']:16} {rung['gflops'] / 1e3:4.0f}  {rung['share']:4.0%} of cuBLAS")
 
 sustained = json.loads((experiments.RESULTS / "benchmarks/gemm.json").read_text())
 print(f"\nRecorded on an {sustained['machine']}, in TFLOP/s")

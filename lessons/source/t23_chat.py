@@ -32,6 +32,7 @@ from xtrain.chat import Chat
 from xtrain.config import OptimConfig
 from xtrain.data import Corpus, Split, Tokenizer
 from xtrain.evaluate import evaluate
+from xtrain.forward_pass import Batch, ForwardPass
 from xtrain.models import build_model
 
 SMOKE = os.environ.get("XTRAIN_SIZE") == "smoke"  # then it is quick, and its figures are nonsense
@@ -243,8 +244,9 @@ check("t23.pack", pack)
 
 # %% [markdown]
 """
-`with_layout(model, positions, documents)` is the model, told of those two lists. Let us test the
-promise on the second conversation of a row, and see whether both lists are really needed.
+xtrain's `Batch` holds the same four lists. Inside `with ForwardPass(batch):`, which you saw in
+lesson 6's `train_step`, the model's layers can look up the batch's positions and documents. Let us
+test the promise on the second conversation of a row, and see whether both lists are really needed.
 """
 
 # %%
@@ -256,16 +258,17 @@ for how, count in {"padded": len(examples), "packed": len(rows)}.items():
 
 pair = examples[1:3]
 first, second = (ids for ids, _ in pair)
-inputs, _, positions, documents = (tensor(x[None]) for x in np.array(my_pack(pair, CONTEXT), int))
-layouts = {
-    "both lists": (positions, documents),
-    "positions alone": (positions, None),
-    "documents alone": (None, documents),
+packed = Batch(*(tensor(x[None]) for x in np.array(my_pack(pair, CONTEXT), int)))
+batches = {
+    "both lists": packed,
+    "positions alone": packed._replace(documents=None),
+    "documents alone": packed._replace(positions=None),
 }
 with no_grad():
     alone = base(tensor([second])).numpy()[0]
-    for name, layout in layouts.items():
-        logits = with_layout(base, *layout)(inputs).numpy()[0, len(first) :][: len(second)]
+    for name, batch in batches.items():
+        with ForwardPass(batch):
+            logits = base(batch.inputs).numpy()[0, len(first) :][: len(second)]
         print(f"{name:16} largest change in a logit: {np.abs(logits - alone).max():.3f}")
 
 # %% [markdown]
@@ -495,9 +498,10 @@ print(f"Training {trained:,} weights, beside the base's {total:,}.")
 
 optimizer, curve = optim.AdamW(model, OptimConfig(lr=0.005, weight_decay=0)), []
 for step in range(3 if SMOKE else 250):
-    batch = np.random.default_rng(step).choice(rows, 8)  # (8, 4, CONTEXT)
-    inputs, targets, positions, documents = (tensor(batch[:, i]) for i in range(4))
-    logits = with_layout(model, positions, documents)(inputs)
+    chosen = np.random.default_rng(step).choice(rows, 8)  # (8, 4, CONTEXT)
+    inputs, targets, positions, documents = (tensor(chosen[:, i]) for i in range(4))
+    with ForwardPass(Batch(inputs, targets, positions, documents)):
+        logits = model(inputs)
     loss = ops.cross_entropy(logits, targets, vocab=tokenizer.vocab_size)
     optimizer.zero_grad()
     loss.backward()
@@ -550,14 +554,15 @@ the base is still there, to use without the adapter.
 
 ## The real thing
 
-Here are the engine's adapter and its merge. `ops.linear(x, w, bias)` is `x @ w.T + bias`. The engine
-adapts a layer without wrapping it, so that its weights keep their names. There `self.weight` stands
-for the whole of `W + scale * B @ A`, and `vars(self)["weight"]` reaches the frozen `W`. The merge
-works on a `state_dict`: `layer` is the start of a name, and `pop` takes an entry out.
+Here are the engine's adapter and its merge. `ops.linear(x, w, bias)` is `x @ w.T + bias`. Your
+`LoRA` holds its layer, and a `LoRALinear` takes over the layer's attributes instead, so that the
+weights keep their names in a checkpoint. `vars(self)["weight"]` is the frozen `W`, and a model that
+reads `self.weight` gets the whole of `W + scale * B @ A`. The merge works on a `state_dict`:
+`layer` is the start of a name, and `pop` takes an entry out.
 """
 
 # %%
-show("xtrain/tuning/lora.py:Adapted.forward")
+show("xtrain/tuning/lora.py:LoRALinear", stop="@weight.setter")
 show("xtrain/tuning/lora.py:merged", start="change = ", stop="except")
 
 # %% [markdown]

@@ -379,11 +379,11 @@ be read for its largest element, and then rounded. Only large layers repay those
 
 ## The real thing
 
-With `compute.precision = "fp16"`, the `Trainer` has a scaler, which starts at 65,536 and has a
-`PATIENCE` of 1,000. These two formulas are your `unscale`. They have `np.where(condition, a, b)` in
-place of each `if`, because a step that is replayed, as in lesson 11, cannot ask Python to decide.
-`skip` is 1 after an overflow, and also blocks the update. `calm_steps` is your count, and `MOST` is
-2³².
+With `compute.precision = "fp16"`, lesson 6's `train_step` is given a `loss_scaler`. Its scale
+starts at 65,536, and doubles after a `GROWTH_INTERVAL` of 1,000 steps with no overflow. These two
+formulas are your `unscale`. They have `np.where(condition, a, b)` in place of each `if`, because a
+step that is replayed, as in lesson 11, cannot ask Python to decide. `skip` is 1 after an overflow,
+and then the update is blocked too. `calm_steps` is your count, and `MOST` is 2³².
 """
 
 # %%
@@ -391,8 +391,10 @@ show("xtrain/optim/loss_scale.py:_unscaled", "xtrain/optim/loss_scale.py:_adjust
 
 # %% [markdown]
 """
-And these are your scale and your layer. `fp8.quantize` fills a `Scaled`, which holds the values
-and the scale, and which `room` makes. `fp8.product(a, b, into)` is `a @ b.T` times both scales.
+And these are your scale and your layer, with its three matmuls. A `Scaled` holds a matrix's 8-bit
+values and its scale. `buffer_for` makes an empty one, in e5m2 for a gradient and in e4m3 otherwise,
+and `fp8.quantize` fills it. `fp8.matmul(a, b, into)` is `a @ b.T` times both scales. That is the
+only form that a GPU offers in FP8, so backward needs the transposed copies `x_t` and `weight_t`.
 `destination` says which array gets a gradient.
 
 This scale is a power of four, or for gradients of 256. That wastes some range, but such a scale
@@ -401,11 +403,13 @@ made, with no pass to find the largest first. After a wrong guess it does the wo
 """
 
 # %%
-show("xtrain/backend/fp8.py:scale_for", "xtrain/ops/fp8.py:Fp8Linear")
+layer = "xtrain/ops/fp8.py"
+show("xtrain/backend/fp8.py:scale_for")
+show(f"{layer}:Fp8Linear", f"{layer}:forward_matmul", f"{layer}:backward_matmuls")
 
 # %% [markdown]
 """
-The engine leaves some products in bf16: attention's, and those of small layers.
+The engine leaves some matmuls in bf16: attention's, and those of small layers.
 [Precision](../docs/precision.md) has the rules. The master weights and the long sums are fp32
 throughout, as in lesson 12.
 
