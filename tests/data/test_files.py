@@ -115,8 +115,8 @@ def test_pairs_in_a_table_beside_its_licence(write):
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("a.json", '[\n {"text": "a"}\n]', "one JSON object a line"),
-        ("rows", '[{"text": "a"}]', "one JSON object a line"),
+        ("a.json", '[\n {"text": "a"}\n', "ends before its array"),
+        ("rows", '[{"text": "a"}, 1]', "expected a JSON object"),
         ("rows", '{"story": "a"}', "no 'text'"),
         ("a.csv", "id;text\n1;a", r"no 'text', only \['id;text'\]"),
         ("a.csv", "text\na, b", "line 2: 2 fields"),
@@ -157,10 +157,10 @@ def test_files_in_another_encoding_are_to_be_converted(write):
 
 def test_binary_files_are_named_together_with_a_glob_that_works(write, tmp_path):
     write("n [1]/a.txt", A), write("n [1]/deep/b.md", B)
-    binary = {"c.pdf": b"%PDF-1.4\n", "d.jpg": b"\xff\xd8\xff\xe0", "e.parquet": b"PAR1\x15"}
+    binary = {"c.pdf": b"%PDF-1.4\n", "d.jpg": b"\xff\xd8\xff\xe0", "e.png": b"\x89PNG"}
     for name, content in (binary | {"f.zip": b"PK\3\4", "g.db": b"x\0\0\0", "h.bin": b"x"}).items():
         write(f"n [1]/{name}", content)
-    with pytest.raises(XtrainError, match="c.pdf, d.jpg, e.parquet, f.zip, g.db, h.bin") as refusal:
+    with pytest.raises(XtrainError, match="c.pdf, d.jpg, e.png, f.zip, g.db, h.bin") as refusal:
         load(tmp_path / "n [1]")
     assert text_of(load(str(refusal.value).split('"')[1], val_fraction=0)) == A + END + B
 

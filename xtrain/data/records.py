@@ -69,7 +69,7 @@ class Reader:
         found = {f: formats.format_of(f, self.encoding, self.text_field) for f in self.files}
         if binary := [file for file in found if found[file] == BINARY]:
             raise XtrainError(
-                f"not text, JSON Lines or CSV: {named(binary, 20)}. {self._how_to_skip(binary)}"
+                f"not text, JSON, CSV or Parquet: {named(binary, 20)}. {self._how_to_skip(binary)}"
             )
         all_plain = set(found.values()) == {PLAIN}
         if self.text_field != "text" and all_plain and not any(map(formats.suffix_of, found)):
@@ -144,7 +144,7 @@ class Reader:
         """Advice on how to read the other files alone."""
         suffixes = {file.suffix for file in set(self.files) - set(unwanted)}
         if not suffixes:
-            return "Convert to one of those; data/README.md shows how for Parquet"
+            return "Convert to one of those"
         suffix_tells = suffixes.isdisjoint(["", *(file.suffix for file in unwanted)])
         if not (self.source and suffix_tells):
             return "Move such files out of the folder"
