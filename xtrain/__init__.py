@@ -7,7 +7,8 @@ from typing import Any
 from xtrain import backend, nn, ops, optim
 from xtrain.autograd import Op, no_grad
 from xtrain.backend import use
-from xtrain.backend.types import bfloat16, float16, float32, float64, int32
+from xtrain.backend.types import bfloat16, float16, float32, float64, int32, int64
+from xtrain.backend.types import bool_ as bool
 from xtrain.config import Config, load_config
 from xtrain.errors import XtrainError
 from xtrain.forward_pass import manual_seed
@@ -30,5 +31,5 @@ __version__ = "0.1.0"
 __all__ = [
     "Config", "Op", "Tensor", "XtrainError", "arange", "backend", "bfloat16", "float16", "float32",
     "float64", "gradcheck", "int32", "load_config", "manual_seed", "nn", "no_grad", "ones", "ops",
-    "optim", "recompute", "tensor", "use", "zeros",
+    "optim", "recompute", "tensor", "use", "zeros", "bool", "int64",
 ]  # fmt: skip

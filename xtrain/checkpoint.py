@@ -21,7 +21,8 @@ from xtrain.models.sizes import weight_count
 from xtrain.optim.loss_scale import MOST
 
 LAST, BEST, BASE = "checkpoint.safetensors", "best.safetensors", "base.safetensors"
-FORMAT_VERSION = 2  # the newest. A checkpoint that needs no base is written as 1
+FORMAT_VERSION = 3  # the newest. A file is written in the oldest that can hold it
+_EXACT_TYPES = ("I64", "I32", "BOOL")  # which format 3 has besides float32
 FROM_PYTHON = (
     "it holds a custom model, which only its own code can build. Add model.family=file.py:Class, "
     "or in Python, train(folder, model=...) returns a trainer with these weights"
@@ -127,6 +128,8 @@ def load_base(path: Path, wanted: str = "") -> tuple[str, dict[str, np.ndarray]]
 
 
 def _write(path: Path, metadata: dict[str, str], tensors: dict[str, np.ndarray]) -> str:
+    if any(x.dtype.kind in "ib" for x in tensors.values()):
+        metadata["format_version"] = "3"
     metadata["crc32"] = checksum(metadata, tensors)
     try:
         with replace_atomically(path) as temporary:
@@ -189,7 +192,8 @@ def _read(path: Path) -> tuple[dict[str, str], dict[str, np.ndarray]]:
                 f"it has format version {version}, and this xtrain reads up to {FORMAT_VERSION}. "
                 "Upgrade xtrain"
             )
-        if any(file.get_slice(name).get_dtype() != "F32" for name in names):
+        allowed = ("F32", *_EXACT_TYPES) if version >= 3 else ("F32",)
+        if any(file.get_slice(name).get_dtype() not in allowed for name in names):
             raise ValueError("a tensor is not float32")
         tensors = {name: file.get_tensor(name) for name in names}
     if checksum(metadata, tensors) != metadata["crc32"]:

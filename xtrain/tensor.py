@@ -16,7 +16,18 @@ from numpy.typing import ArrayLike, DTypeLike
 import xtrain  # for `xtrain.ops` and `xtrain.autograd`, which import this file
 from xtrain import backend
 from xtrain.backend import writes
-from xtrain.backend.types import HALVES, Array, Shape, bfloat16, float32, float64, int32
+from xtrain.backend.types import (
+    HALVES,
+    Array,
+    Shape,
+    bfloat16,
+    bool_,
+    float32,
+    float64,
+    int32,
+    int64,
+    is_integer,
+)  # fmt: skip
 
 Axes = int | tuple[int, ...] | None
 # In the body of `Tensor`, `bool` and `float` are methods, so its annotations use these.
@@ -89,7 +100,7 @@ class Tensor:
 
     def to(self, dtype: DTypeLike) -> Tensor:
         """The same values in another type."""
-        return xtrain.ops.views.cast(self, np.dtype(dtype))
+        return xtrain.ops.views.cast(self, checked_type(dtype, False))
 
     def numpy(self) -> np.ndarray:
         """A copy on the host. On a GPU this waits for all the work that has been queued."""
@@ -124,6 +135,11 @@ class Tensor:
 
     def __int__(self) -> int:
         return int(self.item())
+
+    def __index__(self) -> int:
+        if self.numel() != 1 or self.dtype.kind not in "ib":
+            raise TypeError(f"only one integer is an index, and not {self.dtype} {self.shape}")
+        return int(self)
 
     def __len__(self) -> int:
         if not self.ndim:
@@ -171,6 +187,18 @@ class Tensor:
     def __rtruediv__(self, other: Float) -> Tensor:
         return xtrain.ops.divide(other, self)
 
+    def __floordiv__(self, other: Tensor | Float) -> Tensor:
+        return xtrain.ops.floor_divide(self, other)
+
+    def __rfloordiv__(self, other: Float) -> Tensor:
+        return xtrain.ops.floor_divide(other, self)
+
+    def __mod__(self, other: Tensor | Float) -> Tensor:
+        return xtrain.ops.remainder(self, other)
+
+    def __rmod__(self, other: Float) -> Tensor:
+        return xtrain.ops.remainder(other, self)
+
     def __pow__(self, exponent: Tensor | Float) -> Tensor:
         return xtrain.ops.power(self, exponent)
 
@@ -181,7 +209,7 @@ class Tensor:
         return xtrain.ops.matmul(self, other)
 
     def __neg__(self) -> Tensor:
-        return self * -1
+        return xtrain.ops.arithmetic.negative(self)
 
     def __abs__(self) -> Tensor:
         return xtrain.ops.abs(self)
@@ -208,10 +236,10 @@ class Tensor:
             "`x[i] = y` is not supported: make a new tensor with `ops.where` or `ops.cat`"
         )
 
-    # ---- Masks: ones and zeros in float32 ----
+    # ---- Comparisons and bits ----
 
     def _compare(self, test: np.ufunc, other: object) -> Tensor:
-        if not isinstance(other, Tensor | int | float | np.number | np.ndarray):
+        if not isinstance(other, Tensor | int | float | np.generic | np.ndarray):
             return NotImplemented
         return xtrain.ops.masks.compare(test, self, other)
 
@@ -234,16 +262,28 @@ class Tensor:
         return self._compare(np.greater_equal, other)
 
     def __invert__(self) -> Tensor:
-        return xtrain.ops.masks.logical_xor(self, True)
+        return xtrain.ops.masks.bitwise_not(self)
 
-    def __and__(self, other: Tensor | Bool) -> Tensor:
-        return xtrain.ops.masks.logical_and(self, other)
+    def __and__(self, other: Tensor | int) -> Tensor:
+        return xtrain.ops.masks.bitwise_and(self, other)
 
-    def __or__(self, other: Tensor | Bool) -> Tensor:
-        return xtrain.ops.masks.logical_or(self, other)
+    def __or__(self, other: Tensor | int) -> Tensor:
+        return xtrain.ops.masks.bitwise_or(self, other)
 
-    def __xor__(self, other: Tensor | Bool) -> Tensor:
-        return xtrain.ops.masks.logical_xor(self, other)
+    def __xor__(self, other: Tensor | int) -> Tensor:
+        return xtrain.ops.masks.bitwise_xor(self, other)
+
+    def __lshift__(self, other: Tensor | int) -> Tensor:
+        return xtrain.ops.masks.bitwise_left_shift(self, other)
+
+    def __rlshift__(self, other: int) -> Tensor:
+        return xtrain.ops.masks.bitwise_left_shift(other, self)
+
+    def __rshift__(self, other: Tensor | int) -> Tensor:
+        return xtrain.ops.masks.bitwise_right_shift(self, other)
+
+    def __rrshift__(self, other: int) -> Tensor:
+        return xtrain.ops.masks.bitwise_right_shift(other, self)
 
     __rand__ = __and__
     __ror__ = __or__
@@ -282,7 +322,7 @@ class Tensor:
         return self.to(float32)
 
     def long(self) -> Tensor:
-        return self.to(int32)
+        return self.to(int64)
 
     def bool(self) -> Tensor:
         return self != 0
@@ -311,6 +351,7 @@ class Tensor:
     exp = _op("exp")
     expand = _op("expand")
     flatten = _op("flatten")
+    floor_divide = _op("floor_divide")
     gather = _op("gather")
     gelu = _op("gelu")
     log = _op("log")
@@ -324,6 +365,7 @@ class Tensor:
     multiply = _op("multiply")
     pow = _op("pow")
     relu = _op("relu")
+    remainder = _op("remainder")
     rsqrt = _op("rsqrt")
     sigmoid = _op("sigmoid")
     silu = _op("silu")
@@ -348,29 +390,29 @@ class Tensor:
 def tensor(
     values: ArrayLike, dtype: DTypeLike | None = None, requires_grad: bool = False
 ) -> Tensor:
-    """Copy host values to the current device: integers as int32, other numbers as float32."""
+    """Copy host values to the current device: by default as float32, int64 or bool."""
     values = np.asarray(values)
     if dtype is None:
         dtype = _default_type(values, requires_grad)
     dtype = checked_type(dtype, requires_grad)
-    if dtype == int32 and values.dtype != int32 and values.size:
-        least, most = values.min().item(), values.max().item()
-        if not -(2**31) <= least <= most < 2**31:
-            raise ValueError(f"int32 cannot hold values from {least} to {most}")
+    if is_integer(dtype) and not np.can_cast(values.dtype, dtype) and values.size:
+        least, most = np.array([values.min(), values.max()]).tolist()
+        if not np.iinfo(dtype).min <= least <= most <= np.iinfo(dtype).max:
+            raise ValueError(f"{dtype} cannot hold values from {least} to {most}")
     return Tensor(backend.array(values.astype(dtype, copy=False)), requires_grad)
 
 
 def _default_type(values: np.ndarray, requires_grad: bool) -> np.dtype:
-    if values.dtype.kind in "iu" and not requires_grad:
-        return int32
+    if values.dtype.kind in "iub" and not requires_grad:
+        return values.dtype if values.dtype in (int32, bool_) else int64
     return bfloat16 if values.dtype == bfloat16 else float32
 
 
 def checked_type(dtype: DTypeLike, requires_grad: bool) -> np.dtype:
     is_float = np.dtype(dtype) in (float32, float64, *HALVES)
-    if is_float or (dtype == int32 and not requires_grad):
+    if is_float or (np.dtype(dtype) in (int32, int64, bool_) and not requires_grad):
         return np.dtype(dtype)
-    raise TypeError(f"a tensor holds floats, or int32 with no gradient, and not {dtype}")
+    raise TypeError(f"a tensor holds floats, or with no gradient int32, int64 or bool; not {dtype}")
 
 
 def as_shape(sizes: Sequence[Any]) -> Shape:

@@ -1,6 +1,6 @@
 """Picking from each row of a matrix, ranking a row, and its running sum.
 
-Columns are counted in integers, and int32 values are not widened to float32, which would round both
+Columns are counted in integers, and integer values never become float32, which would round both
 beyond 2**24. Nothing is added atomically, so the results have the same bits every time.
 """
 
@@ -11,10 +11,11 @@ from numba import cuda
 from xtrain_kernels import ptx
 from xtrain_kernels.compiler import Kernel, kernel
 from xtrain_kernels.registers import F32, I64, U32, Index, Pointer, Vector, convert, inline, when
-from xtrain_kernels.vectors import NAN, full, load, load_words, store, store_words, where
+from xtrain_kernels.vectors import holds_floats, load, load_exactly, store, store_invalid, where
 
 WARPS = 4  # to a block, where a warp takes a row
 SIGN, ALL_BITS, LAST_COLUMN = 1 << 31, (1 << 32) - 1, (1 << 31) - 1
+HIGHEST = (1 << 63) - 1
 
 
 @functools.cache
@@ -29,7 +30,7 @@ def take_along() -> Kernel:
         if 0 <= ids[i] < width:
             out[i] = x[i // picks * width + ids[i]]
         else:
-            store(out, i, full(1, NAN))
+            store_invalid(out, i, 1)
 
     return run
 
@@ -52,38 +53,34 @@ def add_along() -> Kernel:
         for j in range(row * picks, (row + 1) * picks):
             if 0 <= ids[j] < width and (ids[j] ^ i) & (threads - 1) == 0:
                 at = row * width + ids[j]
-                store(out, at, load(out, at, 1) + load(x, j, 1))
+                store(out, at, load_exactly(out, at, 1) + load_exactly(x, j, 1))
 
     return run
-
-
-def _load_exactly(x: Pointer, at: Index) -> Vector:
-    return load_words(x, at, 1) if x.value.type.pointee == U32 else load(x, at, 1)
 
 
 def from_lane(x: Vector, distance: int) -> Vector:
     if x.kind == F32:
         return ptx.shuffle_xor(x, distance)
+    if x.kind == I64:  # a shuffle moves 32 bits
+        high, low = (convert(from_lane(convert(y, U32), distance), I64) for y in (x >> 32, x))
+        return high << 32 | low
     return ptx.reinterpret(ptx.shuffle_xor(ptx.reinterpret(x), distance))
 
 
 @inline
 def _rank(x: Pointer, start: Index, column: Index, largest: Index) -> Index:
     """An integer that is higher for a better value and, among equals, for an earlier column."""
-    value = _load_exactly(x, start + column)
-    if value.kind == F32:  # a float's bits rise with its size; adding 0 makes -0 equal to 0
-        bits = ptx.reinterpret(value + 0.0)
-        key = where(value != value, ALL_BITS, where(bits >= SIGN, bits ^ ALL_BITS, bits ^ SIGN))
-    else:
-        key = value ^ SIGN
+    value = load(x, start + column, 1)
+    bits = ptx.reinterpret(value + 0.0)  # they rise with a float's size; adding 0 makes -0 into 0
+    key = where(value != value, ALL_BITS, where(bits >= SIGN, bits ^ ALL_BITS, bits ^ SIGN))
     return convert(where(largest, key, key ^ ALL_BITS), I64) << 31 | (LAST_COLUMN - column)
 
 
 @inline
 def _highest_in_warp(rank: Index) -> Index:
+    rank = convert(rank, I64)
     for distance in 1, 2, 4, 8, 16:
-        high, low = (convert(from_lane(convert(x, U32), distance), I64) for x in (rank >> 32, rank))
-        other = high << 32 | low
+        other = from_lane(rank, distance)
         rank = where(other > rank, other, rank)
     return rank
 
@@ -97,7 +94,7 @@ def top_columns() -> Kernel:
         row, lane = cuda.blockIdx.x * WARPS + cuda.threadIdx.x // 32, cuda.threadIdx.x % 32
         if row >= rows:
             return
-        ceiling = (1 << 63) - 1
+        ceiling = HIGHEST
         for pick in range(picks):
             best = -1
             for column in range(lane, width, 32):
@@ -112,20 +109,46 @@ def top_columns() -> Kernel:
     return run
 
 
+@functools.cache
+def top_integer_columns() -> Kernel:
+    """The same for integers, whose 64 bits leave no space in a rank for the column."""
+
+    @kernel(threads=32 * WARPS)
+    def run(x: Pointer, out: Pointer, rows: int, width: int, picks: int, largest: bool) -> None:
+        row, lane = cuda.blockIdx.x * WARPS + cuda.threadIdx.x // 32, cuda.threadIdx.x % 32
+        if row >= rows:
+            return
+        last, last_column = HIGHEST, -1
+        for pick in range(picks):
+            best, best_column = ~HIGHEST, width
+            for column in range(lane, width, 32):
+                value = load_exactly(x, row * width + column, 1)
+                key = value if largest else ~value
+                is_left = key < last or (key == last and column > last_column)
+                if is_left and (key > best or best_column == width):
+                    best, best_column = key, column
+            last = _highest_in_warp(best)
+            last_column = -_highest_in_warp(-best_column if best == last else -width)
+            if lane == 0:
+                out[row * picks + pick] = last_column
+
+    return run
+
+
 @inline
 def _zero_like(x: Pointer) -> Vector:
-    return convert(0, U32 if x.value.type.pointee == U32 else F32)
+    return convert(0, F32 if holds_floats(x) else I64)
 
 
 @inline
 def _sum_on(x: Pointer, out: Pointer, at: Index, inside: Index, before: Vector) -> Vector:
     """The warp's 32 running sums, from `before` on. Returns the last."""
-    running = total = where(inside, _load_exactly(x, where(inside, at, 0)), 0)
+    running = total = where(inside, load_exactly(x, where(inside, at, 0), 1), 0)
     for distance in 1, 2, 4, 8, 16:  # `total` is that of a group of lanes, which doubles
         other = from_lane(total, distance)
         running, total = where(ptx.thread() & distance, other + running, running), total + other
     with when(inside):
-        (store if total.kind == F32 else store_words)(out, at, before + running)
+        store(out, at, before + running)
     return before + total
 
 

@@ -57,7 +57,7 @@ def _numba_type(kind: Kind) -> types.Type:
         return types.Array(_numba_type(element), int(dimensions), "A")
     if kind.startswith("float8"):
         return types.uint8
-    return types.uint16 if kind == "bfloat16" else getattr(types, kind)
+    return getattr(types, {"bfloat16": "uint16", "bool": "boolean"}.get(kind, kind))
 
 
 def _architecture(capability: Capability) -> tuple[int | str, ...]:

@@ -11,14 +11,28 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from numba import cuda
+from numba.cuda import types
 
 from xtrain_kernels import ptx
 from xtrain_kernels.compiler import Kernel, kernel
-from xtrain_kernels.registers import BOOL, F32, Index, Vector, convert, inline, join
+from xtrain_kernels.registers import (
+    BOOL,
+    F32,
+    I64,
+    Index,
+    Pointer,
+    Vector,
+    builder,
+    convert,
+    each,
+    inline,
+    join,
+)  # fmt: skip
 from xtrain_kernels.vectors import (
     exp,
     library,
     load,
+    load_exactly,
     log,
     maximum_or_nan,
     quotient,
@@ -36,6 +50,7 @@ class Program(NamedTuple):
     steps: tuple[tuple[str, tuple[int, ...], tuple[int, ...]], ...]  # name, arguments, sizes
     results: tuple[int, ...]
     rough: bool  # whether the hardware's approximations will do
+    exact: bool = False  # whether integers and bools keep their types, or become float32
 
 
 def _rounded(x: Vector, half: ptx.Half) -> Vector:
@@ -44,6 +59,20 @@ def _rounded(x: Vector, half: ptx.Half) -> Vector:
 
 def _logical(combine: Callable[..., Any]) -> Callable[..., Any]:
     return lambda a, b: combine(convert(a, BOOL), convert(b, BOOL))
+
+
+def _floored(remainder: Vector, b: Vector) -> tuple[Vector, Vector]:
+    """The hardware rounds a quotient towards zero, and Python down. From the former's remainder:
+    whether the quotient is one too large, and Python's remainder."""
+    too_large = (remainder != 0) & ((remainder < 0) ^ (b < 0))
+    return too_large, where(too_large, remainder + b, remainder)
+
+
+def _floor_divide(a: Vector, b: Vector) -> Vector:
+    """floor(a / b) would be wrong where the division rounds up to a whole number."""
+    remainder = library("fmodf")(a, b)
+    whole = library("rintf")((a - remainder) / b)
+    return where(b == 0, a / b, whole - convert(_floored(remainder, b)[0], F32))
 
 
 FUNCTIONS: dict[str, Callable[..., Any]] = {
@@ -64,6 +93,10 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "equal": operator.eq,
     "not_equal": operator.ne,
     "isfinite": lambda x: x - x == 0,
+    "isinf": lambda x: library("fabsf")(x) == float("inf"),
+    "isnan": lambda x: x != x,
+    "floor_divide": _floor_divide,
+    "remainder": lambda a, b: _floored(library("fmodf")(a, b), b)[1],
     "bitwise_and": _logical(operator.and_),
     "bitwise_or": _logical(operator.or_),
     "invert": lambda x: x == 0,
@@ -73,7 +106,8 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "tanh": tanh,
     "power": library("powf"),
     "absolute": library("fabsf"),
-    **{name: library(name + "f") for name in ["exp", "expm1", "log1p", "sin", "cos", "floor"]},
+    **{name: library(name + "f") for name in ["exp", "expm1", "log1p", "sin", "cos"]},
+    **{name: library(name + "f") for name in ["floor", "ceil", "rint", "trunc"]},
 }
 # Where every result is rounded to 16 bits, the hardware's approximations cost no accuracy.
 ROUGH = FUNCTIONS | {"tanh": ptx.fast_tanh, "exp": exp, "divide": ptx.fast_divide}
@@ -86,10 +120,76 @@ def evaluate(name: str, operands: list[Vector], rough: bool) -> Vector:
     return convert((ROUGH if rough else FUNCTIONS)[name](*operands), F32)
 
 
+# ---- The same functions in int64, with NumPy's results where the hardware's are undefined ----
+
+
+def _divide_integers(a: Vector, b: Vector) -> tuple[Vector, Vector]:
+    """A division by 0 gives 0, and the lowest integer over -1 wraps."""
+    safe = where((b == 0) | (b == -1), 1, b)
+    whole = each(builder().sdiv, a, safe)
+    too_large, remainder = _floored(a - whole * safe, safe)
+    return where(safe == b, whole - too_large, a * b), remainder
+
+
+def _integer_power(base: Vector, exponent: Vector) -> Vector:
+    """By repeated squaring, once for each bit of the exponent."""
+    result = convert(1, I64)
+    for bit in range(63):
+        result = result * where(exponent >> bit & 1, base, 1)
+        base = base * base
+    return result
+
+
+def _shift_right(a: Vector, b: Vector) -> Vector:
+    return each(builder().ashr, a, where((b >= 0) & (b < 64), b, 63))
+
+
+_ANY_TYPE = "add subtract multiply square maximum minimum where"
+_COMPARISONS = "less less_equal greater greater_equal equal not_equal"
+EXACT = {name: FUNCTIONS[name] for name in f"{_ANY_TYPE} {_COMPARISONS}".split()} | {
+    "negative": lambda x: 0 - x,
+    "absolute": lambda x: where(x < 0, 0 - x, x),
+    "sign": lambda x: where(x > 0, 1, where(x < 0, -1, x)),
+    "floor_divide": lambda a, b: _divide_integers(a, b)[0],
+    "remainder": lambda a, b: _divide_integers(a, b)[1],
+    "power": _integer_power,
+    "bitwise_and": operator.and_,
+    "bitwise_or": operator.or_,
+    "bitwise_xor": operator.xor,
+    "invert": lambda x: x ^ -1,
+    "left_shift": lambda a, b: where((b >= 0) & (b < 64), a << (b & 63), 0),
+    "right_shift": _shift_right,
+}
+
+
+def evaluate_exactly(name: str, operands: list[Vector]) -> Vector:
+    """As in NumPy, the operands' types decide a step's: float if any is, and bool if all are."""
+    kinds = {x.kind for x in (operands[1:] if name == "where" else operands)}
+    if name == "invert" and kinds == {BOOL}:
+        return operands[0] == 0
+    if F32 in kinds or name not in EXACT:
+        return FUNCTIONS[name](*[convert(x, F32) for x in operands])
+    result = EXACT[name](*[x if x.kind == F32 else convert(x, I64) for x in operands])
+    return convert(result, BOOL) if kinds == {BOOL} else result
+
+
+# ---- The kernel ----
+
+
+def _load(program: Program, x: Pointer, offset: Index, count: int) -> Vector:
+    if not program.exact:
+        return load(x, offset, count)
+    return convert(load_exactly(x, offset, count), BOOL if x.dtype == types.boolean else I64)
+
+
 def results_of(program: Program, values: list[Vector]) -> list[Vector]:
     """`values` are the inputs and the constants."""
     for name, arguments, _ in program.steps:
-        values = [*values, evaluate(name, [values[n] for n in arguments], program.rough)]
+        operands = [values[n] for n in arguments]
+        if program.exact:
+            values = [*values, evaluate_exactly(name, operands)]
+        else:
+            values = [*values, evaluate(name, operands, program.rough)]
     return [values[n] for n in program.results]
 
 
@@ -114,7 +214,7 @@ def elementwise(program: Program, widths: tuple[int, ...], vector: int) -> Kerne
     @inline
     def apply(i: Any, shape: Any, inputs: Any, outputs: Any, constants: Any) -> None:
         position, sources = position_of(i, shape), zip(inputs, widths, strict=True)
-        values = [load(x, offset_of(position, strides), width) for (x, strides), width in sources]
+        values = [_load(program, x, offset_of(position, s), width) for (x, s), width in sources]
         results = results_of(program, [*values, *constants])
         for (y, strides), result in zip(outputs, results, strict=True):
             store(y, offset_of(position, strides), join([result] * (vector // len(result))))

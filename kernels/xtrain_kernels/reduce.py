@@ -17,6 +17,7 @@ from xtrain_kernels.vectors import (
     combine,
     full,
     load,
+    load_exactly,
     quotient,
     store,
 )
@@ -55,5 +56,24 @@ def reduce_columns(kind: str, squares: bool, vector: int, lanes: int) -> Kernel:
         if cuda.threadIdx.x < lanes and column < columns:
             at = (outer * shares + share) * columns + column
             store(out, at, total + load(out, at, vector) if add else total)
+
+    return run
+
+
+@functools.cache
+def reduce_integers(is_sum: bool) -> Kernel:
+    """The same in int64, written for simplicity: a thread takes one share of one column."""
+
+    @kernel(THREADS)
+    def run(x: Pointer, out: Pointer, count: int, rows: int, columns: int, shares: int) -> None:
+        i = cuda.blockIdx.x * THREADS + cuda.threadIdx.x
+        if i >= count:
+            return
+        outer, share, column = i // columns // shares, i // columns % shares, i % columns
+        total = 0 if is_sum else -(1 << 63)
+        for row in range(share, rows, shares):
+            value = load_exactly(x, (outer * rows + row) * columns + column, 1)
+            total = total + value if is_sum else max(total, value)
+        store(out, i, total)
 
     return run

@@ -12,7 +12,7 @@ from numba import cuda
 from xtrain_kernels.compiler import Kernel, kernel
 from xtrain_kernels.ptx import ballot, lowest_bit
 from xtrain_kernels.registers import Pointer
-from xtrain_kernels.vectors import NAN, full, load, quotient, store
+from xtrain_kernels.vectors import full, load, load_exactly, quotient, store, store_invalid
 
 CHUNK = 256  # positions
 WARPS = 4  # a warp takes 32 * vector columns of one row; the grid is (rows / WARPS, column groups)
@@ -32,14 +32,13 @@ def move_rows(vector: int, gather: bool) -> Kernel:
         row = quotient(i, per_row)
         entry = ids[row]
         at = (i + (entry - row) * per_row) * vector
-        if gather:  # a bad id shows as NaN, instead of reading someone else's memory
-            store(
-                rows,
-                i * vector,
-                load(table, at, vector) if 0 <= entry < entries else full(vector, NAN),
-            )
-        elif 0 <= entry < entries:
-            store(table, at, load(rows, i * vector, vector))
+        if not 0 <= entry < entries:  # a bad id must not reach someone else's memory
+            if gather:
+                store_invalid(rows, i * vector, vector)
+        elif gather:
+            store(rows, i * vector, load_exactly(table, at, vector))
+        else:
+            store(table, at, load_exactly(rows, i * vector, vector))
 
     return run
 

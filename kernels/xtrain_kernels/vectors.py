@@ -1,8 +1,8 @@
 """What kernels do with Vecs besides arithmetic: make them, load and store them, reduce them.
 
-Arrays reach our kernels as flat pointers to float32, int32, float16 or bfloat16 (which travels as
-uint16). `load` widens any of them to float32 and `store` rounds back, so one kernel serves every
-precision.
+Arrays reach our kernels as flat pointers to float32, float16, bfloat16 (which travels as uint16),
+integers or bools. `load` makes float32 of any of them and `store` rounds back, so one kernel serves
+every precision. `load_exactly` is for a kernel that must not round integers.
 """
 
 import functools
@@ -111,6 +111,36 @@ def _half_of(pointer: Pointer) -> ptx.Half:
     return "f16" if pointer.dtype == types.float16 else "bf16"
 
 
+def holds_floats(pointer: Pointer) -> bool:
+    return pointer.dtype not in (types.int32, types.int64, types.boolean)
+
+
+@inline
+def load_exactly(pointer: Pointer, offset: Index, count: int) -> Vector:
+    """As `load`, except that integers and bools come as int64."""
+    if holds_floats(pointer):
+        return load(pointer, offset, count)
+    b, at = builder(), pointer + offset
+    return Vec([b.sext(b.load((at + i).value), I64) for i in range(count)])
+
+
+def _store_integers(at: Pointer, x: Vector) -> None:
+    """A float is cut towards zero, and an integer wraps. A bool is whether x is not zero."""
+    b, element = builder(), at.value.type.pointee
+    if at.dtype == types.boolean:
+        x = convert(x, BOOL)
+    narrow = b.fptosi if x.kind == F32 else b.trunc
+    for i, value in enumerate((x if x.kind == F32 else convert(x, I64)).values):
+        b.store(narrow(value, element), (at + i).value)
+
+
+@inline
+def store_invalid(pointer: Pointer, offset: Index, count: int) -> None:
+    """What a bad id finds: NaN, or an integer that is a bad id in its turn."""
+    invalid = convert(NAN, F32) if holds_floats(pointer) else convert(-(1 << 31), I64)
+    store(pointer, offset, join([invalid] * count))
+
+
 @inline
 def load(pointer: Pointer, offset: Index, count: int) -> Vector:
     """`count` neighbours as float32. The address must be a multiple of their size (up to 16)."""
@@ -119,6 +149,8 @@ def load(pointer: Pointer, offset: Index, count: int) -> Vector:
         return _read(at, F32, count)
     if element == U32:
         return each(lambda value: b.sitofp(value, F32), _read(at, U32, count))
+    if not holds_floats(pointer):
+        return convert(load_exactly(pointer, offset, count), F32)
     if count == 1:
         return ptx.unpack(Vec([b.zext(b.load(at.value), U32)]), _half_of(at))[0]
     return ptx.unpack(_read(at, U32, count // 2), _half_of(at))
@@ -126,11 +158,13 @@ def load(pointer: Pointer, offset: Index, count: int) -> Vector:
 
 @inline
 def store(pointer: Pointer, offset: Index, x: Vector) -> None:
-    b, at, element, x = builder(), pointer + offset, pointer.value.type.pointee, convert(x, F32)
+    b, at, element = builder(), pointer + offset, pointer.value.type.pointee
+    if not holds_floats(pointer):
+        _store_integers(at, *unify(x))
+        return
+    x = convert(x, F32)
     if element == F32:
         _write(at, x)
-    elif element == U32:
-        _write(at, each(lambda value: b.fptosi(value, U32), x))
     elif len(x) == 1:
         b.store(b.trunc(ptx.pack(join([x, x]), _half_of(at)).values[0], element), at.value)
     else:

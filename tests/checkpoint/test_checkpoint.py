@@ -55,12 +55,24 @@ def test_the_layout_is_as_documented(tmp_path):
     assert int(crc, 16) == zlib.crc32(text + data)
 
 
+def test_integer_and_bool_buffers_are_stored_exactly_in_format_3(tmp_path):
+    buffers = {"count": np.array(2**60 + 1), "seen": np.array([True]), "ids": np.int32([2**24 + 1])}
+    saved = checkpoint.load(OLD)
+    saved.weights |= buffers
+    saved.buffers = buffers
+    checkpoint.save(path := tmp_path / "new.safetensors", saved)
+    with safe_open(path, "numpy") as file:
+        assert file.metadata()["format_version"] == "3"
+    for name, x in buffers.items():
+        np.testing.assert_array_equal(checkpoint.load(path).weights[name], x, strict=True)
+
+
 @pytest.mark.parametrize(
     "changes, message",
     [
         (
-            {"format_version": "3", "config": "new"},
-            "format version 3, and this xtrain reads up to 2",
+            {"format_version": "4", "config": "new"},
+            "format version 4, and this xtrain reads up to 3",
         ),
         ({"format_version": None}, "not an xtrain checkpoint"),
         ({"step": "-1"}, "damaged"),

@@ -91,7 +91,7 @@ def test_no_two_columns_or_rows_of_a_dropout_mask_are_alike(p):
 @pytest.mark.parametrize("values", [[2**31], [-(2**31) - 1], np.uint32(2**31), [1e10], [math.nan]])
 def test_what_int32_cannot_hold_is_refused(values):
     with pytest.raises(ValueError, match="int32 cannot hold"):
-        tensor(values, int32 if np.asarray(values).dtype == float else None)
+        tensor(values, int32)
     assert tensor([2**31 - 1, -(2**31)]).tolist() == [2**31 - 1, -(2**31)]
 
 

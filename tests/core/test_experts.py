@@ -107,12 +107,12 @@ def test_an_expert_that_does_not_exist(device):
 def test_what_does_not_fit_is_refused():
     x, weights, routes = xtrain.ones(2, 4), xtrain.ones(3, 5, 4), ops.route(tensor([[0], [2]]), 3)
     for words, call in {
-        "int32 ids": lambda: ops.route(x, 3),
+        "integer ids": lambda: ops.route(x, 3),
         r"not \(2,\) among 3": lambda: ops.count_choices(tensor([0, 1]), 3),
         "do not fit tokens": lambda: ops.dispatch(x.T, routes),
         r"gates of \(2,\)": lambda: ops.combine(x, routes, xtrain.ones(2)),
         "do not fit weights": lambda: ops.grouped_linear(x, weights[0], routes.counts),
-        r"expected int32 \(3,\)": lambda: ops.grouped_linear(x, weights, tensor([1, 1])),
+        r"expected integers \(3,\)": lambda: ops.grouped_linear(x, weights, tensor([1, 1])),
         r"counts \[1, 1, 1\]": lambda: ops.grouped_linear(x, weights, tensor([1, 1, 1])),
         r"counts \[3, -1, 0\]": lambda: ops.grouped_linear(x, weights, [3, -1, 0]),
     }.items():

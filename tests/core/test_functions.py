@@ -11,7 +11,7 @@ import torch.nn.functional as F
 
 import xtrain
 from tests.support.helpers import assert_close, check, switched
-from xtrain import backend, bfloat16, float32, float64, int32, ops, tensor
+from xtrain import backend, bfloat16, float32, float64, ops, tensor
 
 INF, NAN = math.inf, math.nan
 both_ways = pytest.mark.parametrize("fused", [True, False], ids=["fused", "plain"])
@@ -40,7 +40,8 @@ def compare(expression, *operands):
         np.testing.assert_allclose(a.numpy(), b.detach().numpy(), **close, err_msg=expression)
 
     agree(got, expected)
-    assert got.dtype == (int32 if expected.dtype == torch.int64 else float32), expression
+    dtype = float32 if expected.is_floating_point() else expected.numpy().dtype
+    assert got.dtype == dtype, expression
     assert got.requires_grad == expected.requires_grad, expression
     if got.requires_grad:
         grad = rng.uniform(0.5, 1, got.shape).astype(float32)
@@ -214,7 +215,7 @@ def test_equal_values_keep_their_order_in_topk(device):
 def test_places_beyond_what_float32_can_count(real_device):
     rows, width = (16384, 50304) if real_device == "cuda" else (340, 50304)
     targets = width - 1 - np.arange(rows) % 7
-    x = (xtrain.arange(width) == tensor(targets)[:, None]).detach()
+    x = (xtrain.arange(width) == tensor(targets)[:, None]).float().detach()
     x.requires_grad = True
     assert np.array_equal(x.argmax(1).numpy(), targets)
     picked = x.gather(1, tensor(targets)[:, None])
@@ -310,7 +311,7 @@ def test_python_and_numpy_take_a_tensor():
     [
         ("len(x.sum())", "scalar"),
         ("x.clamp()", "min"),
-        ("x.gather(1, t.tensor([[0.0]]))", "int32"),
+        ("x.gather(1, t.tensor([[0.0]]))", "integers"),
         ("x.gather(1, t.tensor([0]))", "does not fit"),
         ("x.gather(1, t.tensor([[0]] * 3))", "does not fit"),
         ("x.gather(1, t.tensor([[3]]))", "out of bounds"),
@@ -319,9 +320,9 @@ def test_python_and_numpy_take_a_tensor():
         ("x[:, :0].argmax(1)", "best 1"),
         ("x.cumsum(2)", "out of bounds"),
         ("x[x[0] > 0]", "does not fit"),
-        ("x[t.arange(2) + 1]", "int32"),
+        ("x[t.arange(2) + 1]", "out of bounds"),
         ("x[:, t.arange(2)]", "ids alone"),
-        ("~t.arange(2)", "masks"),
+        ("t.arange(2) & x[0, 0]", "not defined"),
         ("x[0].tril()", "matrix"),
         ("x.expand(4, 3)", "cannot expand"),
         ("x.expand(-1, 2, 3)", "cannot expand"),
@@ -329,7 +330,7 @@ def test_python_and_numpy_take_a_tensor():
         ("x.chunk(0)", "at least 1"),
         ("t.stack([x, x[0]])", "one shape"),
         ("t.arange(3, 0)", "do not lead"),
-        ("t.zeros(2, dtype='int64')", "int64"),
+        ("t.zeros(2, dtype='int16')", "int16"),
         ("t.rms_norm(x, (3,))", "weight is"),
         ("t.cross_entropy(x, t.arange(2), reduction='max')", "reduction"),
         ("t.cross_entropy(x, t.arange(2), 2, reduction='sum')", "no count"),

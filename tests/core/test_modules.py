@@ -9,7 +9,7 @@ import torch
 import xtrain
 from tests.support.helpers import assert_close, switched, toy_config, toy_corpus
 from tests.support.runs import manual_blocks
-from xtrain import backend, int32, nn, ops, optim, tensor
+from xtrain import backend, nn, ops, optim, tensor
 from xtrain.trainer import Trainer
 
 
@@ -48,12 +48,12 @@ def test_buffers_are_saved_and_not_trained():
     model(tensor([3.0, 5]))
     state = model.state_dict()
     assert list(state) == ["0.gain", "0.mean", "0.total", "0.calls"]
-    assert all(x.dtype == np.float32 for x in state.values())
+    assert [x.dtype for x in state.values()] == [np.float32] * 3 + [np.int64]
     assert list(optim.AdamW(model).parameters) == ["0.gain"]
     (other := nn.Sequential(Centred())).load_state_dict(state)
     assert (other[0].mean.tolist(), other[0].calls.dtype, other[0].calls.item()) == (
         [2, 3],
-        int32,
+        xtrain.int64,
         1,
     )
     copy.deepcopy(other)(tensor([9.0, 9]))
@@ -113,8 +113,8 @@ def test_what_a_buffer_cannot_hold_is_refused():
             model.mean = values
     with pytest.raises(ValueError, match="no gradient"):
         model.register_buffer("other", model.gain)
-    with pytest.raises(ValueError, match="rounds integers"):
-        model.register_buffer("other", [2**24 + 1])
+    with pytest.raises(ValueError, match="cannot hold"):
+        model.register_buffer("other", [2**63])
 
 
 def test_the_examples_of_the_ops_page():
@@ -186,5 +186,5 @@ def test_habits_from_pytorch_work_or_say_what_does():
         (x * 2)[0] = 1
     with pytest.raises(IndexError, match="axis 2 is out of bounds"):
         x.transpose(0, 2)
-    with pytest.raises(TypeError, match="long"):
-        nn.Embedding(4, 2)(xtrain.arange(2) + 1)
+    with pytest.raises(TypeError, match="integer ids"):
+        nn.Embedding(4, 2)(xtrain.arange(2) / 1)

@@ -23,6 +23,7 @@ from xtrain.backend.types import (
     float16,
     float32,
     float64,
+    is_float,
 )
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -82,8 +83,9 @@ def elementwise(
 ) -> Array:
     """Apply a formula, written for NumPy, to arrays and numbers that broadcast together.
 
-    It is computed in float32 (float64 if given that), also from integers, and is rounded once. On a
-    GPU it becomes one kernel. A formula with several results needs a tuple as `out`.
+    It is computed in float32 (float64 if given that), and is rounded once. But if every operand and
+    result is an integer or a bool, it is computed exactly, in int64. On a GPU it becomes one
+    kernel. A formula with several results needs a tuple as `out`.
 
     Nothing is written if the scalar array `unless` is not zero. That lets an optimizer skip an
     update without the host having to read a flag.
@@ -103,7 +105,10 @@ def elementwise(
 def reduce(
     kind: str, x: Array, axes: int | Sequence[int], into: Destination | None = None
 ) -> Array:
-    """The "sum", the "max" or the sum of "squares" over `axes`, which are dropped."""
+    """The "sum", the "max" or the sum of "squares" over `axes`, which are dropped.
+
+    Floats give float32. The sum of integers or bools is int64, and their maximum has their type.
+    """
     if kind not in ("sum", "max", "squares"):
         raise ValueError(f'a reduction is "sum", "max" or "squares", not {kind!r}')
     with lock:
@@ -154,10 +159,10 @@ def reshape(x: Array, shape: Sequence[int]) -> Array:
 
 
 def result_type(arrays: Sequence[Array]) -> np.dtype:
-    """The widest float type among them. As in PyTorch, a scalar does not widen an array."""
-    with_axes = [x for x in arrays if x.shape]
-    without_numbers = [x for x in arrays if not isinstance(x, np.generic)]
-    deciding = with_axes or without_numbers or arrays  # the first of these that is not empty
+    """The widest float type among them, or float32. As in PyTorch, a scalar widens no array."""
+    floats = [x for x in arrays if is_float(x.dtype) and not isinstance(x, np.generic)]
+    with_axes = [x for x in floats if x.shape]
+    deciding = with_axes or floats
     dtypes = {x.dtype for x in deciding}
     for dtype in (float64, float32, bfloat16, float16):
         if dtype in dtypes:
@@ -177,10 +182,12 @@ def on_device(x: Array) -> Array:
 constants: dict[tuple[str, str], Array] = {}  # by device and name
 
 
-def arange(count: int) -> Array:
-    """0, 1, 2, ... in float32."""
+def arange(count: int, dtype: np.dtype = float32) -> Array:
+    """0, 1, 2, ..."""
     capacity = 1 << max(count - 1, 1).bit_length()  # a power of two, so that few are ever made
-    return _constant(f"arange {capacity}", lambda: np.arange(capacity, dtype=float32))[:count]
+    return _constant(f"arange {capacity} {dtype.char}", lambda: np.arange(capacity, dtype=dtype))[
+        :count
+    ]
 
 
 def one() -> Array:

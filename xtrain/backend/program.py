@@ -16,7 +16,17 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from xtrain.backend import formulas
-from xtrain.backend.types import Array, Mask, Shape, Value, bfloat16, float16, float32
+from xtrain.backend.types import (
+    Array,
+    Mask,
+    Shape,
+    Value,
+    bfloat16,
+    float16,
+    float32,
+    float64,
+    is_float,
+)  # fmt: skip
 
 Formula = Callable[..., Value]
 _GELU = (formulas.gelu, formulas.gelu_and_slope, formulas.gelu_backward)
@@ -128,6 +138,17 @@ def prune(
     return Program(steps, [renumbered[n] for n in results], takes_out), sorted(needed & known)
 
 
+def is_exact(formula: Formula, args: Sequence[Any], outs: Sequence[Array]) -> bool:
+    """Whether a formula is computed in int64 and bool, since no operand and no result is a float.
+
+    Fusion's programs hold only ops on floats, whatever their inputs were cast from.
+    """
+    if is_float(outs[0].dtype) or isinstance(formula, Program):
+        return False
+    dtypes = [x.dtype if hasattr(x, "dtype") else np.dtype(type(x)) for x in [*args, *outs]]
+    return not any(map(is_float, dtypes))
+
+
 # ---- Tracing ----
 
 
@@ -140,14 +161,17 @@ class Trace(NamedTuple):
     constants: tuple[float, ...]
 
 
-def trace(formula: Formula, args: Sequence[Any], array_type: type) -> Trace:
-    """Record what a formula does with its arrays and dropout masks. Other `args` are numbers."""
+def trace(formula: Formula, args: Sequence[Any], array_type: type, exact: bool = False) -> Trace:
+    """Record what a formula does with its arrays and dropout masks. Other `args` are numbers.
+
+    The constants become floats, except that the integers of an `exact` formula stay as they are.
+    """
     is_symbolic = tuple([isinstance(x, (array_type, Mask)) for x in args])
     arrays = [x for x, symbolic in zip(args, is_symbolic, strict=True) if symbolic]
     if all(is_symbolic) and _is_pure(formula):
         program, constants = _record_once(formula, len(args))
     else:
-        program, constants = _Recorder().record(formula, args, is_symbolic)
+        program, constants = _Recorder(exact).record(formula, args, is_symbolic)
     return Trace(program, arrays, constants)
 
 
@@ -162,7 +186,8 @@ def _record_once(formula: Formula, count: int) -> tuple[Program, tuple[float, ..
 
 
 class _Recorder:
-    def __init__(self) -> None:
+    def __init__(self, exact: bool = False) -> None:
+        self.exact = exact
         self.steps = Steps()
         self.constants: list[float] = []
 
@@ -182,7 +207,8 @@ class _Recorder:
             return value.number
         if not isinstance(value, float) and np.ndim(value):
             raise TypeError("a formula on the GPU was given an array that is on the CPU")
-        self.constants.append(float(value))
+        stays_whole = self.exact and not is_float(np.asarray(value).dtype)
+        self.constants.append(int(value) if stays_whole else float(value))
         return self.steps.add(INPUT)
 
     def call(self, function: Formula, operands: Sequence[Value], sizes: Shape = ()) -> "Symbol":
@@ -244,6 +270,23 @@ def round_to_bf16(x: Value) -> Value:
 @_traceable
 def round_to_fp16(x: Value) -> Value:
     return x.astype(float16).astype(float32)
+
+
+# artanh(erf(x)) / x is nearly a polynomial in x². These are its coefficients, highest power first,
+# fitted for the least relative error of erf, which is 1e-7. From 4 on, erf is 1 in float32.
+_ERF = (
+    1.418962795e-07, -5.669065717e-06, 8.764004812e-05, -6.197898948e-04, -1.918267564e-04,
+    0.1027690548, 1.128379274,
+)  # fmt: skip
+
+
+def erf(x: Value) -> Value:
+    """The error function. It is made of other primitives, so every backend has it."""
+    if getattr(x, "dtype", float32) == float64:
+        return np.vectorize(math.erf, otypes=[float64])(x)
+    x = np.minimum(np.maximum(x, -4.0), 4.0)
+    square = x * x
+    return np.tanh(x * functools.reduce(lambda total, c: total * square + c, _ERF))
 
 
 @_traceable

@@ -19,7 +19,9 @@ float32 = np.dtype("float32")
 float64 = np.dtype("float64")
 float16 = np.dtype("float16")
 bfloat16 = np.dtype(ml_dtypes.bfloat16)
-int32 = np.dtype("int32")
+int32 = np.dtype("int32")  # for ids, since it takes half the memory
+int64 = np.dtype("int64")
+bool_ = np.dtype("bool")
 HALVES = (bfloat16, float16)  # the half-precision types
 EXACT = 1 << 24  # float32 holds every integer up to this
 
@@ -36,8 +38,17 @@ def is_array(x: object) -> bool:
     return hasattr(x, "strides") and not isinstance(x, np.generic)
 
 
+def is_integer(dtype: np.dtype) -> bool:
+    return dtype.kind == "i"
+
+
+def is_float(dtype: np.dtype) -> bool:
+    """NumPy does not count bfloat16 among its floats, so we ask what the type is not."""
+    return dtype.kind not in "iub"
+
+
 def accumulator(dtype: np.dtype) -> np.dtype:
-    """The type that sums over `dtype` are kept in."""
+    """The type that float sums over `dtype` are kept in."""
     return float64 if dtype == float64 else float32
 
 

@@ -13,7 +13,7 @@ from xtrain import autograd, backend, ops
 from xtrain.backend import writes
 from xtrain.backend.program import Formula, Program, dropout_factors
 from xtrain.backend.settings import primitives
-from xtrain.backend.types import Array, AttentionParams, bfloat16, float32, int32
+from xtrain.backend.types import Array, AttentionParams, bfloat16, float32, is_integer
 from xtrain.fusion.chain import ChainedOp, longest_chain
 from xtrain.fusion.lazy import Input, LazyOp, evaluate, lazy_op
 from xtrain.fusion.views import SlicePushdown
@@ -155,7 +155,7 @@ def _is_long_prompt(q: Tensor, k: Tensor, positions: object) -> bool:
 
 
 def _is_one_query(q: Tensor, k: Tensor, positions: object) -> bool:
-    if not isinstance(positions, Tensor) or positions.dtype != int32:
+    if not isinstance(positions, Tensor) or not is_integer(positions.dtype):
         return False
     if positions.shape not in [(1,), (q.shape[0], 1)]:
         return False

@@ -13,7 +13,7 @@ import numpy as np
 from xtrain import autograd, backend
 from xtrain.backend import as_rows, matmuls, writes
 from xtrain.backend.fp8 import quantize
-from xtrain.backend.types import Array, bfloat16, float32, int32
+from xtrain.backend.types import Array, bfloat16, float32, is_integer
 from xtrain.fusion import rules
 from xtrain.fusion.chain import ChainedOp
 from xtrain.fusion.fused import TwoOutputFp8Linear
@@ -59,7 +59,7 @@ def chosen_rows(x: Tensor, ids: Tensor) -> Tensor | None:
     """Rows of a layer's result are that layer on those rows, so scoring computes no idle logits."""
     reshape = lazy_op(x, LazyReshape)
     layer = _plain_linear(reshape.inputs[0] if reshape else x)
-    if layer is None or layer.requires_grad or ids.dtype != int32:
+    if layer is None or layer.requires_grad or not is_integer(ids.dtype):
         return None
     if x.shape[1:] != layer.shape[-1:] or not 0 < math.prod(ids.shape) < x.shape[0]:
         return None

@@ -15,7 +15,7 @@ import numpy as np
 
 from xtrain import backend
 from xtrain.backend.program import Operation
-from xtrain.backend.types import Mask, Shape, accumulator, float32, float64, int32
+from xtrain.backend.types import Mask, Shape, accumulator, float32, float64, is_float, is_integer
 from xtrain.fusion import attention, decode, head, linear, rules
 from xtrain.fusion.chain import MOST_SEGMENTS, ChainedOp
 from xtrain.fusion.lazy import Input, LazyOp, LazyTensor, lazy_op
@@ -58,12 +58,15 @@ def pointwise(rule: arithmetic.Rule, *operands: Any, dtype: Any = None) -> Tenso
             inputs.append(float(x))
     if not shapes or not len(inputs) == len(operands) == len(rule.gradients):
         return None
-    reference = functools.partial(_plain_pointwise, rule, dtype=dtype)
-    operation = Operation(rule.name, rule.value, tuple(rule.gradients))
     if dtype is None and dtypes == {float32}:  # the usual case, and much quicker to settle
         dtype = float32
     elif dtype is None:
-        dtype = backend.result_type([x for x in inputs if isinstance(x, Tensor)])
+        dtype = arithmetic.type_given_by(rule, operands)
+    # A program computes in floats. That is right for a test of floats or masks, not of integers.
+    if not is_float(dtype) and (rule.exact or any(map(is_integer, [dtype, *dtypes]))):
+        return None
+    reference = functools.partial(_plain_pointwise, rule, dtype=dtype)
+    operation = Operation(rule.name, rule.value, tuple(rule.gradients))
     return _chained(reference, operation, inputs, _broadcast(frozenset(shapes)), dtype)
 
 
@@ -73,7 +76,7 @@ def _broadcast(shapes: frozenset[Shape]) -> Shape:
 
 
 def gelu(x: Tensor) -> Tensor | None:
-    if x.dtype == int32:
+    if not is_float(x.dtype):
         return None
     return _chained(activations.Gelu.apply, rules.GELU, [x], x.shape, x.dtype)
 
@@ -96,7 +99,7 @@ def standardize(x: Tensor, eps: float, centre: bool) -> Tensor | None:
 
 
 def row_sum(x: Tensor, dim: Axes = None, keepdim: bool = False) -> Tensor | None:
-    if not (keepdim and dim in (-1, x.ndim - 1) and _has_summable_rows(x)):
+    if not (keepdim and dim in (-1, x.ndim - 1) and _has_summable_rows(x) and is_float(x.dtype)):
         return None
     reference = functools.partial(reductions.Sum.apply, axes=(x.ndim - 1,), keepdim=True)
     shape = (*x.shape[:-1], 1)
@@ -181,7 +184,7 @@ def cat(parts: Sequence[Tensor], dim: int = 0) -> Tensor | None:
     if not 0 < len(parts) <= MOST_SEGMENTS:
         return None
     first = parts[0]
-    if not -first.ndim <= dim < first.ndim or first.dtype == int32:
+    if not -first.ndim <= dim < first.ndim or is_integer(first.dtype):
         return None
     axis = dim % first.ndim
     kinds = {(x.shape[:axis], x.shape[axis + 1 :], x.ndim, x.dtype) for x in parts}

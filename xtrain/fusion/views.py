@@ -2,7 +2,7 @@
 
 import functools
 
-from xtrain.backend.types import int32
+from xtrain.backend.types import is_integer
 from xtrain.fusion import rules
 from xtrain.fusion.gradients import take_slice
 from xtrain.fusion.lazy import Input, LazyOp, evaluate, lazy_op, resolved
@@ -40,7 +40,7 @@ class LazyConcat(LazyOp):
 
 def slice_of(x: Input, axis: int, start: int, stop: int) -> Input:
     """A slice of a lazy op or a tensor. It is lazy if a consumer could gain from that."""
-    if x.dtype != int32 and (axis == len(x.shape) - 1 or lazy_op(x)):
+    if not is_integer(x.dtype) and (axis == len(x.shape) - 1 or lazy_op(x)):
         return LazySlice(x, axis, start, stop)
     return take_slice(evaluate(x), axis, start, stop)
 

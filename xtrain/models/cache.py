@@ -52,7 +52,7 @@ class KVCache:
             self.tables[name] = backend.full((B * self.slots, rows.shape[1]), 0, new.dtype)
         table, indices = self.tables[name], positions.array
         if B > 1:
-            indices = _table_indices(backend.arange(B), self.slots, indices)
+            indices = _table_indices(backend.arange(B, int32), self.slots, indices)
         writes.announce(table)
         backend.put_rows(table, indices, rows)
         return Tensor(table.reshape(B, self.slots, *new.shape[2:]))
@@ -77,7 +77,8 @@ class KVCache:
 
     def copy_rows(self, other: "KVCache", sources: Array) -> None:
         """Sequence b becomes the other's `sources[b]`, whose last slot fills any further ones."""
-        positions = backend.elementwise(np.minimum, backend.arange(self.slots), other.slots - 1)
+        slots = backend.arange(self.slots, int32)
+        positions = backend.elementwise(np.minimum, slots, other.slots - 1, dtype=int32)
         indices = _table_indices(sources, other.slots, positions)
         for name, table in other.tables.items():
             copied = backend.take_rows(table, indices)

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from xtrain import trees
-from xtrain.backend.types import EXACT, float32, int32
+from xtrain.backend.types import float32, is_float
 from xtrain.errors import XtrainError
 from xtrain.nn.parameter import Buffer, Parameter, copy_of
 from xtrain.tensor import Tensor
@@ -62,8 +62,6 @@ class Module:
         if tensor is None or getattr(tensor, "requires_grad", False):
             raise ValueError(f"buffer {name} needs values, and ones that require no gradient")
         x = tensor if isinstance(tensor, Tensor) else from_host(tensor)
-        if persistent and x.dtype == int32 and (np.abs(np.asarray(x, int)) > EXACT).any():
-            raise ValueError(f"buffer {name} is saved in float32, which rounds integers so large")
         vars(self)[name] = Buffer(copy_of(x), persistent)
 
     def named_buffers(self) -> Iterator[tuple[str, Buffer]]:
@@ -89,14 +87,19 @@ class Module:
         return {**dict(self.named_parameters()), **buffers}
 
     def state_dict(self) -> dict[str, np.ndarray]:
-        """Host copies of `saved_tensors`, in float32."""
-        return {name: np.asarray(x, float32) for name, x in self.saved_tensors().items()}
+        """Host copies of `saved_tensors`."""
+        return {name: stored_form(x) for name, x in self.saved_tensors().items()}
 
     def load_state_dict(self, state: Mapping[str, np.ndarray]) -> None:
         saved = self.saved_tensors()
         check_shapes(state, saved, "the weights")
         for name, x in saved.items():
             x.assign(state[name])
+
+
+def stored_form(x: Tensor) -> np.ndarray:
+    """A host copy. Floats become float32, and integers and bools keep their type."""
+    return np.asarray(x, float32 if is_float(x.dtype) else x.dtype)
 
 
 def walk(root: object) -> list[tuple[str, Any]]:

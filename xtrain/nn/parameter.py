@@ -60,7 +60,7 @@ class Buffer(Tensor):
             # By way of a copy, since the values may be a view of this very array.
             backend.deposit(copy_of(values), Destination(self.array))
         elif isinstance(values, int | float | np.number):
-            backend.deposit(float(values), Destination(self.array))
+            backend.deposit(values, Destination(self.array))
         else:
             backend.write(self.array, values)
         return self

@@ -3,13 +3,14 @@
 Their primitives work along the last axis, so another axis changes places with that one and back.
 """
 
+import operator
 from typing import NamedTuple
 
 from numpy.lib.array_utils import normalize_axis_index
 
 from xtrain import backend
 from xtrain.autograd import Op
-from xtrain.backend.types import Array, accumulator, int32
+from xtrain.backend.types import Array, accumulator, is_float, is_integer
 from xtrain.ops.shapes import flatten, squeeze
 from xtrain.tensor import Tensor
 
@@ -56,8 +57,8 @@ class TopK(NamedTuple):
 
 def gather(x: Tensor, dim: int, index: Tensor) -> Tensor:
     """For matrices and dim 1, result[i, j] = x[i, index[i, j]]; and so for any axis."""
-    if index.dtype != int32:
-        raise TypeError(f"gather takes an int32 index, not {index.dtype}; use `.to(int32)`")
+    if not is_integer(index.dtype):
+        raise TypeError(f"gather takes an index of integers, not {index.dtype}; use `.long()`")
     fits = (x.ndim or 1) == (index.ndim or 1)
     if fits:
         rows, ids = _swapped(x, dim), _swapped(index, dim)
@@ -99,6 +100,7 @@ def extreme(x: Tensor, dim: int | None, keepdim: bool, largest: bool) -> Tensor 
     if isinstance(dim, Tensor):
         raise TypeError("for the larger or smaller of two tensors, use `maximum` or `minimum`")
     if dim is None:  # equal elements share the gradient, as in PyTorch
-        return (x.amax() if largest else -(-x).amax()).to(x.dtype)
+        reverse = operator.neg if is_float(x.dtype) else operator.invert  # -(-2**63) would wrap
+        return (x.amax() if largest else reverse(reverse(x).amax())).to(x.dtype)
     best = topk(x, 1, dim, largest)
     return best if keepdim else TopK(*(squeeze(part, dim) for part in best))

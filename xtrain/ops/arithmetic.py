@@ -7,7 +7,7 @@ import numpy as np
 
 from xtrain import backend
 from xtrain.autograd import Op, fusable
-from xtrain.backend.types import Array, Value, float32, int32
+from xtrain.backend.types import Array, Value, bool_, float32, int64, is_float
 from xtrain.tensor import Tensor
 
 Operand = Tensor | float
@@ -20,11 +20,14 @@ class Rule(NamedTuple):
     The names of a gradient's arguments say what must be saved for it. After `grad` may come the
     operands `a`, `b` and `c` (or `x`, if there is just one), and the result `y`. So
     `lambda grad, b:` saves only the second operand, and `lambda grad, y:` only the result.
+
+    `exact` is the value where no operand is a float. Without one, integers give float32.
     """
 
     name: str
     value: Formula
     gradients: Sequence[Formula | None]
+    exact: Formula | None = None
 
 
 def same(grad: Value) -> Value:
@@ -32,20 +35,27 @@ def same(grad: Value) -> Value:
     return grad
 
 
-ADD = Rule("add", np.add, [same, same])
-SUBTRACT = Rule("subtract", np.subtract, [same, lambda grad: -grad])
-MULTIPLY = Rule("multiply", np.multiply, [lambda grad, b: grad * b, lambda grad, a: grad * a])
+def _positive_part(x: Value) -> Value:
+    return np.maximum(x, 0)
+
+
+ADD = Rule("add", np.add, [same, same], np.add)
+SUBTRACT = Rule("subtract", np.subtract, [same, lambda grad: -grad], np.subtract)
+MULTIPLY = Rule(
+    "multiply", np.multiply, [lambda grad, b: grad * b, lambda grad, a: grad * a], np.multiply
+)
 DIVIDE = Rule("divide", np.divide, [lambda grad, b: grad / b, lambda grad, b, y: -grad / b * y])
 EXP = Rule("exp", np.exp, [lambda grad, y: grad * y])
 LOG = Rule("log", np.log, [lambda grad, x: grad / x])
 SQRT = Rule("sqrt", np.sqrt, [lambda grad, y: grad * 0.5 / y])
 TANH = Rule("tanh", np.tanh, [lambda grad, y: grad * (1 - y * y)])
-RELU = Rule("relu", lambda x: np.maximum(x, 0), [lambda grad, x: np.where(x <= 0, 0, grad)])
+RELU = Rule("relu", _positive_part, [lambda grad, x: np.where(x <= 0, 0, grad)], _positive_part)
 SIGMOID = Rule("sigmoid", lambda x: 1 / (1 + np.exp(-x)), [lambda grad, y: grad * y * (1 - y)])
 WHERE = Rule(
     "where",
     lambda a, b, c: np.where(a != 0, b, c),
     [None, lambda grad, a: np.where(a != 0, grad, 0), lambda grad, a: np.where(a != 0, 0, grad)],
+    lambda a, b, c: np.where(a, b, c),
 )
 
 _INDEX_OF = {"x": 0, "a": 0, "b": 1, "c": 2, "y": -1}
@@ -62,8 +72,9 @@ class Pointwise(Op):
 
     asynchronous = True
 
-    def forward(self, *operands: Array | float, rule: Rule, dtype: np.dtype | None) -> Array:
-        y = backend.elementwise(rule.value, *operands, dtype=dtype)
+    def forward(self, *operands: Array | float, rule: Rule, dtype: np.dtype) -> Array:
+        formula = rule.value if is_float(dtype) else rule.exact or rule.value
+        y = backend.elementwise(formula, *operands, dtype=dtype)
         values = [*operands, y]
         self.rule, self.saved = rule, {}
         for index, gradient in enumerate(rule.gradients):
@@ -83,12 +94,46 @@ class Pointwise(Op):
         return grads
 
 
+def result_type(operands: Sequence[Operand]) -> np.dtype:
+    """PyTorch's type promotion: a float wins over an integer, and an integer over a bool.
+
+    Only int32 differs. It gives int64, so that arithmetic on a batch's ids does not overflow.
+    """
+    dtypes = [type_of(x) for x in operands]
+    if any(map(is_float, dtypes)):
+        return backend.result_type([x for x in operands if hasattr(x, "shape")])
+    return bool_ if all(dtype == bool_ for dtype in dtypes) else int64
+
+
+def type_of(x: Operand) -> np.dtype:
+    return x.dtype if hasattr(x, "dtype") else np.dtype(type(x))
+
+
+def type_given_by(rule: Rule, operands: Sequence[Operand]) -> np.dtype:
+    dtype = result_type(operands)
+    return dtype if rule.exact or is_float(dtype) else float32
+
+
+def _as_int64(number: int) -> int:
+    """As in PyTorch, 64 bits without a sign wrap, so a hash's constants can be written as usual."""
+    if not -(2**63) <= number < 2**64:
+        raise OverflowError(f"{number} does not fit in 64 bits")
+    return number - 2**64 if number >= 2**63 else number
+
+
 @fusable
 def pointwise(rule: Rule, *operands: Operand, dtype: np.dtype | None = None) -> Tensor:
+    dtype = dtype or type_given_by(rule, operands)
+    if not is_float(dtype) and not is_float(result_type(operands)):
+        operands = tuple(_as_int64(int(x)) if _is_whole_number(x) else x for x in operands)
     inputs = []
     for x, gradient in zip(operands, rule.gradients, strict=True):
         inputs.append(x.detach() if gradient is None and isinstance(x, Tensor) else x)
     return Pointwise.apply(*inputs, rule=rule, dtype=dtype)
+
+
+def _is_whole_number(x: Operand) -> bool:
+    return isinstance(x, int | np.integer) and not isinstance(x, bool)
 
 
 def add(a: Operand, b: Operand) -> Tensor:
@@ -96,7 +141,15 @@ def add(a: Operand, b: Operand) -> Tensor:
 
 
 def subtract(a: Operand, b: Operand) -> Tensor:
+    if type_of(a) == bool_ and type_of(b) == bool_:
+        raise TypeError("bools cannot be subtracted; use `^`, or `.long()` to count with them")
     return pointwise(SUBTRACT, a, b)
+
+
+def negative(x: Tensor) -> Tensor:
+    if x.dtype == bool_:
+        raise TypeError("a bool has no negative; use `~`, or `.long()` to count with it")
+    return x * -1
 
 
 def multiply(a: Operand, b: Operand) -> Tensor:
@@ -108,8 +161,11 @@ def divide(a: Operand, b: Operand) -> Tensor:
 
 
 def where(condition: Tensor, yes: Operand, no: Operand) -> Tensor:
-    """`yes` where the condition is not zero, and `no` elsewhere."""
-    return pointwise(WHERE, condition, yes, no)
+    """`yes` where the condition holds, or is not zero, and `no` elsewhere."""
+    dtype = result_type([yes, no])
+    if not is_float(dtype) and is_float(type_of(condition)):
+        condition = condition != 0  # one float operand would take the integers through float32
+    return pointwise(WHERE, condition, yes, no, dtype=dtype)
 
 
 def unary(rule: Rule) -> Callable[[Tensor], Tensor]:
@@ -126,4 +182,4 @@ sigmoid = unary(SIGMOID)
 
 def as_float(x: Array) -> Array:
     """For the primitives whose result has the type of their input."""
-    return backend.cast(x, float32) if x.dtype == int32 else x
+    return x if is_float(x.dtype) else backend.cast(x, float32)

@@ -18,7 +18,17 @@ import numpy as np
 from xtrain import backend, forward_pass
 from xtrain.autograd import Op, fusable
 from xtrain.backend.choices import without_flash
-from xtrain.backend.types import Array, AttentionParams, Mask, Shape, Value, accumulator, int32
+from xtrain.backend.types import (
+    Array,
+    AttentionParams,
+    Mask,
+    Shape,
+    Value,
+    accumulator,
+    bool_,
+    int32,
+    int64,
+)
 from xtrain.ops.activations import drop, softmax
 from xtrain.ops.arithmetic import where
 from xtrain.ops.joins import cat
@@ -72,11 +82,18 @@ def attention(
     dropout = forward_pass.current().random.next_mask(p, rows_per_sequence=heads * length)
     if 0 in q.shape or not key_length:  # zeros, through which every input gets its gradient
         return (q * 0 + (k.sum() + v.sum()) * 0).to(matmul_type(q, k, v))
-    ids = None if documents is None else documents.to(int32).array
+    ids = None if documents is None else _in_32_bits(documents.array)
     options = Options(float(scale), bool(causal), int(window), ids, positions, dropout=dropout)
     if mask is None and bias is None:
         return attend(q, k, v, options)
     return _attend_with_bias(q, k, v, options, mask, bias)
+
+
+def _in_32_bits(documents: Array) -> Array:
+    """The kernels compare 32 bits. Any higher ones, as in a hash, are mixed into those."""
+    if documents.dtype != int64:
+        return backend.cast(documents, int32)
+    return backend.elementwise(lambda x: x + (x >> 32) * 0x9E3779B2, documents, dtype=int32)
 
 
 @fusable
@@ -210,15 +227,17 @@ def additive_mask(length: int, key_length: int, options: Options) -> Array:
     behind = options.window or math.inf
     ahead = 1 if options.causal else behind
 
-    def hide(i: Value, j: Value, document_of_i: Value = 0, document_of_j: Value = 0) -> Value:
-        sees = (i - j < behind) & (j - i < ahead) & (document_of_i == document_of_j)
+    def hide(i: Value, j: Value, same_document: Value = 1) -> Value:
+        sees = (i - j < behind) & (j - i < ahead) & (same_document != 0)
         return np.where(sees, 0, -np.inf)
 
     i = backend.arange(length) if options.positions is None else options.positions.array
     i = i[:, None] if i.ndim == 1 else i[:, None, :, None]
-    ids = options.documents
-    documents = () if ids is None else (ids[:, None, :, None], ids[:, None, None, :])
-    return backend.elementwise(hide, i, backend.arange(key_length), *documents)
+    operands = [i, backend.arange(key_length)]
+    if (ids := options.documents) is not None:  # compared apart, since float32 would round them
+        pairs = ids[:, None, :, None], ids[:, None, None, :]
+        operands.append(backend.elementwise(np.equal, *pairs, dtype=bool_))
+    return backend.elementwise(hide, *operands)
 
 
 def _attend_with_bias(

@@ -8,8 +8,19 @@ import math
 
 import numpy as np
 
-from xtrain.backend.types import Value, accumulator, int32
-from xtrain.ops.arithmetic import Operand, Rule, exp, log, pointwise, sigmoid, unary, where
+from xtrain.backend.types import Value, accumulator, bool_, int64, is_float
+from xtrain.ops.arithmetic import (
+    Operand,
+    Rule,
+    exp,
+    log,
+    pointwise,
+    result_type,
+    same,
+    sigmoid,
+    unary,
+    where,
+)  # fmt: skip
 from xtrain.ops.reductions import axes_of
 from xtrain.tensor import Axes, Tensor
 
@@ -24,7 +35,17 @@ def _for_the_exponent(grad: Value, a: Value, b: Value, y: Value) -> Value:
         return np.where((a == 0) & (b >= 0), 0, grad * y * np.log(a))
 
 
-ABS = Rule("abs", np.abs, [lambda grad, x: grad * np.sign(x)])
+def _integer_power(a: Value, b: Value) -> Value:
+    """A negative power is cut to 0, unless the base is 1 or -1."""
+    power = np.power(a, np.where(b < 0, b & 1, b))
+    return np.where((b < 0) & (np.abs(a) != 1), 0, power)
+
+
+def _clamped(a: Value, b: Value, c: Value) -> Value:
+    return np.minimum(np.maximum(a, b), c)
+
+
+ABS = Rule("abs", np.abs, [lambda grad, x: grad * np.sign(x)], np.abs)
 SIN = Rule("sin", np.sin, [lambda grad, x: grad * np.cos(x)])
 COS = Rule("cos", np.cos, [lambda grad, x: -grad * np.sin(x)])
 RSQRT = Rule("rsqrt", lambda x: 1 / np.sqrt(x), [lambda grad, y: grad * -0.5 * y * y * y])
@@ -35,21 +56,28 @@ MAXIMUM = Rule(
         lambda grad, a, b: _share(grad, a < b, a == b),
         lambda grad, a, b: _share(grad, a > b, a == b),
     ],
+    np.maximum,
 )
-MINIMUM = Rule("minimum", lambda a, b: np.minimum(a, b), MAXIMUM.gradients[::-1])
+MINIMUM = Rule("minimum", lambda a, b: np.minimum(a, b), MAXIMUM.gradients[::-1], np.minimum)
 CLAMP = Rule(
     "clamp",
-    lambda a, b, c: np.minimum(np.maximum(a, b), c),
+    _clamped,
     [
         lambda grad, a, b, c: np.where((a >= b) & (a <= c), grad, 0),
         lambda grad, a, b, c: np.where((a < b) & (b < c), grad, 0),
         lambda grad, a, b, c: np.where((a > c) | (c < b), grad, 0),
     ],
+    _clamped,
 )
 POWER = Rule(
     "power",
     np.power,
     [lambda grad, a, b: np.where(b == 0, 0, grad * b * np.power(a, b - 1)), _for_the_exponent],
+    _integer_power,
+)
+FLOOR_DIVIDE = Rule("floor_divide", np.floor_divide, [None, None], np.floor_divide)
+REMAINDER = Rule(
+    "remainder", np.remainder, [same, lambda grad, a, b: -grad * (a // b)], np.remainder
 )
 
 sin = unary(SIN)
@@ -57,39 +85,54 @@ cos = unary(COS)
 rsqrt = unary(RSQRT)
 
 
-def _integer_type(*operands: Operand) -> np.dtype | None:
-    """The type of a result that is one of its operands, if those are all integers."""
-    return int32 if all(map(_is_integer, operands)) else None
-
-
-def _is_integer(x: Operand) -> bool:
-    return x.dtype == int32 if isinstance(x, Tensor) else isinstance(x, int | np.integer)
-
-
 def abs(x: Tensor) -> Tensor:
-    return pointwise(ABS, x, dtype=_integer_type(x))
+    return pointwise(ABS, x)
 
 
 def maximum(x: Operand, other: Operand) -> Tensor:
-    return pointwise(MAXIMUM, x, other, dtype=_integer_type(x, other))
+    return pointwise(MAXIMUM, x, other)
 
 
 def minimum(x: Operand, other: Operand) -> Tensor:
-    return pointwise(MINIMUM, x, other, dtype=_integer_type(x, other))
+    return pointwise(MINIMUM, x, other)
 
 
 def clamp(x: Tensor, min: Operand | None = None, max: Operand | None = None) -> Tensor:
     bounds = [bound for bound in (min, max) if bound is not None]
     if not bounds:
         raise ValueError("clamp needs `min`, `max` or both")
-    low = -math.inf if min is None else min
-    high = math.inf if max is None else max
-    return pointwise(CLAMP, x, low, high, dtype=_integer_type(x, *bounds))
+    dtype = result_type([x, *bounds])
+    lowest, highest = (-math.inf, math.inf) if is_float(dtype) else (-(2**63), 2**63 - 1)
+    low = lowest if min is None else min
+    high = highest if max is None else max
+    return pointwise(CLAMP, x, low, high, dtype=dtype)
+
+
+def floor_divide(x: Operand, other: Operand) -> Tensor:
+    return pointwise(FLOOR_DIVIDE, x, _divisor(x, other))
+
+
+def remainder(x: Operand, other: Operand) -> Tensor:
+    """It has the divisor's sign, as in Python."""
+    return pointwise(REMAINDER, x, _divisor(x, other))
+
+
+def _divisor(x: Operand, other: Operand) -> Operand:
+    """A GPU cannot raise an error, so the host checks what it can see."""
+    dtype = result_type([x, other])
+    if dtype == bool_:
+        raise TypeError("bools cannot be divided; use `.long()` to count with them")
+    if dtype == int64 and np.isscalar(other) and other == 0:
+        raise ZeroDivisionError("integers were divided by zero")
+    return other
 
 
 def power(x: Operand, exponent: Operand) -> Tensor:
     if isinstance(x, Tensor) and not isinstance(exponent, Tensor):
-        return pointwise(_constant_power(float(exponent)), x)
+        if is_float(result_type([x, exponent])):
+            return pointwise(_constant_power(float(exponent)), x)
+        if exponent < 0:
+            raise ValueError("integers have no negative powers; use `.float()` first")
     return pointwise(POWER, x, exponent)
 
 

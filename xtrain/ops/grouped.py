@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from xtrain import backend
 from xtrain.autograd import Op
 from xtrain.backend.matmuls import groups_on_device, matmul_by_depth, matmul_by_rows, matmul_groups
-from xtrain.backend.types import Array, int32
+from xtrain.backend.types import Array, int32, is_integer
 from xtrain.ops.matmuls import autocast
 from xtrain.tensor import Tensor
 
@@ -61,12 +61,12 @@ def grouped_linear(x: Tensor, weights: Tensor, counts: Tensor | Sequence[int]) -
         raise ValueError(f"rows of shape {x.shape} do not fit weights of {weights.shape}")
     x, weights = autocast(x, weights)
     if isinstance(counts, Tensor):
-        if (counts.dtype, counts.shape) != (int32, weights.shape[:1]):
+        if not is_integer(counts.dtype) or counts.shape != weights.shape[:1]:
             raise ValueError(
-                f"counts are {counts.dtype} {counts.shape}: expected int32 {weights.shape[:1]}"
+                f"counts are {counts.dtype} {counts.shape}: expected integers {weights.shape[:1]}"
             )
         if groups_on_device(x.dtype) and 0 not in x.shape + weights.shape:
-            return DeviceGroupedLinear.apply(x, weights, counts)
+            return DeviceGroupedLinear.apply(x, weights, counts.to(int32))
     sizes = [int(size) for size in (counts.numpy() if isinstance(counts, Tensor) else counts)]
     if sum(sizes) != x.shape[0] or len(sizes) != weights.shape[0] or min(sizes, default=0) < 0:
         raise ValueError(f"counts {sizes} do not fit shapes {x.shape} and {weights.shape}")

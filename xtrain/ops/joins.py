@@ -7,6 +7,7 @@ from numpy.lib.array_utils import normalize_axis_index
 from xtrain import backend
 from xtrain.autograd import Op, fusable
 from xtrain.backend.types import Array, Destination
+from xtrain.ops.arithmetic import result_type
 from xtrain.ops.views import sections
 from xtrain.tensor import Tensor
 
@@ -29,6 +30,6 @@ class Concatenate(Op):
 @fusable
 def cat(parts: Sequence[Tensor], dim: int = 0) -> Tensor:
     if len({x.dtype for x in parts}) > 1:  # such as a norm's bf16 result and the residual stream
-        widest = backend.result_type(parts)
+        widest = result_type(parts)
         return cat([x.to(widest) for x in parts], dim)
     return Concatenate.apply(*parts, axis=normalize_axis_index(dim, parts[0].ndim))

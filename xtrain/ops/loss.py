@@ -2,7 +2,7 @@
 
 from xtrain import backend
 from xtrain.autograd import fusable
-from xtrain.backend.types import accumulator, int32
+from xtrain.backend.types import accumulator, is_integer
 from xtrain.ops.along import gather
 from xtrain.ops.arithmetic import exp, log, where
 from xtrain.tensor import Tensor
@@ -54,7 +54,7 @@ def token_losses(logits: Tensor, targets: Tensor, vocab: int) -> Tensor:
     x = logits.reshape(-1, logits.shape[-1])[:, :vocab].to(accumulator(logits.dtype))  # (N, V)
     x = x - x.detach().amax(-1, keepdim=True)  # changes no probability, and keeps exp finite
     is_ignored = targets == IGNORED
-    columns = where(is_ignored, 0, targets).to(int32)  # any column will do for an ignored target
+    columns = where(is_ignored, 0, targets)  # any column will do for an ignored target
     target_logit = gather(x, -1, columns[:, None])[:, 0]
     return where(is_ignored, 0, log(exp(x).sum(-1)) - target_logit)
 
@@ -62,7 +62,8 @@ def token_losses(logits: Tensor, targets: Tensor, vocab: int) -> Tensor:
 def _check(
     logits: Tensor, targets: Tensor, count: Tensor | float | None, vocab: int, reduction: str
 ) -> None:
-    if logits.shape[:-1] != targets.shape or targets.dtype != int32 or vocab > logits.shape[-1]:
+    fits = logits.shape[:-1] == targets.shape and vocab <= logits.shape[-1]
+    if not fits or not is_integer(targets.dtype):
         raise ValueError(
             f"logits {logits.shape} do not fit {targets.dtype} targets {targets.shape} "
             f"below {vocab or 'V'}"

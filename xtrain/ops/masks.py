@@ -1,4 +1,7 @@
-"""Masks. A mask is a float32 tensor of ones and zeros, as a comparison gives."""
+"""Comparisons, which give masks of bools, and the bit operations, which also combine masks.
+
+Their formulas end in `* _ONE`, since a fused program computes in floats: it holds a mask as 1 or 0.
+"""
 
 import functools
 import math
@@ -10,44 +13,62 @@ import numpy as np
 
 from xtrain import backend
 from xtrain.autograd import Op
-from xtrain.backend.types import Array, Value, float32, int32
-from xtrain.ops.arithmetic import WHERE, Operand, Rule, pointwise
+from xtrain.backend.types import Array, Value, bool_, is_float, is_integer
+from xtrain.ops.arithmetic import WHERE, Operand, Rule, pointwise, result_type, type_of, where
 from xtrain.tensor import Tensor, tensor
+
+_ONE = np.float32(1)
 
 
 def compare(test: np.ufunc, a: Operand, b: Any) -> Tensor:
-    """1 where the test holds, and 0 elsewhere."""
-    return pointwise(_comparison(test), a, b, dtype=float32)
+    return pointwise(_comparison(test), a, b, dtype=bool_)
 
 
 @functools.cache
 def _comparison(test: np.ufunc) -> Rule:
-    return Rule(test.__name__, lambda a, b: test(a, b) * np.float32(1), [None, None])
+    return Rule(test.__name__, lambda a, b: test(a, b) * _ONE, [None, None])
 
 
-def _logical(combine: Callable[[Value, Value], Value]) -> Callable[[Tensor, Any], Tensor]:
-    rule = Rule(combine.__name__, lambda a, b: combine(a != 0, b != 0) * np.float32(1), [None] * 2)
+def _bitwise(
+    on_bits: np.ufunc, on_masks: Callable[[Value, Value], Value] | None = None
+) -> Callable[[Operand, Operand], Tensor]:
+    """An op on the bits of integers, and perhaps on masks. A float can only be meant as a mask."""
+    name = on_bits.__name__
+    for_integers = Rule(name, on_bits, [None, None], on_bits)
+    for_masks = None
+    if on_masks:
+        for_masks = Rule(name, lambda a, b: on_masks(a != 0, b != 0) * _ONE, [None, None])
 
-    def apply(a: Tensor, b: Any) -> Tensor:
-        if isinstance(b, np.ndarray | np.bool_):
-            b = tensor(b)
-        if any(isinstance(x, Tensor) and x.dtype == int32 for x in (a, b)):
-            raise TypeError("~, &, | and ^ work on masks, not on the bits of int32; use `x != 0`")
-        return pointwise(rule, a, b, dtype=float32)
+    def apply(a: Operand, b: Operand) -> Tensor:
+        a, b = (tensor(x) if isinstance(x, np.ndarray) else x for x in (a, b))
+        if is_integer(result_type([a, b])):
+            return pointwise(for_integers, a, b)
+        if not for_masks or is_integer(type_of(a)) or is_integer(type_of(b)):
+            raise TypeError(f"{name} is not defined for {type_of(a)} and {type_of(b)}")
+        return pointwise(for_masks, a, b, dtype=bool_)
 
     return apply
 
 
-logical_and = _logical(operator.and_)
-logical_or = _logical(operator.or_)
-logical_xor = _logical(operator.ne)
+bitwise_and = _bitwise(np.bitwise_and, operator.and_)
+bitwise_or = _bitwise(np.bitwise_or, operator.or_)
+bitwise_xor = _bitwise(np.bitwise_xor, operator.ne)
+bitwise_left_shift = _bitwise(np.left_shift)
+bitwise_right_shift = _bitwise(np.right_shift)
+
+
+def bitwise_not(x: Tensor) -> Tensor:
+    return bitwise_xor(x, -1 if is_integer(x.dtype) else True)
 
 
 def masked_fill(x: Tensor, mask: Tensor | np.ndarray, value: Operand) -> Tensor:
+    """The value takes the type of x."""
     mask = mask if isinstance(mask, Tensor) else tensor(mask)
-    if x.dtype == int32:
-        value = value.to(int32) if isinstance(value, Tensor) else int(value)
-    return pointwise(WHERE, mask, value, x, dtype=x.dtype)
+    if is_float(x.dtype):
+        return pointwise(WHERE, mask, value, x, dtype=x.dtype)
+    if isinstance(value, Tensor):
+        return where(mask, value.to(result_type([x])), x)
+    return where(mask, int(value) if is_integer(x.dtype) else bool(value), x)
 
 
 def _diagonals(x: Tensor) -> Tensor:
@@ -106,7 +127,7 @@ def _axes_left_by(items: tuple[Any, ...]) -> int:
 def _on_host(item: Any) -> np.ndarray | None:
     """The item as booleans, or None if it is no mask."""
     values = np.asarray(item)
-    if not isinstance(item, Tensor) or item.dtype == int32:
+    if not isinstance(item, Tensor) or not is_float(item.dtype):
         return values if values.dtype == bool else None
     if not ((values == 0) | (values == 1)).all():
         raise TypeError("an index in floats is a mask of 0 and 1; make ids with `.to(int32)`")

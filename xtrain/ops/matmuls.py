@@ -12,7 +12,7 @@ import numpy as np
 from xtrain import backend
 from xtrain.autograd import Op, fusable
 from xtrain.backend import as_rows
-from xtrain.backend.types import HALVES, Array, Shape, float32, float64
+from xtrain.backend.types import HALVES, Array, Shape, float32, float64, is_integer
 from xtrain.ops import fp8
 from xtrain.tensor import Tensor
 
@@ -80,6 +80,8 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
         return matmul(a, b[:, None])[..., 0]
     if a.ndim == 1:
         return matmul(a[None], b)[..., 0, :]
+    if is_integer(a.dtype) and is_integer(b.dtype):  # BLAS has only floats, which would round them
+        return (a[..., None] * b[..., None, :, :]).sum(-2)
     a, b = autocast(a, b)
     if b.ndim == 2:
         rows = a.reshape(math.prod(a.shape[:-1]), a.shape[-1])

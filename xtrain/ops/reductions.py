@@ -1,4 +1,4 @@
-"""Sums and maxima. They are computed, and returned, in float32 even for bfloat16 inputs."""
+"""Sums and maxima. Those of 16-bit floats are float32, and a sum of integers or bools is int64."""
 
 import math
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from xtrain import backend
 from xtrain.autograd import Op
-from xtrain.backend.types import Array, accumulator, int32
+from xtrain.backend.types import Array, accumulator, is_integer
 from xtrain.ops.arithmetic import as_float
 from xtrain.ops.matmuls import matmul_type
 from xtrain.tensor import Tensor
@@ -51,8 +51,8 @@ class Combine(Op):
 
 
 def _check_choices(chosen: Tensor, experts: int) -> None:
-    if chosen.dtype != int32:
-        raise TypeError(f"experts are chosen by int32 ids, not {chosen.dtype}; use `.to(int32)`")
+    if not is_integer(chosen.dtype):
+        raise TypeError(f"experts are chosen by integer ids, not {chosen.dtype}; use `.long()`")
     if chosen.ndim != 2 or min(experts, chosen.shape[1]) < 1:
         raise ValueError(
             f"expected choices of shape (tokens, 1 or more) among 1 or more experts, "

@@ -18,6 +18,8 @@ from xtrain.backend.types import (
     ceil_div,
     float32,
     int32,
+    int64,
+    is_integer,
 )
 from xtrain.ops import joins, views
 from xtrain.ops.reductions import axes_of
@@ -47,14 +49,17 @@ def ones(*size: Sizes, dtype: DTypeLike | None = None, requires_grad: bool = Fal
 def arange(
     start: float = 0, end: float | None = None, step: float = 1, *, dtype: DTypeLike | None = None
 ) -> Tensor:
-    """int32 if the arguments are integers. The device makes it, so a step can be replayed."""
+    """int64 if the arguments are integers. The device makes it, so a step can be replayed."""
     if end is None:
         start, end = 0, start
     if not step or (end - start) / step < 0:
         raise ValueError(f"steps of {step} do not lead from {start} to {end}")
     whole = all(isinstance(x, int | np.integer) for x in (start, end, step))
-    dtype = checked_type(dtype or (int32 if whole else float32), False)
-    count = math.ceil((end - start) / step)
+    dtype = checked_type(dtype or (int64 if whole else float32), False)
+    count = len(range(*map(int, (start, end, step)))) if whole else math.ceil((end - start) / step)
+    if whole and is_integer(dtype) and count <= EXACT:
+        places = backend.arange(count, int32)
+        return Tensor(backend.elementwise(lambda i: start + i * step, places, dtype=dtype))
     if max(count, abs(start), abs(end), abs(end - start)) > EXACT:
         return tensor(start + np.arange(count) * step, dtype)
     places = backend.cast(backend.arange(count), accumulator(dtype))

@@ -11,7 +11,7 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from xtrain import backend
 from xtrain.autograd import Op, edge_of, fusable
 from xtrain.backend import writes
-from xtrain.backend.types import Array, Destination, int32
+from xtrain.backend.types import Array, Destination, is_integer
 from xtrain.ops import masks
 from xtrain.tensor import Tensor, tensor
 
@@ -129,11 +129,10 @@ def split(x: Tensor, sizes: Sequence[int] | int, dim: int = 0) -> tuple[Tensor, 
 
 def embedding(ids: Tensor, table: Tensor) -> Tensor:
     """Rows of a (V, C) table, for ids of any shape: (..., C)."""
-    if ids.dtype != int32 or table.ndim != 2:
-        problem = f"embedding takes int32 ids and a matrix, not {ids.dtype} and {table.shape}"
-        if ids.dtype != int32:
-            problem += "; arithmetic gives floats, and `.long()` makes ids again"
-        raise TypeError(problem)
+    if not is_integer(ids.dtype) or table.ndim != 2:
+        raise TypeError(
+            f"embedding takes integer ids and a matrix, not {ids.dtype} and {table.shape}"
+        )
     return Embedding.apply(table, ids)
 
 
@@ -142,7 +141,7 @@ def index(x: Tensor, key: Any) -> Tensor:
     """x[key]: integers, slices, None and "..." give a view; one array of ids picks along axis 0."""
     if isinstance(key, list | np.ndarray) and np.asarray(key).dtype != bool:
         key = tensor(np.arange(x.shape[0])[key])  # NumPy resolves negative indices, and checks
-    if isinstance(key, Tensor) and key.dtype == int32:
+    if isinstance(key, Tensor) and is_integer(key.dtype):
         rows = x if x.ndim == 2 else x.reshape(x.shape[0], -1)
         return embedding(key, rows).reshape(*key.shape, *x.shape[1:])
     key = key if isinstance(key, tuple) else (key,)

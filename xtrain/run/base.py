@@ -26,7 +26,7 @@ class Base:
         if not self._seen or self._seen != self._stamp():  # it may have been deleted meanwhile
             self._settle(frozen)
         stored = {name for name, x in frozen.items() if x.in_base and not x.data_handed_out}
-        return {name: np.asarray(x, np.float32) for name, x in saved.items() if name not in stored}
+        return {name: nn.module.stored_form(x) for name, x in saved.items() if name not in stored}
 
     def _settle(self, frozen: dict[str, Frozen]) -> None:
         """A whole base is never replaced while a checkpoint may stand on it."""

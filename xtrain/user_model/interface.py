@@ -5,7 +5,7 @@ import inspect
 import numpy as np
 
 from xtrain import backend, nn, trees
-from xtrain.backend.types import Shape, int32
+from xtrain.backend.types import Shape, is_float
 from xtrain.config import ModelConfig
 from xtrain.errors import XtrainError
 from xtrain.models import FAMILIES
@@ -22,7 +22,7 @@ def checked_logits(logits: object, ids_shape: Shape, vocab: int) -> Tensor:
     """What `forward` returned for ids of this shape, once it is seen to be logits."""
     if isinstance(logits, Tensor):
         fits = logits.shape[:-1] == ids_shape and logits.shape[-1] >= vocab
-        if fits and logits.dtype != int32:
+        if fits and is_float(logits.dtype):
             return logits
         found = f"{logits.dtype} of shape {logits.shape}"
     else:

@@ -11,8 +11,10 @@ from xtrain.backend.compiled import limits, reference
 from xtrain.backend.compiled.pool import Kernel
 from xtrain.backend.compiled.source import Source, can_render
 from xtrain.backend.cpu.dropout import row_keys
-from xtrain.backend.program import Formula, Program, Segments, merge_axes, trace
-from xtrain.backend.types import HALVES, Array, Destination, Mask, Shape, ceil_div, float32, float64
+from xtrain.backend.program import Formula, Program, Segments, is_exact, merge_axes, trace
+from xtrain.backend.types import (
+    HALVES, Array, Destination, Mask, Shape, bool_, ceil_div, float32, float64,
+)  # fmt: skip
 
 MOST_SEGMENTS = 32  # the source has a line for each step and each segment
 MOST_SUMS = 32  # tasks, where each keeps a sum of its own rows. Those are then added in order
@@ -36,7 +38,8 @@ def apply_formula(
     formula: Formula, args: Sequence[Any], outs: Sequence[Array], unless: Array
 ) -> None:
     worth_a_kernel = outs[0].size >= limits.ELEMENTS and (unless is None or unless == 0)
-    if not (worth_a_kernel and _try_kernel(formula, (), args, outs, ())):
+    in_floats = worth_a_kernel and not is_exact(formula, args, outs)
+    if not (in_floats and _try_kernel(formula, (), args, outs, ())):
         reference.apply_formula(formula, args, outs, unless)
 
 
@@ -60,7 +63,7 @@ def _try_kernel(
     sums: Sequence[Destination],
 ) -> bool:
     """False, with nothing written, if no kernel can do it. Without `rows` it is elementwise."""
-    if not all(y.dtype in (float32, *HALVES) and y.flags.writeable for y in outs):
+    if not all(y.dtype in (float32, *HALVES, bool_) and y.flags.writeable for y in outs):
         return False
     try:
         program, arrays, numbers = trace(formula, args, np.ndarray)

@@ -13,8 +13,9 @@ from xtrain.backend.compiled.pool import Kernel, empty
 from xtrain.backend.compiled.matmuls import PACKED
 from xtrain.backend.cpu.dropout import row_keys
 from xtrain.backend.program import dropout_factors, row_sum
+from xtrain.backend.settings import sync
 from xtrain.backend.types import (
-    Array, AttentionParams, Destination, Mask, ceil_div, float32, float64, int32,
+    Array, AttentionParams, Destination, Mask, ceil_div, float32, float64, int32, is_float,
 )  # fmt: skip
 
 _SOFTMAX = Kernel("layers.softmax", 2, "fii")
@@ -25,7 +26,8 @@ _ATTENTION = Kernel("attention.attention", 10, "fiiiif")
 
 def _for_numpy(x: Array) -> bool:
     """Whether an array is too small to be worth a kernel, or of a type that the kernels lack."""
-    return x.size < limits.ELEMENTS or x.size == 0 or x.ndim == 0 or x.dtype in (float64, int32)
+    is_small = x.size < limits.ELEMENTS or x.size == 0 or x.ndim == 0
+    return is_small or x.dtype == float64 or not is_float(x.dtype)
 
 
 def _by_rows(
@@ -136,7 +138,11 @@ def attention(
     if mask is not None:
         seeds = row_keys(mask, range(batch * heads * length))
         threshold, keep_scale = mask.threshold, mask.scale
-    documents = None if options.documents is None else limits.rows(options.documents)
+    documents = None
+    if options.documents is not None:  # numbered afresh, since float32 would round large ids
+        sync()
+        _, numbers_from_0 = np.unique(options.documents, return_inverse=True)
+        documents = limits.rows(numbers_from_0.reshape(batch, length))
     behind = min(options.window or keys, keys)
     ahead = 1 if options.causal else behind
     block = LANES if length <= 256 else 96  # of queries. A short one skips more of what is hidden

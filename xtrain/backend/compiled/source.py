@@ -19,7 +19,9 @@ FUNCTIONS = {
     "sign": "where({0} > 0.0, 1.0, where({0} < 0.0, -1.0, {0}))", "isfinite": "{0} - {0} == 0.0",
     "bitwise_and": "{0} * {1}", "bitwise_or": "{0} + {1} > 0.0", "invert": "{0} == 0.0",
     "where": "where({0}, {1}, {2})",
-    **{name: name + "({0})" for name in ["sqrt", "absolute", "exp", "tanh"]},
+    "isnan": "{0} != {0}", "isinf": "absolute({0}) > 3.4028234663852886e38",
+    **{name: name + "({0})" for name in ["sqrt", "absolute", "exp", "expm1", "tanh"]},
+    **{name: name + "({0})" for name in ["floor", "ceil", "rint", "trunc"]},
     "round_to_bf16": "round_to_bf16({0})", "round_to_fp16": "round_to_fp16({0})",
 }  # fmt: skip
 

@@ -8,19 +8,35 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from xtrain.backend.types import Array, Destination, Value, accumulator, float32
+from xtrain.backend.program import is_exact
+from xtrain.backend.types import (
+    Array,
+    Destination,
+    Value,
+    accumulator,
+    float32,
+    float64,
+    int64,
+    is_float,
+    is_integer,
+)  # fmt: skip
 
 BLOCK = 1 << 16  # elements: a formula's temporaries of this size stay in the cache
 
 
 def widen(x: Value) -> Value:
-    """An array in the type that it is computed in. A plain number stays as it is."""
+    """An array in the float type that it is computed in. A plain number stays as it is."""
     return x.astype(accumulator(x.dtype), copy=False) if isinstance(x, np.ndarray) else x
+
+
+def widen_exactly(x: Array) -> Array:
+    """Like `widen`, but integers and bools become int64."""
+    return widen(x) if is_float(x.dtype) else x.astype(int64, copy=False)
 
 
 def put(values: np.ndarray, into: Destination) -> None:
     values = values.reshape(into.array.shape)
-    into.array[...] = widen(into.array) + values if into.add else values
+    into.array[...] = widen_exactly(into.array) + values if into.add else values
 
 
 @np.errstate(all="ignore")  # overflow gives inf, as on a GPU, and the trainer looks for that
@@ -29,9 +45,12 @@ def apply_formula(
 ) -> None:
     """outs = formula(*args), except that nothing is done if the scalar array `unless` is not zero.
 
-    The rest of this, down to `reduce`, only keeps a formula's temporaries in the cache.
+    Cutting the arrays into blocks only keeps a formula's temporaries in the cache.
     """
     if unless is not None and unless != 0:
+        return
+    if is_exact(formula, args, outs):
+        _apply_exactly(formula, args, outs)
         return
     if isinstance(formula, np.ufunc) and outs[0].dtype == float32:  # it needs no temporary
         formula(*map(widen, args), out=outs[0])
@@ -40,11 +59,27 @@ def apply_formula(
         store(evaluate(formula, inputs, outputs), inputs, outputs)
 
 
+def _apply_exactly(
+    formula: Callable[..., Value], args: Sequence[Value], outs: Sequence[Array]
+) -> None:
+    inputs = [np.asarray(x) for x in args]
+    inputs = [widen_exactly(x) if is_integer(x.dtype) else x for x in inputs]
+    with np.errstate(divide="call", call=_divided_by_zero):
+        results = formula(*inputs)
+    store(results if isinstance(results, tuple) else (results,), inputs, outs)
+
+
+def _divided_by_zero(*details: object) -> None:
+    raise ZeroDivisionError("integers were divided by zero")
+
+
 def evaluate(
     formula: Callable[..., Value], inputs: Sequence[Value], outputs: Sequence[Array]
 ) -> tuple[Value, ...]:
     # A fused formula can compute its results right in their arrays.
     options = {"out": outputs} if getattr(formula, "takes_out", False) else {}
+    if outputs and outputs[0].dtype == float64:  # then integers do not pass through float32
+        inputs = [np.asarray(x, float64) if isinstance(x, np.ndarray) else x for x in inputs]
     results = formula(*map(widen, inputs), **options)
     return results if isinstance(results, tuple) else (results,)
 
@@ -74,8 +109,9 @@ def _blocks(args: Sequence[Value], outs: Sequence[Array]) -> list[tuple[Value, V
 
 @np.errstate(all="ignore")
 def reduce(kind: str, x: Array, axes: tuple[int, ...], into: Destination | None = None) -> Array:
-    """The "sum", the "max" or the sum of "squares" over `axes`, which are dropped, in float32."""
-    x = widen(x)
+    """The "sum", the "max" or the sum of "squares" over `axes`, which are dropped."""
+    if kind == "squares" or is_float(x.dtype):
+        x = widen(x)
     if kind == "squares" and x.ndim == len(axes) == 1:
         # One dot product per block: no temporary, and no long chain of roundings.
         result = np.sum(
@@ -109,7 +145,7 @@ def gemm(a: Array, b: Array, out: Array, alpha: float, beta: float, bias: Array)
 
 
 def take_rows(table: Array, ids: Array) -> Array:
-    """table[ids], for a matrix and int32 ids of any shape."""
+    """table[ids], for a matrix and integer ids of any shape."""
     if ids.size and ids.min() < 0:
         raise IndexError(f"id {ids.min()} is negative")
     return table[ids]
@@ -123,5 +159,5 @@ def add_rows(rows: Array, ids: Array, into: Destination) -> None:
     # This is np.add.at(into.array, ids, rows), but several times faster.
     order = np.argsort(ids, axis=None, kind="stable")
     present, starts = np.unique(ids.ravel()[order], return_index=True)
-    sums = np.add.reduceat(widen(rows).reshape(ids.size, rows.shape[-1])[order], starts)
-    into.array[present] = widen(into.array[present]) + sums
+    sums = np.add.reduceat(widen_exactly(rows).reshape(ids.size, rows.shape[-1])[order], starts)
+    into.array[present] = widen_exactly(into.array[present]) + sums

@@ -11,7 +11,17 @@ from numpy.typing import ArrayLike, DTypeLike
 from xtrain.backend import hardware
 from xtrain.backend.cuda import driver, memory
 from xtrain.backend.cuda.formulas import apply_formula
-from xtrain.backend.types import HALVES, Array, CaptureError, Shape, bfloat16, float32, int32
+from xtrain.backend.types import (
+    HALVES,
+    Array,
+    CaptureError,
+    Shape,
+    bfloat16,
+    bool_,
+    float32,
+    int32,
+    int64,
+)  # fmt: skip
 from xtrain.blas import View
 
 
@@ -106,10 +116,7 @@ class DeviceArray(View):
 
     def copy(self) -> "DeviceArray":
         result = empty(self.shape, self.dtype)
-        # int32 moves as float32 bits, since a formula would round large integers.
-        dtype = float32 if self.dtype == int32 else self.dtype
-        source, target = (View(x.ptr, x.shape, x.strides, dtype) for x in (self, result))
-        copy_into(target, source)
+        copy_into(result, self)
         return result
 
     def __reduce__(self) -> tuple[Callable[[np.ndarray], Array], tuple[np.ndarray]]:
@@ -133,8 +140,10 @@ class DeviceArray(View):
 
 def empty(shape: Shape, dtype: DTypeLike) -> Array:
     shape, dtype = tuple(map(int, shape)), np.dtype(dtype)
-    if dtype not in (float32, *HALVES, int32) and not dtype.name.startswith("float8"):
-        raise TypeError(f"arrays on the GPU are float32, bfloat16, float16 or int32, not {dtype}")
+    if dtype not in (float32, *HALVES, int32, int64, bool_) and not dtype.name.startswith("float8"):
+        raise TypeError(
+            f"arrays on the GPU are float32, 16-bit floats, integers or bool, not {dtype}"
+        )
     block = memory.Block(math.prod(shape) * dtype.itemsize)
     return DeviceArray(block, block.address, shape, row_major(shape), dtype)
 

@@ -8,39 +8,41 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from xtrain.backend.cuda.launcher import run_threads
-from xtrain.backend.program import Formula, Program, Trace, merge_axes, trace
+from xtrain.backend.program import Formula, Program, Trace, is_exact, merge_axes, trace
 from xtrain.backend.types import HALVES, Array, Shape
 from xtrain.blas import View
 from xtrain_kernels import elementwise as kernels
 
 
-def render(traced: Trace, rough: bool) -> kernels.Program:
+def render(traced: Trace, rough: bool, exact: bool = False) -> kernels.Program:
     """The program as plain names and numbers, which a kernel unrolls as it is compiled."""
-    return _render(traced.program, len(traced.arrays), rough)
+    return _render(traced.program, len(traced.arrays), rough, exact)
 
 
 @functools.lru_cache(1024)
-def _render(program: Program, arrays: int, rough: bool) -> kernels.Program:
+def _render(program: Program, arrays: int, rough: bool, exact: bool) -> kernels.Program:
+    functions = kernels.FUNCTIONS | (kernels.EXACT if exact else {})
     renumbered = {n: index for index, n in enumerate(program.inputs)}  # a kernel has them first
     steps = []
     for n, (operation, operands, _) in enumerate(program.steps):
         if n in renumbered:
             continue
         name = operation.name
-        if not (operation.along_rows or name in kernels.FUNCTIONS or name in kernels.ROUNDINGS):
-            known = ", ".join(kernels.FUNCTIONS)
+        if not (operation.along_rows or name in functions or name in kernels.ROUNDINGS):
+            known = ", ".join(functions)
             raise TypeError(f"a formula on the GPU cannot use {name}, only {known}")
         steps.append((name, tuple(renumbered[m] for m in operands), operation.sizes))
         renumbered[n] = len(renumbered)
     results = tuple(renumbered[n] for n in program.results)
-    return kernels.Program(arrays, tuple(steps), results, rough)
+    return kernels.Program(arrays, tuple(steps), results, rough, exact)
 
 
 def apply_formula(
     formula: Formula, args: Sequence[Any], outs: Sequence[Array], unless: Array
 ) -> None:
-    traced = trace(formula, args, View)
-    program = render(traced, rough=all(out.dtype in HALVES for out in outs))
+    exact = is_exact(formula, args, outs)
+    traced = trace(formula, args, View, exact)
+    program = render(traced, rough=all(out.dtype in HALVES for out in outs), exact=exact)
     if len(program.results) != len(outs):
         raise ValueError(f"the formula has {len(program.results)} results, and `out` {len(outs)}")
     arrays = [*traced.arrays, *outs]

@@ -4,9 +4,9 @@ import math
 
 from numpy.typing import DTypeLike
 
-from xtrain.backend.cuda.arrays import empty, fill, packed, vector_for
+from xtrain.backend.cuda.arrays import copy_into, empty, fill, packed, vector_for
 from xtrain.backend.cuda.launcher import WARP_SIZE, run, run_threads, run_warps
-from xtrain.backend.types import Array, Destination, ceil_div, float32, int32
+from xtrain.backend.types import Array, Destination, ceil_div, float32, int32, is_float
 from xtrain_kernels import along, routing
 from xtrain_kernels import rows as row_kernels
 
@@ -37,6 +37,8 @@ def _move_rows(table: Array, ids: Array, rows: Array, gather: bool) -> None:
 def add_rows(rows: Array, ids: Array, into: Destination) -> None:
     """Two passes and no atomics, as `xtrain_kernels/rows.py` explains."""
     entries, width = into.array.shape
+    if not is_float(into.array.dtype):
+        return _add_integer_rows(rows, ids, into)
     chunks = ceil_div(ids.size, row_kernels.CHUNK)
     rows = packed(rows)
     sums = empty((ids.size, width), float32)
@@ -52,6 +54,17 @@ def add_rows(rows: Array, ids: Array, into: Destination) -> None:
     kernel = row_kernels.sum_across_chunks(vector)
     grid = ceil_div(entries, row_kernels.WARPS), column_groups
     run(kernel, grid, sums, leaders, into.array, chunks, width, entries, into.add)
+
+
+def _add_integer_rows(rows: Array, ids: Array, into: Destination) -> None:
+    """With the table transposed, this is `add_along`, which is exact."""
+    columns = into.array.T.copy()  # (width, entries)
+    if not into.add:
+        fill(columns, 0)
+    repeated = empty((columns.shape[0], ids.size), ids.dtype)
+    copy_into(repeated, ids.reshape(-1))
+    add_along(rows.reshape(repeated.shape[::-1]).T, repeated, columns)
+    copy_into(into.array, columns.T)
 
 
 # ---- Single elements, along the last axis ----

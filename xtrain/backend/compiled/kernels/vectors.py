@@ -119,6 +119,7 @@ for _name, _sign in dict(lt="<", le="<=", gt=">", ge=">=", eq="==", ne="!=").ite
     _operator(_name, _comparison(_sign))
 sqrt = _on_floats("sqrt", 1)
 absolute = _on_floats("fabs", 1)
+floor, ceil, rint, trunc = (_on_floats(name, 1) for name in ["floor", "ceil", "rint", "trunc"])
 multiply_add = _on_floats("fmuladd", 3)
 spread = instruction(vector, vector)(lambda b, x: x)
 where = instruction(vector, vector, vector, vector)(
@@ -192,6 +193,13 @@ def tanh(x: Vector) -> Vector:
     s = x * x
     series = multiply_add(multiply_add(multiply_add(s, 62 / 2835, -17 / 315), s, 2 / 15), s, -1 / 3)
     return where(s < 0.09, multiply_add(series * s, x, x), 1.0 - 2.0 / (exp(x + x) + 1.0))
+
+
+@inline
+def expm1(x: Vector) -> Vector:
+    """Near zero, exp(x) - 1 would lose its digits."""
+    t = tanh(x * 0.5)
+    return where(absolute(x) < 0.5, (t + t) / (1.0 - t), exp(x) - 1.0)
 
 
 @instruction(vector, vector, integer, integer, integer)
