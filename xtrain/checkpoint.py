@@ -37,7 +37,7 @@ _FACTS: dict[str, Any] = {
 _Count = Annotated[float, msgspec.Meta(ge=0, le=2**32)]
 LossScaleState = tuple[Annotated[float, msgspec.Meta(ge=1, le=MOST)], _Count, _Count]
 Groups = dict[str, tuple[float | None, float | None]]  # by parameter: its own lr and weight decay
-Part = Literal["model", "optimizer", "corpus", "loss", "schedule", "groups"]
+Part = Literal["model", "optimizer", "corpus", "loss", "objective", "schedule", "groups"]
 
 
 @dataclasses.dataclass

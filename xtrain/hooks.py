@@ -1,6 +1,6 @@
 """Where a user's code meets the training loop, and what keeps the loop right whatever it does.
 
-A loss, a schedule and a callback return values, which are checked. Any code may change the config.
+A schedule and a callback return values, which are checked. Any code may change the config.
 And a signal's handler may raise at any moment. docs/api.md has the rules.
 """
 
@@ -16,18 +16,15 @@ from typing import Any
 
 from msgspec.structs import asdict
 
-from xtrain import ops, optim
-from xtrain.backend.types import float32
+from xtrain import nn, optim
 from xtrain.config import Config, OptimConfig
 from xtrain.config.parsing import Section
 from xtrain.errors import XtrainError
-from xtrain.forward_pass import Batch
-from xtrain.tensor import Tensor
 
 # ---- What the hooks return ----
 
-_OUR_METRICS = {"step", "loss", "lr", "grad_norm", "tokens_per_s", "seconds", "expert_load"}
-_OUR_METRICS |= {"val_loss", "val_bits_per_byte", "batch"}
+OUR_METRICS = {"step", "loss", "lr", "grad_norm", "tokens_per_s", "seconds", "expert_load"}
+OUR_METRICS |= {"val_loss", "val_bits_per_byte", "batch"}
 
 
 def require_functions(**hooks: object) -> None:
@@ -36,28 +33,15 @@ def require_functions(**hooks: object) -> None:
             raise XtrainError(f"{name} = {hook!r}: expected a function")
 
 
-def share_of_loss(loss: object, batch: Batch) -> Tensor:
-    """From the user's loss of a micro-batch, that micro-batch's share of the batch's loss."""
-    shape = batch.targets.shape
-    if not isinstance(loss, Tensor) or loss.shape not in ((), (1,), shape):
-        found = f"shape {loss.shape}" if isinstance(loss, Tensor) else type(loss).__name__
-        raise XtrainError(
-            f"the loss returned {found}: expected a tensor, either the mean over the targets "
-            f"or a loss for each, {shape}"
-        )
-    counted = batch.targets >= 0
-    if loss.shape == shape:
-        return ops.where(counted, loss.to(float32), 0).sum() / batch.total_targets
-    return loss.to(float32).reshape(()) * counted.to(float32).sum() / batch.total_targets
-
-
 def checked_learning_rate(lr: object, step: int) -> float:
     if not (isinstance(lr, numbers.Real) and 0 <= float(lr) <= 1e30):
         raise XtrainError(f"schedule({step}) returned {lr!r}: expected a learning rate, 0 or more")
     return float(lr)
 
 
-def checked_metrics(returned: object, validation: dict[str, float]) -> dict[str, float | None]:
+def checked_metrics(
+    returned: object, validation: dict[str, float], terms: Iterable[str]
+) -> dict[str, float | None]:
     """What a callback returned, for the log. It may pass on this step's `validation`, but no other
     number under those names, since `val_loss` decides which weights are kept as the best."""
     if returned is None:
@@ -68,6 +52,7 @@ def checked_metrics(returned: object, validation: dict[str, float]) -> dict[str,
             "To end the run, set trainer.stopped = True"
         )
     metrics: dict[str, float | None] = {}
+    taken = {*OUR_METRICS, *terms, *validation} - {"extra_loss"}  # released programs may log that
     for name, value in returned.items():
         if hasattr(value, "item") and math.prod(value.shape) == 1:
             value = value.item()
@@ -76,7 +61,7 @@ def checked_metrics(returned: object, validation: dict[str, float]) -> dict[str,
             raise XtrainError(f"the callback's {name} is a {kind}: expected one number")
         if value == validation.get(name):
             metrics |= validation
-        elif not isinstance(name, str) or name in _OUR_METRICS:
+        elif not isinstance(name, str) or name in taken:
             raise XtrainError(f"the callback cannot log {name!r}: give the metric another name")
         else:  # JSON has no NaN, and a metric that is not finite is no reason to end a run
             metrics[name] = float(value) if math.isfinite(value) else None
@@ -163,6 +148,34 @@ def _free_keys(section: str, is_shared: bool, own_schedule: bool) -> set[str]:
     if section in ("optim", "optimizer.config") and is_shared:
         return schedule_keys | _UPDATE_KEYS
     return schedule_keys if section == "optim" else set()
+
+
+# ---- Training mode and eval mode ----
+
+
+class Modes:
+    """Which modules are in eval mode while the model trains, as a frozen teacher is.
+
+    A model that is in eval mode as a whole, say to sample from, tells nothing about that. It trains
+    in the modes that it had before.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        self.model, self.modules = model, model.modules()
+        self.in_eval: list[nn.Module] = []
+        self.have_changed()
+
+    def have_changed(self) -> bool:
+        before = self.in_eval
+        if self.model.training:
+            self.in_eval = [module for module in self.modules if not module.training]
+        return self.in_eval != before
+
+    def train(self) -> None:
+        self.model.train()
+        for module in self.in_eval:
+            module.training = False
+        self.modules = self.model.modules()
 
 
 # ---- Signals ----

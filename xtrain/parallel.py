@@ -14,11 +14,12 @@ import traceback
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
-from xtrain import backend
+from xtrain import backend, nn, ops
 from xtrain.backend import hardware
 from xtrain.backend.cpu import measuring
-from xtrain.backend.types import Array
+from xtrain.backend.types import Array, Destination, float32
 from xtrain.errors import XtrainError
+from xtrain.tensor import Tensor
 
 T = TypeVar("T")
 # How Open MPI, MPICH and srun say how many processes they started.
@@ -172,13 +173,34 @@ class World:
         """Replace `x`, a flat float32 array, with its sum over the ranks."""
         if by == "nccl":  # work on the engine's stream like any other, so a graph captures it
             nccl, comm = self.nccl
-            float32, add = int(nccl.DataType.Float32), int(nccl.RedOp.Sum)
-            nccl.all_reduce(x.ptr, x.ptr, x.size, float32, add, comm, x.stream)
+            dtype, add = int(nccl.DataType.Float32), int(nccl.RedOp.Sum)
+            nccl.all_reduce(x.ptr, x.ptr, x.size, dtype, add, comm, x.stream)
         elif backend.current().device == "cpu":
             self.comm.Allreduce(self.mpi.IN_PLACE, x)
         else:
             self.comm.Allreduce(self.mpi.IN_PLACE, on_host := backend.to_numpy(x))
             backend.write(x, on_host)
+
+    def copy_weights_of_first(self, model: nn.Module) -> None:
+        """A model may draw its initial values from a generator that we have not seeded."""
+        for x in [*model.parameters(), *(buffer for _, buffer in model.named_buffers())]:
+            values = self.comm.bcast(x.numpy() if self.rank == 0 else None)
+            if self.rank > 0:
+                x.assign(values)
+
+    def copy_buffers_of_first(self, model: nn.Module, by: str) -> None:
+        """After a step, as PyTorch's DDP does. A running mean has followed each rank's own data,
+        and only rank 0's is saved. It is a sum with zeros, so that a graph can capture it."""
+        for _, buffer in model.named_buffers():
+            if buffer.persistent:
+                own = buffer.to(float32)
+                first = backend.full((buffer.numel(),), 0)
+                if self.rank == 0:
+                    backend.deposit(own.reshape(-1).array, Destination(first))
+                self.all_reduce(first, by)
+                theirs = Tensor(first).reshape(buffer.shape)
+                # A large integer that is the same everywhere must not be rounded.
+                buffer.assign(ops.where(theirs == own, buffer, theirs.to(buffer.dtype)))
 
     @functools.cached_property
     def nccl(self) -> tuple[Any, Any]:

@@ -27,8 +27,8 @@ __all__ = ["train"]
 def train(source: Config | str | Path, *overrides: str, **parts: Any) -> Trainer:
     """Run a config, a TOML file, a preset or a run folder to its end, and return the trainer.
 
-    `parts` go to `Trainer`: your own `model`, `optimizer`, `gemm`, `corpus`, `loss`, `schedule`,
-    `callback` or `groups`.
+    `parts` go to `Trainer`: your own `model`, `optimizer`, `gemm`, `corpus`, `loss`, `objective`,
+    `schedule`, `callback` or `groups`.
     """
     world = parallel.world()
     with world.failing_together(), Run(source, overrides, **parts) as run:

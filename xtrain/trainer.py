@@ -6,6 +6,7 @@ It writes no files. `train.py` is the loop around it, and `run/` keeps its resul
 import contextlib
 import dataclasses
 import functools
+import itertools
 import math
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -14,20 +15,23 @@ from typing import Any, TypeVar
 import numpy as np
 from msgspec.structs import replace
 
-from xtrain import backend, hooks, nn, ops, optim, parallel
+from xtrain import backend, hooks, nn, optim, parallel
 from xtrain.backend.matmuls import groups_on_device
 from xtrain.backend.types import Array, round_up
 from xtrain.config import Config, OptimConfig, config_to_dict
 from xtrain.data import Conversations, Corpus, Examples, Tokenizer, prepare
+from xtrain.data.arrays import Arrays
 from xtrain.errors import XtrainError
-from xtrain.forward_pass import Batch, ForwardPass, Generator, current, dropout_key
+from xtrain.forward_pass import Batch, ForwardPass, Generator, dropout_key
 from xtrain.memory import Budget
 from xtrain.models import build
 from xtrain.models.experts import Experts
+from xtrain.objective import Function, Objective, Sum, means
 from xtrain.ops import fp8
 from xtrain.optim.optimizer import diverged
 from xtrain.pretrained import Pretrained, read_model
-from xtrain.scoring import Score, Scorer
+from xtrain.scoring import Scorer
+from xtrain.split_check import SplitCheck, validation_sums
 from xtrain.step import train_step
 from xtrain.tensor import Tensor
 from xtrain.tuning import lora
@@ -57,12 +61,18 @@ class Trainer:
         optimizer: Callable[[nn.Module, OptimConfig], optim.Optimizer] | None = None,
         gemm: Callable[..., None] | None = None,
         loss: Callable[[Tensor, Tensor], Tensor] | None = None,
+        objective: Function | None = None,
         schedule: Callable[[int], float] | None = None,
         callback: Callable[["Trainer"], Mapping[str, Any] | None] | None = None,
         groups: Sequence[Mapping[str, Any]] | None = None,
     ) -> None:
-        hooks.require_functions(loss=loss, schedule=schedule, callback=callback)
-        self.loss, self.schedule, self.callback = loss, schedule, callback
+        hooks.require_functions(
+            loss=loss, objective=objective, schedule=schedule, callback=callback
+        )
+        if loss is not None and objective is not None:
+            raise XtrainError("an objective takes the place of the loss: give only one of them")
+        self.has_own_objective = objective is not None
+        self.schedule, self.callback = schedule, callback
         self.config = hooks.copy_config(config)
         self.world = parallel.world()
         self.rows = self.world.share(config.train.batch)  # this rank's sequences of each batch
@@ -73,8 +83,6 @@ class Trainer:
         self.hook_error: Exception | None = None  # what the schedule or the callback last raised
         self._random = Generator(np.random.SeedSequence(config.train.seed))  # alike on all ranks
         self._validation: dict[str, float] = {}  # if `evaluate` was called since the last update
-        self._extra_loss_counts: set[int] = set()
-        self._extra_losses_vary = False
         self._has_stepped = False
         self._was_cut_short = False
 
@@ -96,6 +104,9 @@ class Trainer:
             self.loss_scaler = optim.LossScaler() if self.settings.precision == "fp16" else None
             self.packed = self._pack()  # the corpus, if its examples share sequences
             self.scorer = Scorer(self.model, self.corpus.tokenizer)
+            self.objective = Objective(self.corpus.tokenizer.vocab_size, objective, loss)
+            self._split_check = SplitCheck(self.model, self.objective, self.has_own_objective)
+            self._modes = hooks.Modes(self.model)
             self.replay = backend.replay(self._train_on)
             self._last_loss, self._last_lr = backend.full((), 0), 0.0
         self.config_watch = hooks.ConfigWatch(self.config, self.optimizer)
@@ -123,7 +134,8 @@ class Trainer:
             if self.callback is not None:
                 with self._calling_hook():
                     returned = self.callback(self)
-                    self.callback_metrics = hooks.checked_metrics(returned, self._validation)
+                    terms = self.objective.names
+                    self.callback_metrics = hooks.checked_metrics(returned, self._validation, terms)
 
     def _learning_rate(self) -> float:
         if self.schedule is None:
@@ -140,19 +152,45 @@ class Trainer:
         key = dropout_key(train.seed, self.steps)
         self.optimizer.set_clock(self.steps, lr)
         self.optimizer.raise_if_diverged(every=64)  # a replay skips the optimizer's own check
-        self._last_loss = self._fit(lambda: self.replay(tokens[:, self.rows], total_targets, key))
+        if self._modes.have_changed():
+            self.replay.clear()
+
+        def work() -> Array:
+            self._check_split(tokens, key)
+            return self.replay(tokens[:, self.rows], total_targets, key)
+
+        self._last_loss = self._fit(work)
+        if not self._has_stepped:
+            self._check_split(tokens, key)  # only a forward pass shows the extra losses
         self._last_lr = lr
         self.steps += 1
         self._has_stepped = True
         self.callback_metrics, self._validation = {}, {}
-        if self.settings.graph and self._extra_losses_vary:  # a replay would repeat this step's
+        if self.settings.graph and self.objective.extra_losses_vary:  # a replay would repeat these
             obstacle = "a module sets its extra_loss only on some steps"
             self._stop_replaying(obstacle)
             warnings.warn(f"running without graph replay: {obstacle}", stacklevel=1)
 
+    def _check_split(self, tokens: np.ndarray, key: np.ndarray) -> None:
+        """See that the result does not depend on the micro-batches and ranks."""
+        if self._builds_stock_model and not self.has_own_objective:
+            return
+        parts = self._all_micro_batches()
+        is_due = self._split_check.is_due(tokens, parts, self.steps)
+        if self._has_stepped:  # from then on the ranks keep in step, as `_fit` does not repeat work
+            is_due = any(self.world.gather(is_due))
+        if is_due:
+            before = dict(self.objective.scalars_over)
+            self._modes.train()
+            self._split_check.run(tokens, key, parts, self.steps)
+            self.recapture_together()
+            if self.objective.scalars_over != before:
+                self.replay.clear()
+
     def _train_on(self, tokens: Array, total_targets: Array, key: Array) -> Array:
         """The device's part. With `compute.graph`, Python runs this twice, and then never again."""
-        self.model.train()
+        self._modes.train()
+        self.objective.begin_step()
         inputs, targets, *layout = (Tensor(tokens[i]) for i in range(tokens.shape[0]))
         positions, documents = layout or (None, None)
         batch = Batch(
@@ -168,27 +206,21 @@ class Trainer:
         all_reduce = None
         if self.all_reduce:
             all_reduce = functools.partial(self.world.all_reduce, by=self.all_reduce)
+        if self.has_own_objective:
+            all_reduce = functools.partial(self.objective.reduce, total_targets, all_reduce)
         micro_batches = batch.split(self.memory.accumulate)
         loss = train_step(
-            self.model, self.optimizer, micro_batches, self._objective, self.loss_scaler, all_reduce
+            self.model, self.optimizer, micro_batches, self._loss_of, self.loss_scaler, all_reduce
         )
+        if self.world.size > 1:
+            self.world.copy_buffers_of_first(self.model, self.all_reduce)
         return loss.array
 
-    def _objective(self, model: nn.Module, batch: Batch) -> Tensor:
-        """`step.next_token_loss` or the user's loss, with checks of what the model did."""
-        vocab = self.corpus.tokenizer.vocab_size
-        logits = interface.checked_logits(model(batch.inputs), batch.inputs.shape, vocab)
+    def _loss_of(self, model: nn.Module, batch: Batch) -> Tensor:
+        loss = self.objective(model, batch)
         if self.steps == 0:  # by now `forward` has had its chance to read the options too
             self._refuse_unread_options()
-        extra_losses = current().declared_losses()
-        self._extra_loss_counts.add(len(extra_losses))
-        if len(self._extra_loss_counts) > 1 or any(term is None for term in extra_losses):
-            self._extra_losses_vary = True
-        if self.loss is None:
-            return ops.cross_entropy(logits, batch.targets, batch.total_targets, vocab, final=True)
-        if logits.shape[2] > vocab:
-            logits = logits[:, :, :vocab]
-        return hooks.share_of_loss(self.loss(logits, batch.targets), batch)
+        return loss
 
     def _fit(self, work: Callable[[], T]) -> T:
         """Until a step has shown that the micro-batches fit, work that runs out is done again."""
@@ -229,7 +261,13 @@ class Trainer:
                 raise self.optimizer.divergence(self.steps)
             line = {"step": self.steps, "loss": loss, "lr": self._last_lr, "grad_norm": grad_norm}
             scaling = self.loss_scaler.metrics() if self.loss_scaler else {}
-            return line | scaling | self._expert_load() | self.callback_metrics
+            return line | self._terms() | scaling | self._expert_load() | self.callback_metrics
+
+    def _terms(self) -> dict[str, float | None]:
+        """The objective's other terms, and the modules' extra losses."""
+        if not self.objective.names:
+            return {}
+        return means(sum(self.world.gather(self.objective.sums(self.memory.rows)), start=[]))
 
     def _expert_load(self) -> dict[str, list[list[float]]]:
         """For each layer, its experts' shares of the tokens since the last look."""
@@ -242,25 +280,46 @@ class Trainer:
                     shares.append((load / load.sum()).round(4).tolist())
         return {"expert_load": shares} if shares else {}
 
-    def evaluate(self) -> dict[str, float]:
-        """`val_loss` and `val_bits_per_byte`, or nothing if there is no validation split."""
+    def evaluate(self) -> dict[str, Any]:
+        """`val_loss`, and `val_bits_per_byte` or the objective's other terms. It is empty if there
+        is no validation split."""
         self._follow_config()
         if self.data.val is None:
             return {}
         windows = self.data.val.windows(self.config.model.context, self.config.train.eval_tokens)
-        mine = [array[self.world.share(len(array))] for array in windows]
         with self._computing():
-            own = self._fit(lambda: self._score(mine))
+            found = (
+                self._score_objective(windows) if self.has_own_objective else self._score(windows)
+            )
             self.recapture_together()
-            first, *others = self.world.gather(own)
-            score = sum(others, start=first)
-            if not math.isfinite(score.loss):
+            if found["loss"] is None or not math.isfinite(found["loss"]):
                 raise diverged(self.config.optim, self.steps, "the validation loss")
-        self._validation = {"val_loss": score.loss, "val_bits_per_byte": score.bits_per_byte}
+        self._validation = {f"val_{name}": value for name, value in found.items()}
         return dict(self._validation)
 
-    def _score(self, windows: list[np.ndarray]) -> Score:
-        return self.scorer.windows(*windows, rows=self.memory.micro_batch_size)
+    def _score(self, windows: Sequence[np.ndarray]) -> dict[str, Any]:
+        mine = [array[self.world.share(len(array))] for array in windows]
+        own = self._fit(lambda: self.scorer.windows(*mine, rows=self.memory.micro_batch_size))
+        first, *others = self.world.gather(own)
+        score = sum(others, start=first)
+        return {"loss": score.loss, "bits_per_byte": score.bits_per_byte}
+
+    def _score_objective(self, windows: Sequence[np.ndarray]) -> dict[str, Any]:
+        """The windows are cut as training batches are, which the objective is known to bear."""
+        tokens, batch = np.stack(windows), self.config.train.batch
+        count = tokens.shape[1]
+
+        def repeated(parts: list[slice], offset: int) -> list[slice]:
+            starts = range(offset, count, batch)
+            bounds = [(at + part.start, at + part.stop) for at in starts for part in parts]
+            return [slice(start, min(stop, count)) for start, stop in bounds if start < count]
+
+        def work() -> list[Sum]:
+            parts = repeated(self._all_micro_batches(), 0)
+            own = repeated(self.micro_batches, self.rows.start)
+            return validation_sums(self.model, self.objective, tokens, parts, own)
+
+        return means(sum(self.world.gather(self._fit(work)), start=[]))
 
     @property
     def data(self) -> Corpus:
@@ -270,8 +329,12 @@ class Trainer:
     @property
     def micro_batches(self) -> list[slice]:
         """Which of this rank's rows each one takes. They are final after the first step."""
-        rows, parts = self.memory.rows, self.memory.accumulate
-        return [slice(rows * i // parts, rows * (i + 1) // parts) for i in range(parts)]
+        return _equal_parts(slice(0, self.memory.rows), self.memory.accumulate)
+
+    def _all_micro_batches(self) -> list[slice]:
+        """Every rank's, as rows of the whole batch, if the others split theirs as this one does."""
+        shares = _equal_parts(slice(0, self.config.train.batch), self.world.size)
+        return [part for rows in shares for part in _equal_parts(rows, self.memory.accumulate)]
 
     pieces = micro_batches  # its other public name
 
@@ -342,6 +405,9 @@ class Trainer:
             lambda: prepare(config.data, config.model.context, tokenizer)
         )
         self.world.require_same("corpus", self.corpus.fingerprint)
+        for split in self.corpus.train, self.corpus.val:
+            if isinstance(split, Arrays):
+                split.check_fit(config.model.context, self.has_own_objective)
         if tokenizer and tokenizer.fingerprint != self.corpus.tokenizer.fingerprint:
             raise XtrainError("the corpus was made with another tokenizer than the model's")
         # Tensor cores want sizes that divide by 64, so the vocabulary gets rows that no token uses.
@@ -362,6 +428,8 @@ class Trainer:
             if change := interface.changed_sources(model, start.sources):
                 self.remarks.append(change)
             model.load_state_dict(start.weights)
+        if self.world.size > 1 and not self._builds_stock_model:
+            self.world.copy_weights_of_first(model)
         freeze(model, config)
         if config.lora and (names := lora.left_out(model)):
             more = f" and {len(names) - 3} more" if len(names) > 3 else ""
@@ -379,7 +447,9 @@ class Trainer:
         packable = Conversations if asked == "auto" else Examples
         if not asked or not isinstance(self.corpus.train, packable):
             return None
-        if self.settings.attention == "cudnn":
+        if self.has_own_objective:
+            obstacle = "an objective takes each row for one example"
+        elif self.settings.attention == "cudnn":
             obstacle = 'compute.attention = "cudnn" cannot keep examples apart'
         else:
             vocab = self.corpus.tokenizer.vocab_size
@@ -390,3 +460,10 @@ class Trainer:
             raise XtrainError(f"data.pack = true, but {obstacle}")
         self.remarks.append(f"conversations are padded, and not packed: {obstacle}")
         return None
+
+
+def _equal_parts(rows: slice, count: int) -> list[slice]:
+    """Their sizes differ by one at most, and none is empty."""
+    size = rows.stop - rows.start
+    bounds = [rows.start + size * i // count for i in range(count + 1)]
+    return [slice(start, stop) for start, stop in itertools.pairwise(bounds) if start < stop]

@@ -12,6 +12,7 @@ Data flows through the modules in this order:
 `corpus` drives that.
 """
 
+from xtrain.data.arrays import from_arrays
 from xtrain.data.chat import chat_prompt
 from xtrain.data.corpus import Corpus, prepare
 from xtrain.data.examples import Conversations, Examples
@@ -31,6 +32,7 @@ __all__ = [
     "Undecodable",
     "chat_prompt",
     "evaluation_batches",
+    "from_arrays",
     "prepare",
     "read_text",
     "windows",

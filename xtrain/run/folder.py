@@ -143,9 +143,9 @@ def log(path: Path, line: dict[str, Any]) -> None:
 
 
 def curve(path: Path, key: str) -> list[tuple[int, float]]:
-    """(step, value) for a field of `Line`. A long curve is thinned evenly, and keeps its end."""
-    lines = (line for _, line in read_metrics(path) if line)
-    found = ((line.step, x) for line in lines if (x := getattr(line, key)) is not None)
+    """(step, value) for a metric. A long curve is thinned evenly, and keeps its end."""
+    lines = (msgspec.json.decode(text) for text, line in read_metrics(path) if line and key in text)
+    found = ((line["step"], x) for line in lines if isinstance(x := line.get(key), int | float))
     points, last, stride = [], [], 1
     for number, point in enumerate(found):
         if number % stride:

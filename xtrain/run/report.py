@@ -7,7 +7,6 @@ import os
 import sys
 import time
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import psutil
@@ -161,11 +160,16 @@ class Report(contextlib.ExitStack):
         self.bar.set_postfix_str(summary, refresh=False)
         scores = []
         if "val_loss" in line:
-            scores.append("val loss {val_loss:.3f}, {val_bits_per_byte:.3f} bits per byte")
+            for name in ["loss", *self.trainer.objective.names]:
+                if line.get(f"val_{name}") is not None:
+                    scores.append(f"val {name} {line[f'val_{name}']:.3f}")
+        if "val_bits_per_byte" in line:
+            scores.append(f"{line['val_bits_per_byte']:.3f} bits per byte")
         if self.run.task and "task_accuracy_norm" in line:
-            scores.append("task accuracy {task_accuracy:.3f} (norm {task_accuracy_norm:.3f})")
+            accuracy, norm = line["task_accuracy"], line["task_accuracy_norm"]
+            scores.append(f"task accuracy {accuracy:.3f} (norm {norm:.3f})")
         if scores:
-            say(f"step {line['step']:,}: {summary}, {', '.join(scores).format_map(line)}")
+            say(f"step {line['step']:,}: {summary}, {', '.join(scores)}")
         elif self.bar.disable and line["step"] % (10 * max(self.config.train.log_every, 1)) == 0:
             say(f"step {line['step']:,}: {summary}")  # a log file gets no bar
         if self.board:
@@ -206,8 +210,8 @@ class Report(contextlib.ExitStack):
             again = f"{parallel.launcher(ranks)} {again}"
         if self.trainer.steps < steps:  # said first, as whoever stopped us may not wait for long
             say(f"Stopped and saved at step {self.trainer.steps:,}. To go on:\n  {again}")
-            return plot(path)
-        plot(path)
+            return plot(self.run)
+        plot(self.run)
         if self.first_step == steps:
             say(f"Nothing to train: the run has already reached train.steps = {steps}.")
         else:
@@ -221,10 +225,17 @@ class Report(contextlib.ExitStack):
         say(f"  {folder.command(use, path)}\n  {again}")
 
 
-def plot(path: Path) -> None:
+def plot(run: Run) -> None:
+    """A panel for the loss, for each of the objective's other terms, and for a task."""
     from matplotlib.figure import Figure  # slow to import, and needed only now
 
-    panels = {"loss (nats per token)": {"loss": "training", "val_loss": "validation"}}
+    path, trainer = run.folder, run.trainer
+    panels = {}
+    for name in ["loss", *trainer.objective.names]:
+        title = (
+            "loss (nats per token)" if name == "loss" and not trainer.has_own_objective else name
+        )
+        panels[title.replace("$", r"\$")] = {name: "training", f"val_{name}": "validation"}
     if folder.curve(path, "task_accuracy"):
         panels["task"] = {"task_accuracy": "accuracy", "task_accuracy_norm": "accuracy_norm"}
     figure = Figure(figsize=(7, 1 + 3 * len(panels)), layout="constrained")
@@ -232,7 +243,7 @@ def plot(path: Path) -> None:
     for axes, (title, labels) in zip(column, panels.items(), strict=True):
         for key, label in labels.items():
             if points := folder.curve(path, key):
-                style = "-" if key == "loss" else "o-"
+                style = "-" if label == "training" else "o-"
                 axes.plot(*zip(*points, strict=True), style, label=label, lw=1.2, markersize=4)
         axes.set(ylabel=title)
         axes.grid(alpha=0.3)

@@ -171,7 +171,8 @@ class Run(contextlib.ExitStack):
             if (self.folder / BEST).exists():
                 best = checkpoint.load(self.folder / BEST, own_model=True)
                 self._former_families.append(best.model_name)
-                if best.val_loss is not None:
+                is_alike = ("objective" in best.custom_parts) == ("objective" in self.parts)
+                if best.val_loss is not None and is_alike:
                     return _Best(best.corpus, best.config.train.eval_tokens, best.val_loss)
         except XtrainError as error:
             self.remarks.append(f"{error}. The next evaluation replaces it")
