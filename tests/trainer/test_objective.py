@@ -224,7 +224,8 @@ class Running(Table):
 
     def forward(self, ids):
         self.passes += 1
-        self.mean = 0.9 * self.mean + 0.1 * self.table(ids).detach().mean((0, 1))
+        if self.training:
+            self.mean = 0.9 * self.mean + 0.1 * self.table(ids).detach().mean((0, 1))
         return self.table(ids)
 
 
