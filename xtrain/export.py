@@ -1,4 +1,4 @@
-"""Write a run's model and tokenizer as a folder that transformers loads."""
+"""Write a run's model and tokenizer as a folder that transformers loads, or PEFT."""
 
 import argparse
 import dataclasses
@@ -15,13 +15,14 @@ from typing import Any
 import numpy as np
 from msgspec.structs import replace
 
-from xtrain import backend, cli, hub
+from xtrain import backend, checkpoint, cli, hub
 from xtrain.autograd import no_grad
 from xtrain.backend.types import float32
 from xtrain.data import Tokenizer
 from xtrain.errors import XtrainError
+from xtrain.hub.adapter import write_adapter
 from xtrain.hub.families import model_type
-from xtrain.hub.folder import CONFIG
+from xtrain.hub.folder import CONFIG, tokenizer_files
 from xtrain.hub.layout import links
 from xtrain.hub.staging import require_empty, staging
 from xtrain.models import GPT2, Llama
@@ -34,8 +35,11 @@ MAX_POSITIONS, MAX_LOGITS = 1024, 1 << 26
 _QWEN_SPLIT = r"\\p{L}+|\\p{N}| ?"  # from the pattern in Qwen's tokenizer.json: digits stand alone
 
 
-def export(source: str | Path, folder: str | Path) -> Path:
-    """Write into a new or empty folder. Returns the path that the weights were read from."""
+def export(source: str | Path, folder: str | Path, *, adapter: bool = False) -> Path:
+    """Write into a new or empty folder. Returns the path that the weights were read from.
+
+    With `adapter`, the LoRA weights are written alone, and not merged into the model's.
+    """
     folder = Path(os.path.expanduser(folder))
     require_empty(folder)
     found = read_model(source)
@@ -44,9 +48,14 @@ def export(source: str | Path, folder: str | Path) -> Path:
         built = type(found.build())  # refuses weights that are not those of the source
     if built not in (GPT2, Llama):
         raise XtrainError(f"{built.__name__} cannot be exported: transformers has no class for it")
+    saved = _run_with_adapters(source, found) if adapter else None
     with staging(folder) as draft:
         hub.write_folder(draft, found.config, found.weights, found.tokenizer)
         obstacle = compare_with_transformers(draft, found)
+        if saved:  # the merged model has shown that transformers' class computes what ours does
+            for file in draft.iterdir():
+                file.unlink()
+            _write_adapter(draft, saved)
     if obstacle:
         warnings.warn(f"the export's logits were not compared with ours: {obstacle}", stacklevel=1)
     if kind == "qwen2" and _QWEN_SPLIT not in found.tokenizer.to_json():
@@ -56,6 +65,43 @@ def export(source: str | Path, folder: str | Path) -> Path:
             stacklevel=1,
         )
     return found.path
+
+
+def _run_with_adapters(source: str | Path, found: Pretrained) -> checkpoint.Checkpoint:
+    """The checkpoint before merging. All that it learnt must be in adapters that PEFT can place."""
+    saved = None if found.path.is_dir() else checkpoint.load(found.path, own_model=True)
+    if saved is None or not saved.config.model.lora:
+        raise XtrainError(f"{source} has no adapter: it is not a run with model.lora")
+    if not saved.config.model.init:
+        raise XtrainError(
+            f"{source} had no model.init, so its adapter fits no other model. Leave out --adapter"
+        )
+    _, frozen = checkpoint.load_base(found.path.with_name(checkpoint.BASE))
+    names = [link.ours for link in links(found.config) if link.ours in saved.weights]
+    changed = [x for x in names if not np.array_equal(saved.weights[x], frozen.get(x, ()))]
+    if changed:
+        raise XtrainError(
+            f"the run also trained {', '.join(changed[:4])}, which a LoRA adapter cannot express. "
+            "Leave out --adapter"
+        )
+    return saved
+
+
+def _write_adapter(folder: Path, saved: checkpoint.Checkpoint) -> None:
+    """With the tokenizer, since the run may have given it a chat template."""
+    config, tokenizer = saved.config.model, saved.tokenizer
+    base: str | None = config.init
+    rows = tokenizer.hub_settings.get("model", {}).get("vocab_size", tokenizer.vocab_size)
+    if os.path.exists(config.init) and not Path(config.init, CONFIG).exists():
+        warnings.warn(
+            f"the adapter is for the run {config.init}: export that too, and load it on the result",
+            stacklevel=1,
+        )
+        base = None
+        rows = tokenizer.vocab_size
+    write_adapter(folder, replace(config, vocab_size=rows), saved.weights, base)
+    for name, text in tokenizer_files(config, tokenizer).items():
+        (folder / name).write_text(text + "\n", "utf-8")
 
 
 def _on_cpu() -> AbstractContextManager[None]:
@@ -139,8 +185,11 @@ def main(argv: Sequence[str] | None = None) -> None:
         "run", metavar="RUN", help="a run folder for its best weights, or a checkpoint in it"
     )
     parser.add_argument("folder", metavar="FOLDER", help="a new or empty folder")
+    parser.add_argument(
+        "--adapter", action="store_true", help="write the LoRA weights alone, for PEFT"
+    )
     args = parser.parse_args(argv)
-    print(f"Exported {export(args.run, args.folder)} to {args.folder}")
+    print(f"Exported {export(args.run, args.folder, adapter=args.adapter)} to {args.folder}")
 
 
 if __name__ == "__main__":

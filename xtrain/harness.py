@@ -24,6 +24,7 @@ try:
     from lm_eval.api.model import LM
     from lm_eval.api.registry import register_model
     from lm_eval.models.utils import normalize_gen_kwargs
+    from lm_eval.utils import simple_parse_args_string
 except ModuleNotFoundError as error:
     error.msg += '. In xtrain\'s folder, run: pip install ".[lm-eval]"'
     if __name__ == "__main__":
@@ -45,22 +46,27 @@ class XtrainLM(LM):
 
     @classmethod
     def create_from_arg_obj(cls, arg_dict: dict, additional_config: Any = None) -> "XtrainLM":
-        loaded = load_model(arg_dict["pretrained"], *arg_dict.get("overrides", []))
+        if "pretrained" not in arg_dict:
+            raise XtrainError("the model's arguments need pretrained=MODEL")
+        loaded = load_model(str(arg_dict["pretrained"]), *arg_dict.get("overrides", []))
         return cls(*loaded, arg_dict.get("context", 0))
 
+    @classmethod
+    def create_from_arg_string(cls, arg_string: str, additional_config: Any = None) -> "XtrainLM":
+        return cls.create_from_arg_obj(simple_parse_args_string(arg_string))
+
     def loglikelihood(self, requests: list[Instance]) -> list[tuple[float, bool]]:
-        """The continuations of one prompt are encoded together, so that they can be compared."""
+        """Each request is encoded by itself, so that its score does not depend on the others."""
         pairs = [tuple(request.args) for request in requests]
-        choices_of: dict[str, list[str]] = {}
+        endings: list[Ending] = []
         for prompt, choice in pairs:
-            choices_of.setdefault(prompt, []).append(choice)
-        endings: dict[tuple, Ending] = {}
-        for prompt, choices in choices_of.items():
-            encoded, notes = tasks.encode_choices(self._tokenizer, prompt, choices, self.max_length)
-            endings |= {(prompt, choice): x for choice, x in zip(choices, encoded, strict=True)}
+            encoded, notes = tasks.encode_choices(
+                self._tokenizer, prompt, [choice], self.max_length
+            )
+            endings += encoded
             for note in notes:
                 warnings.warn(f"in some requests, {note}", stacklevel=1)  # which is shown once
-        scores = self._scorer.endings([endings[pair] for pair in pairs], greedy=True)
+        scores = self._scorer.endings(endings, greedy=True)
         for pair, score in zip(pairs, scores, strict=True):
             self.cache_hook.add_partial("loglikelihood", pair, score)
         return scores

@@ -85,7 +85,10 @@ def _fields(record: dict[str, Any]) -> tuple[str, list[str], int]:
 
 def opening(tokenizer: Tokenizer) -> list[int]:
     """What stands before a text's first token, so that it too can be predicted."""
-    special = tokenizer.begin_tokens or tokenizer.end_tokens[:1]
+    # A model may name a bos_token that its tokenizer puts before no text. lm-eval opens with it.
+    name = tokenizer.hub_settings.get("tokenizer", {}).get("bos_token")
+    named = (tokenizer.vocab[name],) if isinstance(name, str) and name in tokenizer.vocab else ()
+    special = tokenizer.begin_tokens or named or tokenizer.end_tokens[:1]
     return list(special) if special else tokenizer.encode("\n").tolist()
 
 
@@ -104,7 +107,7 @@ def encode_choices(
     notes = [INSIDE_A_TOKEN] if shared < len(alone) else []
     if not shared:
         start = opening(tokenizer)
-        begun = tuple(start) == tokenizer.end_tokens[:1]  # a text may spell that token out
+        begun = not tokenizer.count_bytes(start)  # a text may spell that special token out
         wholes = [ids if begun and ids[:1] == start else start + ids for ids in wholes]
         shared = len(start)
     for choice, ids in zip(choices, wholes, strict=True):

@@ -23,9 +23,10 @@ from xtrain.errors import XtrainError
 
 END_OF_TEXT = "<|endoftext|>"
 MAX_JSON_BYTES = 64 << 20
-# Our two keys in a tokenizer.json. They go under "model", where the library ignores unknown keys.
+# Our keys in a tokenizer.json. They go under "model", where the library ignores unknown keys.
 _ENDS_KEY = "xtrain_end_tokens"
 _CHAT_KEY = "xtrain_chat"
+_HUB_KEY = "xtrain_hub"
 _END_NAMES = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "[SEP]")
 _NO_TOKEN = -2  # equals no id, nor the -1 of an ignored target
 # For each step that treats the start of a text specially, the settings that turn that off.
@@ -60,8 +61,10 @@ class Tokenizer:
             raise XtrainError("its post_processor adds a token that is not in the vocabulary")
 
         self.chat_template = ""  # in Jinja
+        self.named_templates: dict[str, str] = {}  # its others, such as "tool_use"
         self.template_tokens: dict[str, str] = {}  # what the template means by bos_token, ...
         self.generation_config: dict[str, Any] = {}  # for transformers. An export passes it on
+        self.hub_settings: dict[str, dict[str, Any]] = {}  # and these too: see hub/settings.py
         self._checked_characters: set[str] = set()
 
     @property
@@ -129,12 +132,16 @@ class Tokenizer:
             raise XtrainError(f"{path}: {error}") from None
 
     def to_json(self, chat: bool = True) -> str:
-        """With `chat=False`, the chat template and the generation settings are left out."""
+        """With `chat=False`, the chat templates and the settings for transformers are left out."""
         our_keys: dict[str, object] = {}
         chat_settings = self.chat_template, self.template_tokens, self.generation_config
         if chat and any(chat_settings):
             # As one string, since the library's parser is stricter than the one that read these.
             our_keys[_CHAT_KEY] = json.dumps(chat_settings)
+        if chat and (self.named_templates or self.hub_settings):
+            our_keys[_HUB_KEY] = json.dumps(
+                [self.named_templates, self.hub_settings], sort_keys=True
+            )
         if self.end_tokens != self._default_ends:
             our_keys[_ENDS_KEY] = self.end_tokens
         if not our_keys:
@@ -152,6 +159,10 @@ class Tokenizer:
             types = tuple[str, dict[str, str], dict[str, Any]]
             chat_settings = msgspec.convert(json.loads(stored[_CHAT_KEY]), types)
             self.chat_template, self.template_tokens, self.generation_config = chat_settings
+        if _HUB_KEY in stored:
+            hub_types = tuple[dict[str, str], dict[str, dict[str, Any]]]
+            from_hub = msgspec.convert(json.loads(stored[_HUB_KEY]), hub_types)
+            self.named_templates, self.hub_settings = from_hub
 
     @cached_property
     def fingerprint(self) -> str:

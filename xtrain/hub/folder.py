@@ -23,16 +23,23 @@ from xtrain.data import Tokenizer
 from xtrain.data.chat import ends_of_turns
 from xtrain.errors import XtrainError
 from xtrain.files import replace_atomically
-from xtrain.hub.families import from_theirs, to_theirs
+from xtrain.hub.families import from_theirs
 from xtrain.hub.layout import HEAD, Weights, links, their_tensors
+from xtrain.hub.settings import (
+    generation_fields,
+    keep_of_model,
+    kept_of_tokenizer,
+    model_fields,
+    tokenizer_fields,
+    with_class_defaults,
+)
 
 CONFIG, TOKENIZER, SETTINGS = "config.json", "tokenizer.json", "tokenizer_config.json"
 OLD_SPECIAL, OLD_ADDED = "special_tokens_map.json", "added_tokens.json"
 GENERATION, TEMPLATE = "generation_config.json", "chat_template.jinja"
+TEMPLATES = "additional_chat_templates"  # a folder
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 MAX_JSON_BYTES = 16 << 20
-# Of the generation settings, those that an export works out anew, or that describe the file.
-_NOT_CARRIED = ("bos_token_id", "eos_token_id", "transformers_version", "_from_model_config")
 _ROLES = [f"{role}_token" for role in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 # Older files hold the causal mask and the rotary frequencies, which follow from the config.
@@ -54,15 +61,15 @@ def member(folder: Path, name: str) -> Path:
 
 def read_folder(folder: Path) -> tuple[ModelConfig, Weights, Tokenizer]:
     config, fields = _read_config(folder)
-    tokenizer = _read_tokenizer(folder, config.vocab_size)
+    tokenizer = _read_tokenizer(folder, config.vocab_size, fields["model_type"])
     if tokenizer.vocab_size > config.vocab_size:
         raise XtrainError(
             f"{folder / TOKENIZER} has {tokenizer.vocab_size:,} tokens, "
             f"but vocab_size in {CONFIG} is {config.vocab_size:,}"
         )
     generation = _optional(folder, GENERATION)
-    tokenizer.generation_config = {k: x for k, x in generation.items() if k not in _NOT_CARRIED}
     _set_end_tokens(tokenizer, fields, generation)
+    keep_of_model(tokenizer, config, fields, generation)
     with contextlib.ExitStack() as files:
         sources: dict[str, _Stored] = {}  # by their short names
         for path in _weight_files(folder):
@@ -103,7 +110,7 @@ def _ends(fields: dict[str, Any], tokenizer: Tokenizer) -> list[int]:
     return [i for i in ends if 0 <= i < tokenizer.vocab_size and not tokenizer.count_bytes([i])]
 
 
-def _read_tokenizer(folder: Path, rows: int) -> Tokenizer:
+def _read_tokenizer(folder: Path, rows: int, model_type: str) -> Tokenizer:
     tokenizer = Tokenizer.from_file(member(folder, TOKENIZER))
     settings = _optional(folder, SETTINGS)
     if "added_tokens_decoder" not in settings:  # older folders have two more files in its place
@@ -114,21 +121,30 @@ def _read_tokenizer(folder: Path, rows: int) -> Tokenizer:
             tokenizer = _with_added_tokens(tokenizer, settings, rows)
         except (AttributeError, KeyError, TypeError) as error:
             raise XtrainError(f"its tokens are not as transformers writes them ({error})") from None
-    tokenizer.chat_template = _read_template(folder, settings.get("chat_template"))
+    settings = with_class_defaults(settings, model_type)
+    tokenizer.hub_settings["tokenizer"] = kept_of_tokenizer(settings, tokenizer)
+    tokenizer.named_templates = _read_templates(folder, settings.get("chat_template"))
+    tokenizer.chat_template = tokenizer.named_templates.pop("default", "")
     tokenizer.template_tokens = _roles(tokenizer, settings) if tokenizer.chat_template else {}
     return tokenizer
 
 
-def _read_template(folder: Path, in_settings: object) -> str:
-    """A file of its own comes first. The settings hold one template, or several with names."""
+def _read_templates(folder: Path, in_settings: object) -> dict[str, str]:
+    """By name. Files of their own come first. The settings hold one template, or several."""
+    files = {path.stem: f"{TEMPLATES}/{path.name}" for path in folder.glob(f"{TEMPLATES}/*.jinja")}
     if os.path.lexists(folder / TEMPLATE):
-        path = member(folder, TEMPLATE)
+        files["default"] = TEMPLATE
+    templates = {}
+    for name, file in sorted(files.items()):
+        path = member(folder, file)
         with _errors_about(path):
-            return _read_small(path).decode("utf-8-sig")
+            templates[name] = _read_small(path).decode("utf-8-sig")
+    if templates:
+        return templates
+    named: dict[Any, object] = {"default": in_settings}
     if isinstance(in_settings, list):
-        usual = [x for x in in_settings if isinstance(x, dict) and x.get("name") == "default"]
-        in_settings = usual[0].get("template") if usual else None
-    return in_settings if isinstance(in_settings, str) else ""
+        named = {str(x.get("name")): x.get("template") for x in in_settings if isinstance(x, dict)}
+    return {name: text for name, text in named.items() if isinstance(text, str)}
 
 
 def _with_added_tokens(tokenizer: Tokenizer, settings: dict[str, Any], rows: int) -> Tokenizer:
@@ -292,26 +308,10 @@ def _errors_about(path: Path) -> Iterator[None]:
 
 def write_folder(folder: Path, config: ModelConfig, weights: Weights, tokenizer: Tokenizer) -> None:
     config = replace(config, vocab_size=tokenizer.vocab_size)
-    settings = {
-        # A model's own class would rebuild the tokenizer, rather than take the JSON as it is.
-        "tokenizer_class": "PreTrainedTokenizerFast",
-        "eos_token": None,
-        **tokenizer.special_token_roles(),
-        "model_max_length": config.longest,
-        "model_input_names": ["input_ids", "attention_mask"],
-        "clean_up_tokenization_spaces": False,
-    }
-    fields = to_theirs(config, tokenizer.end_of_text)
-    if len(tokenizer.end_tokens) > 1:
-        fields["eos_token_id"] = list(tokenizer.end_tokens)
-    if tokenizer.begin_tokens:
-        fields["bos_token_id"] = tokenizer.begin_tokens[0]
-    if tokenizer.chat_template:
-        settings["chat_template"] = tokenizer.chat_template
-    texts = {TOKENIZER: tokenizer.to_json(chat=False), SETTINGS: json.dumps(settings, indent=2)}
-    if tokenizer.generation_config:  # transformers then takes the end tokens from this file alone
-        ids = {key: fields.get(key) for key in ("bos_token_id", "eos_token_id")}
-        texts[GENERATION] = json.dumps(tokenizer.generation_config | ids, indent=2)
+    fields = model_fields(config, tokenizer)
+    texts = tokenizer_files(config, tokenizer)
+    if generation := generation_fields(fields, tokenizer):
+        texts[GENERATION] = json.dumps(generation, indent=2)
     texts[CONFIG] = json.dumps(fields, indent=2)  # last, so that a folder which has it is whole
     tensors = their_tensors(config, weights)
     folder.mkdir(parents=True, exist_ok=True)
@@ -328,6 +328,12 @@ def write_folder(folder: Path, config: ModelConfig, weights: Weights, tokenizer:
         raise XtrainError(f"cannot write {folder}: {error}") from None
 
 
+def tokenizer_files(config: ModelConfig, tokenizer: Tokenizer) -> dict[str, str]:
+    """Their texts, by name."""
+    settings = tokenizer_fields(config, tokenizer)
+    return {TOKENIZER: tokenizer.to_json(chat=False), SETTINGS: json.dumps(settings, indent=2)}
+
+
 def download(name: str) -> Path:
     """A model's folder in the hub's cache. One that cannot be mapped costs only its config."""
     missing = f"there is no folder {name} in {os.getcwd()}"
@@ -341,7 +347,7 @@ def download(name: str) -> Path:
         folder = Path(hf_hub_download(name, CONFIG)).parent
         _read_config(folder)
         wanted = [CONFIG, TOKENIZER, SETTINGS, OLD_SPECIAL, OLD_ADDED, GENERATION, TEMPLATE]
-        wanted += [WEIGHTS, INDEX, "model-*.safetensors"]
+        wanted += [f"{TEMPLATES}/*.jinja", WEIGHTS, INDEX, "model-*.safetensors"]
         return Path(snapshot_download(name, revision=folder.name, allow_patterns=wanted))
     except XtrainError:
         raise

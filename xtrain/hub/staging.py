@@ -2,7 +2,7 @@
 
 The files are written to a hidden draft beside the folder, which then takes the folder's name. But a
 folder that exists may be a mount, or a shell's working directory. So it stays: the draft is made
-inside it, and the files move up, with config.json last.
+inside it, and the files move up, with the config last.
 """
 
 import contextlib
@@ -14,9 +14,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from xtrain.errors import XtrainError
+from xtrain.hub.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from xtrain.hub.folder import CONFIG, GENERATION, SETTINGS, TOKENIZER, WEIGHTS
 
-_BEFORE_CONFIG = (WEIGHTS, TOKENIZER, SETTINGS, GENERATION)
+_IN_ORDER = (WEIGHTS, ADAPTER_WEIGHTS, TOKENIZER, SETTINGS, GENERATION, CONFIG, ADAPTER_CONFIG)
 
 
 def require_empty(folder: Path) -> None:
@@ -38,9 +39,9 @@ def staging(folder: Path) -> Iterator[Path]:
         yield draft
         require_empty(folder)  # something may have come meanwhile
         if inside:
-            names = [name for name in _BEFORE_CONFIG if (draft / name).exists()]
+            names = [name for name in _IN_ORDER if (draft / name).exists()]
             (draft / "moving").write_text(" ".join(names))
-            for name in (*names, CONFIG):
+            for name in names:
                 (draft / name).rename(folder / name)
         else:
             draft.rename(folder)
@@ -61,11 +62,10 @@ def _leftovers(folder: Path) -> list[Path]:
 
 def _moved(draft: Path) -> list[Path]:
     """The files that have left a draft which was stopped on its way up."""
-    if not ((draft / "moving").exists() and (draft / CONFIG).exists()):
+    is_unfinished = (draft / CONFIG).exists() or (draft / ADAPTER_CONFIG).exists()
+    if not (is_unfinished and (draft / "moving").exists()):
         return []
-    names = [WEIGHTS, TOKENIZER, SETTINGS]
-    if GENERATION in (draft / "moving").read_text():  # not every export has this file
-        names.append(GENERATION)
+    names = [name for name in (draft / "moving").read_text().split() if name in _IN_ORDER]
     return [draft.parent / name for name in names if not (draft / name).exists()]
 
 
