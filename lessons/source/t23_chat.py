@@ -23,7 +23,6 @@ from itertools import product
 from pathlib import Path
 
 import numpy as np
-from xtrain.user_model.packing import with_layout
 
 from lessons import check, draw, losses, show, tiny_trainer, yours
 from lessons.pictures import t23 as pictures

@@ -17,14 +17,13 @@ from experiments import __main__ as command
 from experiments import lab
 from tests.support.runs import ROOT
 from xtrain import XtrainError, backend, hub
-from xtrain.backend import choices, hardware
+from xtrain.backend import hardware
 from xtrain.config import ComputeConfig
 from xtrain.diagnostics import profiler
 
 
 def pretend(monkeypatch, gpu):
-    for module in (choices, hardware):
-        monkeypatch.setattr(module, "find_gpu", lambda: (gpu, "" if gpu else "there is none"))
+    monkeypatch.setattr(hardware, "find_gpu", lambda: (gpu, "" if gpu else "there is none"))
 
 
 @pytest.fixture
