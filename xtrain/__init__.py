@@ -2,7 +2,6 @@
 
 import importlib
 import importlib.util
-from typing import Any
 
 from xtrain import backend, nn, ops, optim
 from xtrain.autograd import Op, no_grad
@@ -12,20 +11,20 @@ from xtrain.backend.types import bool_ as bool
 from xtrain.config import Config, load_config
 from xtrain.errors import XtrainError
 from xtrain.forward_pass import manual_seed
+from xtrain.on_demand import on_demand
 from xtrain.ops import arange, ones, zeros
 from xtrain.tensor import Tensor, tensor
 
 # The imports above are the core, which needs nothing else. The rest plugs in, or loads on demand.
 if importlib.util.find_spec("xtrain.fusion"):
     importlib.import_module("xtrain.fusion")
-_ON_DEMAND = {"gradcheck": "diagnostics.gradcheck", "recompute": "activation_checkpointing"}
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _ON_DEMAND:
-        raise AttributeError(f"module 'xtrain' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"xtrain.{_ON_DEMAND[name]}"), name)
-
+__getattr__, __dir__ = on_demand(
+    __name__,
+    "xtrain.ops",
+    "xtrain.vocabulary",
+    gradcheck="xtrain.diagnostics.gradcheck",
+    recompute="xtrain.activation_checkpointing",
+)
 
 __version__ = "0.1.0"
 __all__ = [

@@ -33,16 +33,16 @@ def recompute(module: AnyModule) -> AnyModule:
 
 
 def blocks_of(module: nn.Module) -> list[nn.Module]:
-    """What `compute.recompute` takes: the outermost modules in a list or a `Sequential`."""
+    """What `compute.recompute` takes: the outermost modules in a list or a `ModuleList`."""
     blocks: list[nn.Module] = []
     inside: set[int] = set()
     for holder in module.modules():  # each comes before those inside it
         if id(holder) not in inside:
             values = list(vars(holder).values())
-            if not isinstance(holder, nn.Sequential):
+            if not isinstance(holder, nn.ModuleList):
                 values = [x for x in values if isinstance(x, list | tuple)]
             for block in trees.leaves(values):
-                if isinstance(block, nn.Module):
+                if isinstance(block, nn.Module) and type(block) is not nn.ModuleList:
                     blocks.append(block)
                     inside.update(map(id, block.modules()))
     return blocks

@@ -22,6 +22,7 @@ from xtrain.backend.types import (
     Shape,
     bfloat16,
     bool_,
+    float16,
     float32,
     float64,
     int32,
@@ -98,9 +99,12 @@ class Tensor:
         """The same values, through which no gradient flows."""
         return xtrain.ops.views.detach(self)
 
-    def to(self, dtype: DTypeLike) -> Tensor:
-        """The same values in another type."""
-        return xtrain.ops.views.cast(self, checked_type(dtype, False))
+    def to(
+        self, *target: Any, dtype: Any = None, device: Any = None, non_blocking: Bool = False
+    ) -> Tensor:
+        """The same values in another type. A device may be named too, and changes nothing."""
+        dtype = requested_type(*target, dtype, device)
+        return self if dtype is None else xtrain.ops.views.cast(self, checked_type(dtype, False))
 
     def numpy(self) -> np.ndarray:
         """A copy on the host. On a GPU this waits for all the work that has been queued."""
@@ -211,6 +215,9 @@ class Tensor:
     def __neg__(self) -> Tensor:
         return xtrain.ops.arithmetic.negative(self)
 
+    def __pos__(self) -> Tensor:
+        return self
+
     def __abs__(self) -> Tensor:
         return xtrain.ops.abs(self)
 
@@ -303,6 +310,10 @@ class Tensor:
     def T(self) -> Tensor:
         return self.permute(*reversed(range(self.ndim)))
 
+    @property
+    def mT(self) -> Tensor:
+        return self.transpose(-2, -1)
+
     def size(self, dim: int | None = None) -> Shape | int:
         return self.shape if dim is None else self.shape[dim]
 
@@ -321,76 +332,172 @@ class Tensor:
     def float(self) -> Tensor:
         return self.to(float32)
 
+    def double(self) -> Tensor:
+        return self.to(float64)
+
+    def half(self) -> Tensor:
+        return self.to(float16)
+
+    def bfloat16(self) -> Tensor:
+        return self.to(bfloat16)
+
     def long(self) -> Tensor:
         return self.to(int64)
 
     def bool(self) -> Tensor:
-        return self != 0
+        return self if self.dtype == bool_ else self != 0
+
+    def is_floating_point(self) -> Bool:
+        return self.dtype.kind not in "ib"
+
+    def requires_grad_(self, requires_grad: Bool = True) -> Tensor:
+        if self.origin is not None and not requires_grad:
+            raise RuntimeError("this tensor was computed from others; use `detach()`")
+        checked_type(self.dtype, requires_grad)
+        self.requires_grad = requires_grad
+        return self
+
+    @property
+    def device(self) -> Device:
+        return Device(backend.current().device)
+
+    def cpu(self) -> Tensor:
+        return self  # `numpy`, `tolist` and `item` read it wherever it is
 
     def where(self, condition: Tensor, other: Tensor | Float) -> Tensor:
         return xtrain.ops.where(condition, self, other)
-
-    def max(self, dim: int | None = None, keepdim: Bool = False) -> Any:
-        return xtrain.ops.along.extreme(self, dim, keepdim, largest=True)
-
-    def min(self, dim: int | None = None, keepdim: Bool = False) -> Any:
-        return xtrain.ops.along.extreme(self, dim, keepdim, largest=False)
 
     # ---- `x.name(...)` is `ops.name(x, ...)` ----
 
     abs = _op("abs")
     add = _op("add")
+    all = _op("all")
     amax = _op("amax")
+    amin = _op("amin")
+    any = _op("any")
     argmax = _op("argmax")
+    argmin = _op("argmin")
+    argsort = _op("argsort")
+    bmm = _op("bmm")
+    ceil = _op("ceil")
     chunk = _op("chunk")
     clamp = _op("clamp")
+    clamp_max = _op("clamp_max")
+    clamp_min = _op("clamp_min")
+    clip = _op("clip")
     clone = _op("clone")
     cos = _op("cos")
     cumsum = _op("cumsum")
+    diag = _op("diag")
+    div = _op("div")
     divide = _op("divide")
+    dot = _op("dot")
+    eq = _op("eq")
+    erf = _op("erf")
     exp = _op("exp")
     expand = _op("expand")
+    expand_as = _op("expand_as")
+    expm1 = _op("expm1")
     flatten = _op("flatten")
+    flip = _op("flip")
+    floor = _op("floor")
     floor_divide = _op("floor_divide")
     gather = _op("gather")
+    ge = _op("ge")
     gelu = _op("gelu")
+    gt = _op("gt")
+    index_add = _op("index_add")
+    index_select = _op("index_select")
+    isfinite = _op("isfinite")
+    isinf = _op("isinf")
+    isnan = _op("isnan")
+    le = _op("le")
+    lerp = _op("lerp")
     log = _op("log")
+    log1p = _op("log1p")
+    log2 = _op("log2")
     log_softmax = _op("log_softmax")
+    logical_and = _op("logical_and")
+    logical_not = _op("logical_not")
+    logical_or = _op("logical_or")
     logsumexp = _op("logsumexp")
+    lt = _op("lt")
     masked_fill = _op("masked_fill")
     matmul = _op("matmul")
+    max = _op("max")
     maximum = _op("maximum")
     mean = _op("mean")
+    min = _op("min")
     minimum = _op("minimum")
+    mm = _op("mm")
+    movedim = _op("movedim")
+    mul = _op("mul")
     multiply = _op("multiply")
+    nan_to_num = _op("nan_to_num")
+    narrow = _op("narrow")
+    ne = _op("ne")
+    neg = _op("neg")
+    new_empty = _op("new_empty")
+    new_full = _op("new_full")
+    new_ones = _op("new_ones")
+    new_tensor = _op("new_tensor")
+    new_zeros = _op("new_zeros")
+    norm = _op("norm")
+    normal_ = _op("normal_")
     pow = _op("pow")
+    reciprocal = _op("reciprocal")
     relu = _op("relu")
     remainder = _op("remainder")
+    repeat = _op("repeat")
+    repeat_interleave = _op("repeat_interleave")
+    reshape_as = _op("reshape_as")
+    roll = _op("roll")
+    round = _op("round")
     rsqrt = _op("rsqrt")
+    scatter = _op("scatter")
+    scatter_add = _op("scatter_add")
     sigmoid = _op("sigmoid")
+    sign = _op("sign")
     silu = _op("silu")
     sin = _op("sin")
     softmax = _op("softmax")
     softplus = _op("softplus")
+    sort = _op("sort")
     split = _op("split")
     sqrt = _op("sqrt")
+    square = _op("square")
     squeeze = _op("squeeze")
+    std = _op("std")
+    sub = _op("sub")
     subtract = _op("subtract")
     sum = _op("sum")
+    t = _op("t")
     tanh = _op("tanh")
     topk = _op("topk")
     transpose = _op("transpose")
     tril = _op("tril")
     triu = _op("triu")
+    trunc = _op("trunc")
+    unbind = _op("unbind")
+    unflatten = _op("unflatten")
+    uniform_ = _op("uniform_")
     unsqueeze = _op("unsqueeze")
     var = _op("var")
-    sub, mul, div = subtract, multiply, divide
+    view_as = _op("view_as")
+
+    def int(self) -> Tensor:  # last, since it hides the type `int` from any annotation after it
+        return self.to(int32)
 
 
 def tensor(
-    values: ArrayLike, dtype: DTypeLike | None = None, requires_grad: bool = False
+    values: ArrayLike,
+    dtype: DTypeLike | None = None,
+    requires_grad: bool = False,
+    *,
+    device: str | None = None,
 ) -> Tensor:
     """Copy host values to the current device: by default as float32, int64 or bool."""
+    check_device(device)
     values = np.asarray(values)
     if dtype is None:
         dtype = _default_type(values, requires_grad)
@@ -413,6 +520,34 @@ def checked_type(dtype: DTypeLike, requires_grad: bool) -> np.dtype:
     if is_float or (np.dtype(dtype) in (int32, int64, bool_) and not requires_grad):
         return np.dtype(dtype)
     raise TypeError(f"a tensor holds floats, or with no gradient int32, int64 or bool; not {dtype}")
+
+
+class Device(str):
+    """As in PyTorch, "cpu" or "cuda". `xtrain.use` chooses it, for all tensors at once."""
+
+    @property
+    def type(self) -> str:
+        return self.partition(":")[0]
+
+
+def check_device(device: str | None) -> None:
+    """Naming the CPU is harmless. A GPU that is named but not in use would be missed in silence."""
+    if device is not None and Device(device).type not in ("cpu", backend.current().device):
+        raise ValueError(
+            f'tensors are on "{backend.current().device}", not on "{device}"; '
+            "`xtrain.use(device=...)` chooses the device for all of them"
+        )
+
+
+def requested_type(*targets: Any) -> np.dtype | None:
+    """Among the arguments of PyTorch's `to`, which are types, devices and tensors to be matched."""
+    dtype = None
+    for target in targets:
+        if isinstance(target, str) and target.startswith(("cpu", "cuda", "meta", "mps")):
+            check_device(target)
+        elif target is not None:
+            dtype = target.dtype if isinstance(target, Tensor) else np.dtype(target)
+    return dtype
 
 
 def as_shape(sizes: Sequence[Any]) -> Shape:

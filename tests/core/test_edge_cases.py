@@ -1,7 +1,6 @@
 """Places where an engine can give a wrong number and say nothing."""
 
 import math
-import warnings
 
 import numpy as np
 import pytest
@@ -111,13 +110,15 @@ def test_integers_have_no_gradient(fused):
             (ids * 0.5).backward()
 
 
-def test_an_argument_in_pytorchs_place_is_named():
-    with pytest.warns(UserWarning, match="0 as `std`.*`padding_idx`"):
-        nn.Embedding(4, 2, 0)
-    with pytest.warns(UserWarning, match="1e-06 as `bias`.*`eps`"):
-        nn.LayerNorm(3, 1e-6)
-    with warnings.catch_warnings(action="error"):
-        nn.Embedding(4, 2, std=0), nn.Embedding(4, 2, 1.0), nn.LayerNorm(3, False, 1e-6)
+def test_an_argument_in_pytorchs_place_means_what_it_does_there():
+    assert (nn.Embedding(4, 2, 0).weight != 0).all(1).tolist() == [False, True, True, True]
+    assert nn.LayerNorm(3, 1e-6).eps == 1e-6 and nn.LayerNorm(3, 1e-6).bias is not None
+    # A value that PyTorch could not take in that place means `std`, or `bias`.
+    assert (
+        not nn.Embedding(4, 2, std=0).weight.any() and nn.Embedding(99, 9, 1.0).weight.std() > 0.9
+    )
+    norm = nn.LayerNorm(3, False, 1e-6)
+    assert (norm.eps, norm.bias, norm.weight.shape) == (1e-6, None, (3,))
     with pytest.raises(ValueError, match="class weights"):
         ops.cross_entropy(xtrain.ones(2, 3), tensor([0, 1]), xtrain.ones(3))
     with pytest.raises(ValueError, match="last axis"):

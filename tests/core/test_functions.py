@@ -331,7 +331,7 @@ def test_python_and_numpy_take_a_tensor():
         ("t.stack([x, x[0]])", "one shape"),
         ("t.arange(3, 0)", "do not lead"),
         ("t.zeros(2, dtype='int16')", "int16"),
-        ("t.rms_norm(x, (3,))", "weight is"),
+        ("t.rms_norm(x, (2, 3))", "last axis"),
         ("t.cross_entropy(x, t.arange(2), reduction='max')", "reduction"),
         ("t.cross_entropy(x, t.arange(2), 2, reduction='sum')", "no count"),
     ],

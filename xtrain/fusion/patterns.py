@@ -21,7 +21,7 @@ from xtrain.fusion.chain import MOST_SEGMENTS, ChainedOp
 from xtrain.fusion.lazy import Input, LazyOp, LazyTensor, lazy_op
 from xtrain.fusion.views import LazyConcat, LazyReshape, LazyView, slice_of
 from xtrain.models.cache import KVCache
-from xtrain.ops import activations, arithmetic, joins, loss, matmuls, norm, reductions, views
+from xtrain.ops import activations, arithmetic, joins, loss, matmuls, norms, reductions, views
 from xtrain.ops.attention import attend
 from xtrain.tensor import Axes, Tensor
 
@@ -214,9 +214,9 @@ PATTERNS: dict[Callable[..., Any], Pattern] = {
     # norm takes the residual addition and the dropout before it, a gate takes its activation, and a
     # head's norm, rotation and cast are one pass. A chain also sums the gradient of a bias.
     arithmetic.pointwise: pointwise,
-    activations.gelu: gelu,
+    activations.tanh_gelu: gelu,
     activations.drop: drop,
-    norm.standardize: standardize,
+    norms.standardize: standardize,
     reductions.sum: row_sum,
     views.cast: cast,
     views.detach: detach,

@@ -25,7 +25,7 @@ class MLP(nn.Module):
 class GPT2(Transformer):
     def __init__(self, config: ModelConfig) -> None:
         def norm() -> nn.LayerNorm:
-            return nn.LayerNorm(config.width, config.bias, config.norm_eps)
+            return nn.LayerNorm(config.width, config.norm_eps, bias=config.bias)
 
         def mlp() -> nn.Module:
             if config.experts:

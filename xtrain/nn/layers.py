@@ -1,13 +1,13 @@
 """The standard layers. Each owns its parameters, and leaves the arithmetic to an op."""
 
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterable, Iterator
+from typing import Any, Self
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from xtrain import ops
 from xtrain.backend.types import accumulator
-from xtrain.nn.argument_order import unlike_pytorch
 from xtrain.nn.initial import normal
 from xtrain.nn.module import Module
 from xtrain.nn.parameter import Parameter
@@ -15,77 +15,152 @@ from xtrain.tensor import Tensor
 
 
 class Linear(Module):
-    def __init__(self, inputs: int, outputs: int, bias: bool = True, std: float = 0.02) -> None:
-        self.weight = Parameter(normal((outputs, inputs), std))
-        self.bias = Parameter(np.zeros(outputs)) if bias else None
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        std: float = 0.02,
+        *,
+        device: str | None = None,
+        dtype: DTypeLike | None = None,
+    ) -> None:
+        self.in_features, self.out_features = in_features, out_features
+        self.weight = Parameter(normal((out_features, in_features), std))
+        self.bias = Parameter(np.zeros(out_features)) if bias else None
+        self.to(device, dtype)
 
     def forward(self, x: Tensor) -> Tensor:
         return ops.linear(x, self.weight, self.bias)
 
 
 class Embedding(Module):
-    # It warns of `Embedding(n, width, 0)`, whose third argument means something else in PyTorch.
-    @unlike_pytorch(3, int | np.integer, ours="std", theirs="padding_idx")
-    def __init__(self, entries: int, width: int, std: float = 0.02) -> None:
-        self.weight = Parameter(normal((entries, width), std))
+    """The row `padding_idx`, if there is one, starts as zeros and gets no gradient."""
+
+    padding_idx: int | None = None
+
+    def __init__(
+        self,
+        num_embeddings: int,
+        embedding_dim: int,
+        padding_idx: int | None = None,
+        *,
+        std: float = 0.02,
+        device: str | None = None,
+        dtype: DTypeLike | None = None,
+    ) -> None:
+        if isinstance(padding_idx, float | np.floating):  # which is no index, so it means `std`
+            std = padding_idx
+            padding_idx = None
+        self.num_embeddings, self.embedding_dim = num_embeddings, embedding_dim
+        table = normal((num_embeddings, embedding_dim), std)
+        if padding_idx is not None:
+            table[padding_idx] = 0
+            self.padding_idx = padding_idx % num_embeddings
+        self.weight = Parameter(table)
+        self.to(device, dtype)
 
     def forward(self, ids: Tensor) -> Tensor:
         rows = ops.embedding(ids, self.weight)
+        if self.padding_idx is not None:
+            rows = ops.where(ids[..., None] == self.padding_idx, rows.detach(), rows)
         return rows.to(accumulator(rows.dtype))  # a frozen table may be held in 16 bits
 
 
 class Dropout(Module):
-    def __init__(self, p: float) -> None:
+    def __init__(self, p: float = 0.5) -> None:
         self.p = p
 
     def forward(self, x: Tensor) -> Tensor:
-        return ops.dropout(x, self.p if self.training else 0.0)
+        return ops.dropout(x, self.p, self.training)
 
 
 class LayerNorm(Module):
-    @unlike_pytorch(2, float | np.floating, ours="bias", theirs="eps")
     def __init__(
-        self, width: int, bias: bool = True, eps: float = 1e-5, *, elementwise_affine: bool = True
+        self,
+        normalized_shape: int,
+        eps: float = 1e-5,
+        elementwise_affine: bool = True,
+        bias: bool = True,
+        *,
+        device: str | None = None,
+        dtype: DTypeLike | None = None,
     ) -> None:
-        if np.size(width) != 1:
-            raise ValueError(f"a norm works along the last axis alone, not over shape {width}")
-        self.weight = Parameter(np.ones(width)) if elementwise_affine else None
-        self.bias = Parameter(np.zeros(width)) if bias and elementwise_affine else None
+        if isinstance(eps, bool):  # which is no eps, so the arguments are (width, bias, eps)
+            bias = eps
+            eps = 1e-5
+            if not isinstance(elementwise_affine, bool):
+                eps, elementwise_affine = elementwise_affine, True
+        if np.size(normalized_shape) != 1:
+            raise ValueError(f"a norm works along the last axis alone, not over {normalized_shape}")
+        self.weight = Parameter(np.ones(normalized_shape)) if elementwise_affine else None
+        self.bias = Parameter(np.zeros(normalized_shape)) if bias and elementwise_affine else None
         self.eps = eps
+        self.to(device, dtype)
 
     def forward(self, x: Tensor) -> Tensor:
         return ops.layer_norm(x, self.weight, self.bias, self.eps)
 
 
 class RMSNorm(LayerNorm):
-    def __init__(self, width: int, eps: float = 1e-5, elementwise_affine: bool = True) -> None:
-        super().__init__(width, bias=False, eps=eps, elementwise_affine=elementwise_affine)
+    def __init__(
+        self,
+        normalized_shape: int,
+        eps: float = 1e-5,
+        elementwise_affine: bool = True,
+        **placement: Any,
+    ) -> None:
+        super().__init__(normalized_shape, eps, elementwise_affine, bias=False, **placement)
 
     def forward(self, x: Tensor) -> Tensor:
         return ops.rms_norm(x, self.weight, self.eps)
 
 
-class Sequential(Module):
-    """Modules or functions, called in turn. They are named 0, 1, 2, ..., or by a dict's keys."""
+class ModuleList(Module):
+    """A list of modules or functions that is itself a module. They are named 0, 1, 2, ..."""
+
+    def __init__(self, modules: Iterable[Any] | None = None) -> None:
+        self.extend(() if modules is None else modules)
+
+    def append(self, module: Any) -> Self:
+        self.add_module(str(len(self)), module)
+        return self
+
+    def extend(self, modules: Iterable[Any]) -> Self:
+        for module in modules:
+            self.append(module)
+        return self
+
+    def _names(self) -> list[str]:
+        """Of the callable attributes. Activation checkpointing sets `forward`, which is no item."""
+        return [name for name, x in vars(self).items() if callable(x) and name != "forward"]
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter([vars(self)[name] for name in self._names()])
+
+    def __len__(self) -> int:
+        return len(self._names())
+
+    def __getitem__(self, key: int | slice) -> Any:
+        items = list(self)
+        return ModuleList(items[key]) if isinstance(key, slice) else items[key]
+
+    def __setitem__(self, index: int, module: Any) -> None:
+        self.add_module(self._names()[index], module)
+
+
+class Sequential(ModuleList):
+    """Modules or functions, called in turn. Given a dict, they are named by its keys."""
 
     def __init__(self, *layers: Any) -> None:
         is_named = len(layers) == 1 and isinstance(layers[0], dict)
         for name, layer in layers[0].items() if is_named else enumerate(layers):
-            if not callable(layer):
-                raise TypeError(f"Sequential takes modules, not a {type(layer).__name__}")
-            setattr(self, str(name), layer)
+            self.add_module(str(name), layer)
 
     def forward(self, x: Any) -> Any:
         for layer in self:
             x = layer(x)
         return x
-
-    def __iter__(self) -> Iterator[Callable[[Any], Any]]:
-        """The callable attributes. Activation checkpointing sets `forward`, which is no layer."""
-        return iter([x for name, x in vars(self).items() if callable(x) and name != "forward"])
-
-    def __len__(self) -> int:
-        return sum(1 for _ in self)
 
     def __getitem__(self, key: int | slice) -> Any:
         layers = list(self)

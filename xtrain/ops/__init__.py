@@ -1,9 +1,13 @@
-"""Differentiable functions of tensors. Each file holds one family, forward beside backward."""
+"""Differentiable functions of tensors. Each file holds one family, forward beside backward.
 
+The rest of PyTorch's names are compositions of these, and come from `xtrain.vocabulary`.
+"""
+
+from xtrain.on_demand import on_demand
 from xtrain.ops import along as along
 from xtrain.ops import masks as masks
 from xtrain.ops import views as views
-from xtrain.ops.activations import dropout, gelu, softmax, swiglu
+from xtrain.ops.activations import dropout, erf, gelu, softmax, swiglu
 from xtrain.ops.along import argmax, cumsum, gather, topk
 from xtrain.ops.arithmetic import (
     add,
@@ -41,7 +45,7 @@ from xtrain.ops.joins import cat
 from xtrain.ops.loss import cross_entropy
 from xtrain.ops.masks import masked_fill, tril, triu
 from xtrain.ops.matmuls import linear, matmul
-from xtrain.ops.norm import layer_norm, rms_norm
+from xtrain.ops.norms import layer_norm, rms_norm
 from xtrain.ops.reductions import amax, mean, sum
 from xtrain.ops.rotary import rotate
 from xtrain.ops.routing import combine, count_choices, dispatch, route
@@ -60,14 +64,15 @@ from xtrain.ops.shapes import (
 from xtrain.ops.views import embedding, index, permute, reshape, split, transpose
 
 pow = power
+__getattr__, __dir__ = on_demand(__name__, "xtrain.vocabulary")
 
 __all__ = [
     "abs", "add", "amax", "arange", "argmax", "attention", "cat", "chunk", "clamp", "clone",
     "combine", "cos", "count_choices", "cross_entropy", "cumsum", "dispatch", "divide", "dropout",
-    "embedding", "exp", "expand", "flatten", "gather", "gelu", "grouped_linear", "index",
-    "layer_norm", "linear", "log", "log_softmax", "logsumexp", "masked_fill", "matmul", "maximum",
-    "mean", "minimum", "multiply", "ones", "permute", "pow", "power", "relu", "reshape", "rms_norm",
-    "rotate", "route", "rsqrt", "sigmoid", "silu", "sin", "softmax", "softplus", "split", "sqrt",
-    "squeeze", "stack", "subtract", "sum", "swiglu", "tanh", "topk", "transpose", "tril", "triu",
-    "unsqueeze", "var", "where", "zeros", "floor_divide", "remainder",
+    "embedding", "erf", "exp", "expand", "flatten", "floor_divide", "gather", "gelu",
+    "grouped_linear", "index", "layer_norm", "linear", "log", "log_softmax", "logsumexp",
+    "masked_fill", "matmul", "maximum", "mean", "minimum", "multiply", "ones", "permute", "pow",
+    "power", "relu", "remainder", "reshape", "rms_norm", "rotate", "route", "rsqrt", "sigmoid",
+    "silu", "sin", "softmax", "softplus", "split", "sqrt", "squeeze", "stack", "subtract", "sum",
+    "swiglu", "tanh", "topk", "transpose", "tril", "triu", "unsqueeze", "var", "where", "zeros",
 ]  # fmt: skip

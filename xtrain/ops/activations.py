@@ -3,14 +3,18 @@
 import math
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from xtrain import backend, forward_pass
 from xtrain.autograd import Op, fusable
-from xtrain.backend import formulas
+from xtrain.backend import formulas, program
 from xtrain.backend.types import Array, Mask
-from xtrain.ops.arithmetic import as_float, sigmoid
+from xtrain.ops.arithmetic import Rule, as_float, sigmoid, unary
 from xtrain.ops.views import split
 from xtrain.tensor import Tensor
+
+ERF = Rule("erf", program.erf, [lambda grad, x: grad * (2 / math.sqrt(math.pi)) * np.exp(-x * x)])
+erf = unary(ERF)
 
 
 class Gelu(Op):
@@ -48,8 +52,17 @@ class Dropout(Op):
         return backend.dropout(grad, self.mask)
 
 
+def gelu(x: Tensor, approximate: str = "tanh") -> Tensor:
+    """x times the chance that a normal variable is below x: by GPT-2's formula, or exactly."""
+    if approximate == "tanh":
+        return tanh_gelu(x)
+    if approximate != "none":
+        raise ValueError(f'approximate is "tanh" or "none", not {approximate!r}')
+    return x * 0.5 * (1 + erf(x * math.sqrt(0.5)))
+
+
 @fusable
-def gelu(x: Tensor) -> Tensor:
+def tanh_gelu(x: Tensor) -> Tensor:
     return Gelu.apply(x)
 
 
@@ -59,8 +72,17 @@ def swiglu(x: Tensor) -> Tensor:
     return gate * sigmoid(gate) * up
 
 
-def softmax(x: Tensor, dim: int = -1, scale: float = 1.0, causal: bool = False) -> Tensor:
+def softmax(
+    x: Tensor,
+    dim: int = -1,
+    scale: float = 1.0,
+    causal: bool = False,
+    *,
+    dtype: DTypeLike | None = None,
+) -> Tensor:
     """softmax(scale * x). If causal, x is (..., T, T), and row i sees only columns 0 to i."""
+    if dtype is not None:
+        x = x.to(dtype)
     if causal and (x.ndim < 2 or x.shape[-1] != x.shape[-2]):
         raise ValueError(f"a causal softmax needs square matrices, not shape {x.shape}")
     if causal and dim not in (-1, x.ndim - 1):
@@ -72,11 +94,13 @@ def softmax(x: Tensor, dim: int = -1, scale: float = 1.0, causal: bool = False) 
     return Softmax.apply(x.transpose(dim, -1), scale, causal).transpose(dim, -1)
 
 
-def dropout(x: Tensor, p: float) -> Tensor:
+def dropout(x: Tensor, p: float = 0.5, training: bool = True) -> Tensor:
     """Zero each element with probability p, and scale up the others to keep the mean.
 
     Axis 0 must count sequences, so that a trainer's masks do not depend on how it splits a batch.
     """
+    if not training:
+        return x
     rows_per_sequence = math.prod(x.shape[1:-1])
     mask = forward_pass.current().random.next_mask(p, rows_per_sequence)
     return x if mask is None else drop(x, mask)

@@ -97,8 +97,6 @@ def argmax(x: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
 
 def extreme(x: Tensor, dim: int | None, keepdim: bool, largest: bool) -> Tensor | TopK:
     """`x.max` and `x.min`: of everything, or along an axis and with the indices."""
-    if isinstance(dim, Tensor):
-        raise TypeError("for the larger or smaller of two tensors, use `maximum` or `minimum`")
     if dim is None:  # equal elements share the gradient, as in PyTorch
         reverse = operator.neg if is_float(x.dtype) else operator.invert  # -(-2**63) would wrap
         return (x.amax() if largest else reverse(reverse(x).amax())).to(x.dtype)

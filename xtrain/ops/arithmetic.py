@@ -136,14 +136,14 @@ def _is_whole_number(x: Operand) -> bool:
     return isinstance(x, int | np.integer) and not isinstance(x, bool)
 
 
-def add(a: Operand, b: Operand) -> Tensor:
-    return pointwise(ADD, a, b)
+def add(a: Operand, b: Operand, *, alpha: Operand | None = None) -> Tensor:
+    return pointwise(ADD, a, b if alpha is None else b * alpha)
 
 
-def subtract(a: Operand, b: Operand) -> Tensor:
+def subtract(a: Operand, b: Operand, *, alpha: Operand | None = None) -> Tensor:
     if type_of(a) == bool_ and type_of(b) == bool_:
         raise TypeError("bools cannot be subtracted; use `^`, or `.long()` to count with them")
-    return pointwise(SUBTRACT, a, b)
+    return pointwise(SUBTRACT, a, b if alpha is None else b * alpha)
 
 
 def negative(x: Tensor) -> Tensor:

@@ -62,7 +62,7 @@ def attention(
     causal: bool = True,  # a query sees no later key
     window: int | None = 0,  # unless 0, a query sees only keys less than this far away
     documents: Tensor | None = None,  # ids (B, T): a query sees only keys with its own id
-    mask: Tensor | None = None,  # broadcast to (B, heads, T, S): it sees only where this is not 0
+    mask: Tensor | None = None,  # broadcast to (B, heads, T, S): it sees only where this is true
     bias: Tensor | None = None,  # broadcast likewise, and added to the scaled scores
     positions: Tensor | None = None,  # (T,) or (B, T): where the queries stand among the keys
 ) -> Tensor:
@@ -287,6 +287,13 @@ def _check_tensors(
     for name, x in given.items():
         if x is not None and not isinstance(x, Tensor):
             raise TypeError(f"attention takes a tensor as `{name}`, not a {type(x).__name__}")
+    # Floats could be ones and zeros, or zeros and -inf. A replayed step cannot look which.
+    if mask is not None and mask.dtype.kind not in "biu":
+        raise TypeError(
+            "attention's `mask` is bool: use `mask.bool()`. Pass 0 and -inf as `bias`, to be added"
+        )
+    if bias is not None and bias.dtype.kind == "b":
+        raise TypeError("attention's `bias` is added to the scores. Pass a bool tensor as `mask`")
     for name, x in ("mask", mask), ("bias", bias):
         if x is not None and not _broadcasts_to(x.shape, scores):
             raise ValueError(f"attention's {name} has shape {x.shape}, and its scores {scores}")

@@ -7,6 +7,7 @@ import functools
 import math
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from xtrain.backend.types import Value, accumulator, bool_, int64, is_float
 from xtrain.ops.arithmetic import (
@@ -186,8 +187,8 @@ def _dropping(axes: tuple[int, ...], y: Tensor) -> Tensor:
     return y.reshape([size for axis, size in enumerate(y.shape) if axis not in axes])
 
 
-def log_softmax(x: Tensor, dim: int = -1) -> Tensor:
-    x = x.to(accumulator(x.dtype))
+def log_softmax(x: Tensor, dim: int = -1, *, dtype: DTypeLike | None = None) -> Tensor:
+    x = x.to(accumulator(np.dtype(dtype or x.dtype)))
     x = x - _largest(x, dim)
     return x - log(exp(x).sum(dim, keepdim=True))
 

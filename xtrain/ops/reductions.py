@@ -16,6 +16,8 @@ def axes_of(x: Tensor, dim: Axes) -> tuple[int, ...]:
     if dim is None:
         return tuple(range(x.ndim))
     axes = normalize_axis_tuple(dim, x.ndim or 1)
+    if x.ndim and not axes:  # PyTorch would take all the axes, and NumPy none
+        raise ValueError("`dim` is empty; leave it out to take all the axes")
     return axes if x.ndim else ()  # as in PyTorch, a scalar answers to 0 and -1
 
 

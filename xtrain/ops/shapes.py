@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
@@ -23,14 +24,19 @@ from xtrain.backend.types import (
 )
 from xtrain.ops import joins, views
 from xtrain.ops.reductions import axes_of
-from xtrain.tensor import Axes, Tensor, as_shape, checked_type, tensor
+from xtrain.tensor import Axes, Tensor, as_shape, check_device, checked_type, tensor
 
 Sizes = int | Sequence[int]  # an argument of either `f(2, 3)` or `f((2, 3))`
 
 
 def _filled(
-    sizes: Sequence[Sizes], value: float, dtype: DTypeLike | None, requires_grad: bool
+    sizes: Sequence[Sizes],
+    value: float,
+    dtype: DTypeLike | None = None,
+    device: str | None = None,
+    requires_grad: bool = False,
 ) -> Tensor:
+    check_device(device)
     shape = as_shape(sizes)
     if min(shape, default=0) < 0:
         raise ValueError(f"shape {shape} has a negative size")
@@ -38,18 +44,24 @@ def _filled(
     return Tensor(backend.full(shape, value, dtype), requires_grad)
 
 
-def zeros(*size: Sizes, dtype: DTypeLike | None = None, requires_grad: bool = False) -> Tensor:
-    return _filled(size, 0, dtype, requires_grad)
+def zeros(*size: Sizes, **options: Any) -> Tensor:
+    return _filled(size, 0, **options)
 
 
-def ones(*size: Sizes, dtype: DTypeLike | None = None, requires_grad: bool = False) -> Tensor:
-    return _filled(size, 1, dtype, requires_grad)
+def ones(*size: Sizes, **options: Any) -> Tensor:
+    return _filled(size, 1, **options)
 
 
 def arange(
-    start: float = 0, end: float | None = None, step: float = 1, *, dtype: DTypeLike | None = None
+    start: float = 0,
+    end: float | None = None,
+    step: float = 1,
+    *,
+    dtype: DTypeLike | None = None,
+    device: str | None = None,
 ) -> Tensor:
     """int64 if the arguments are integers. The device makes it, so a step can be replayed."""
+    check_device(device)
     if end is None:
         start, end = 0, start
     if not step or (end - start) / step < 0:
