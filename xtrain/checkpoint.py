@@ -173,12 +173,14 @@ def load(path: Path, own_model: bool = False) -> Checkpoint:
 
 
 def supersedes(last: Path, best: Path) -> bool:
-    """Whether a run went on with other data, of which its best weights know nothing."""
+    """Whether a run went on with other data or a longer context than its best weights know."""
     try:
         with safetensors.safe_open(last, "numpy") as a, safetensors.safe_open(best, "numpy") as b:
             new, old = a.metadata() or {}, b.metadata() or {}
-        return new["corpus"] != old["corpus"] and int(new["step"]) > int(old["step"])
-    except (OSError, KeyError, ValueError, safetensors.SafetensorError):
+        contexts = {json.loads(x["config"])["model"]["context"] for x in (new, old)}
+        has_changed = new["corpus"] != old["corpus"] or len(contexts) > 1
+        return has_changed and int(new["step"]) > int(old["step"])
+    except (OSError, KeyError, TypeError, ValueError, safetensors.SafetensorError):
         return False  # `load` says what is wrong with the one that is used
 
 

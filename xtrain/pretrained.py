@@ -25,7 +25,7 @@ from xtrain.models.build import factory_for
 from xtrain.models.sizes import weight_count
 from xtrain.tensor import tensor
 from xtrain.tuning import lora
-from xtrain.user_model import interface, permission
+from xtrain.user_model import interface, permission, saving
 
 __all__ = ["load_model"]
 _FOR_TRAINING = ("context", "dropout", "balance", "init", "freeze", "lora", "lora_scale")
@@ -56,11 +56,8 @@ class Pretrained:
         Take `weights` after this call, which makes them fit the config it returns.
         With `own_model`, the caller will build the model.
         """
-        if asked.context > self.config.longest:
-            raise XtrainError(
-                f"model.context = {asked.context}: "
-                f"expected at most the {self.config.longest} positions of {asked.init}"
-            )
+        if not self.from_python:
+            interface.check_growth(self.config, asked.context, asked.init)
         if not asked.is_stock:
             family = asked.family
         else:  # the caller's own code may well pass the config to `build_model`
@@ -90,7 +87,7 @@ class Pretrained:
                 model = build_model(config)
         else:
             model = self._build_own(config)
-        model.eval().load_state_dict(self.weights)
+        saving.load_weights(model.eval(), self.weights, config)
         nn.keep_half_copies(model.parameters())
         return model
 

@@ -65,15 +65,15 @@ def name_of(op: Op) -> str:
 # ---- Tracing a NaN ----
 
 
-def explained(error: Diverged, repeat_step: Callable[[], Iterator[Tensor]]) -> Diverged:
-    """The error with its source, if that is found. `repeat_step` does the failed step's forward and
-    backward passes again, and yields the loss of each. Unfused, each op shows its own result."""
+def explained(error: Diverged, losses: Iterator[Tensor]) -> Diverged:
+    """The error with its source, if that is found. As it is read, `losses` does the failed step's
+    forward and backward passes again. They run unfused, so that each op shows its own result."""
     tracer = _Tracer()
     settings = dataclasses.replace(backend.current(), fused=False, graph=False, profiler=tracer)
     origin = None
     try:
         with backend.using(settings), np.errstate(all="ignore"):
-            for loss in repeat_step():
+            for loss in losses:
                 if origin := tracer.origin_of(loss.array) or tracer.of_a_gradient:
                     break
     except Exception:  # such as a lack of memory, which must not hide that training diverged
@@ -118,7 +118,7 @@ class _Tracer(Observer):
         if _worst(x) is None:
             return None
         memory, origin = self._of_memory.get(id(writes.memory_of(x)), (None, None))
-        return origin if memory and memory() else None
+        return None if memory is None or memory() is None else origin
 
     def saw_forward(self, op: Op, operands: Sequence[Any], results: Sequence[Array]) -> None:
         inputs = [x for x in trees.leaves(list(operands)) if is_array(x) or isinstance(x, float)]

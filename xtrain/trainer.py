@@ -15,13 +15,13 @@ from typing import Any, TypeVar
 import numpy as np
 from msgspec.structs import replace
 
-from xtrain import backend, hooks, nn, optim, parallel
+from xtrain import backend, hooks, nn, optim, parallel, tracing
 from xtrain.backend.matmuls import groups_on_device
 from xtrain.backend.types import Array, round_up
 from xtrain.config import Config, OptimConfig, config_to_dict
 from xtrain.data import Conversations, Corpus, Examples, Tokenizer, prepare
 from xtrain.data.arrays import Arrays
-from xtrain.errors import XtrainError
+from xtrain.errors import Diverged, XtrainError
 from xtrain.forward_pass import Batch, ForwardPass, Generator, dropout_key
 from xtrain.memory import Budget
 from xtrain.models import build
@@ -31,12 +31,12 @@ from xtrain.ops import fp8
 from xtrain.optim.optimizer import diverged
 from xtrain.pretrained import Pretrained, read_model
 from xtrain.scoring import Scorer
-from xtrain.split_check import SplitCheck, validation_sums
+from xtrain.split_check import SplitCheck, batch_of, validation_sums
 from xtrain.step import train_step
-from xtrain.tensor import Tensor
+from xtrain.tensor import Tensor, tensor
 from xtrain.tuning import lora
 from xtrain.tuning.freeze import building_on_host, freeze
-from xtrain.user_model import interface, probe
+from xtrain.user_model import interface, probe, saving
 
 __all__ = ["Trainer"]
 T = TypeVar("T")
@@ -65,6 +65,7 @@ class Trainer:
         schedule: Callable[[int], float] | None = None,
         callback: Callable[["Trainer"], Mapping[str, Any] | None] | None = None,
         groups: Sequence[Mapping[str, Any]] | None = None,
+        continues: bool = False,  # a saved run, whose model was probed at its start
     ) -> None:
         hooks.require_functions(
             loss=loss, objective=objective, schedule=schedule, callback=callback
@@ -85,10 +86,12 @@ class Trainer:
         self._validation: dict[str, float] = {}  # if `evaluate` was called since the last update
         self._has_stepped = False
         self._was_cut_short = False
+        self._divergence: Diverged | None = None
 
         start = self._read_start(own_model=model is not None)
         factory = model or build.factory_for(self.config.model.family)
         self._builds_stock_model = model is None and self.config.model.is_stock
+        self._probes = not (self._builds_stock_model or continues)
         free_memory = self._choose_compute(gemm)
         with self._computing():
             self._refuse_early()
@@ -99,6 +102,7 @@ class Trainer:
                 self.model = self._build_model(factory, start)
                 make_optimizer = optimizer or OPTIMIZERS[self.config.optim.name]
                 self.optimizer = make_optimizer(self.model, self.config.optim)
+            self._parameter_watch = saving.ParameterWatch(self.model)
             if groups:
                 optim.set_groups(self.optimizer, groups)
             self.loss_scaler = optim.LossScaler() if self.settings.precision == "fp16" else None
@@ -123,7 +127,7 @@ class Trainer:
         """Queue one update. On a GPU this returns long before the update is done."""
         if self._was_cut_short:
             raise XtrainError("a second Ctrl-C left an update half done, so this trainer must stop")
-        with hooks.interrupts_deferred(), self._computing():
+        with hooks.interrupts_deferred(), self._computing(), self._tracing_divergence():
             self._follow_config()
             lr = self._learning_rate()
             try:
@@ -145,11 +149,7 @@ class Trainer:
 
     def _update(self, lr: float) -> None:
         """The host's part of a step: whatever differs from one step to the next."""
-        train, context = self.config.train, self.config.model.context
-        # (2, B, T): inputs and targets. Packing adds positions and documents.
-        tokens = np.stack(self.data.train.batch(train.seed, self.steps, train.batch, context))
-        total_targets = np.array(max(1, np.count_nonzero(tokens[1] != -1)), np.float32)
-        key = dropout_key(train.seed, self.steps)
+        tokens, total_targets, key = self._draw(self.steps)
         self.optimizer.set_clock(self.steps, lr)
         self.optimizer.raise_if_diverged(every=64)  # a replay skips the optimizer's own check
         if self._modes.have_changed():
@@ -170,6 +170,14 @@ class Trainer:
             obstacle = "a module sets its extra_loss only on some steps"
             self._stop_replaying(obstacle)
             warnings.warn(f"running without graph replay: {obstacle}", stacklevel=1)
+
+    def _draw(self, steps: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The whole batch that follows so many updates, its count of targets, and dropout's key."""
+        train, context = self.config.train, self.config.model.context
+        # (2, B, T): inputs and targets. Packing adds positions and documents.
+        tokens = np.stack(self.data.train.batch(train.seed, steps, train.batch, context))
+        total_targets = np.array(max(1, np.count_nonzero(tokens[1] != -1)), np.float32)
+        return tokens, total_targets, dropout_key(train.seed, steps)
 
     def _check_split(self, tokens: np.ndarray, key: np.ndarray) -> None:
         """See that the result does not depend on the micro-batches and ranks."""
@@ -220,6 +228,7 @@ class Trainer:
         loss = self.objective(model, batch)
         if self.steps == 0:  # by now `forward` has had its chance to read the options too
             self._refuse_unread_options()
+            self._parameter_watch.refuse_new(self.optimizer.parameters)
         return loss
 
     def _fit(self, work: Callable[[], T]) -> T:
@@ -241,6 +250,7 @@ class Trainer:
 
     def _follow_config(self) -> None:
         """Let a change to the config take effect, or undo it and raise."""
+        self._parameter_watch.refuse_unfrozen(self.optimizer.parameters)
         if self.config_watch.check(self.config, self.optimizer, self.schedule is not None):
             self.replay.clear()  # the graph holds the optimizer's old numbers
 
@@ -250,11 +260,41 @@ class Trainer:
         if self.all_reduce == "nccl" and self.world.size > 1:
             self.replay.clear()
 
+    # ---- A step that was not finite ----
+
+    @contextlib.contextmanager
+    def _tracing_divergence(self) -> Iterator[None]:
+        """No update has happened since the step that failed, so that step can be done again."""
+        try:
+            yield
+        except Diverged as error:
+            if self._divergence is None:
+                with backend.lock, probe.state_restored(self.model):
+                    self._divergence = tracing.explained(error, self._repeat(error.step))
+            raise self._divergence from None
+
+    def _repeat(self, step: int) -> Iterator[Tensor]:
+        """The loss of each micro-batch, after its backward pass. Every rank goes through the whole
+        batch, so that all find the same op without having to meet."""
+        self._modes.train()
+        tokens, total_targets, key = self._draw(step - 1)
+        for rows in self._all_micro_batches():
+            batch = batch_of(tokens, rows, key)._replace(
+                total_targets=tensor(total_targets), total_sequences=self.config.train.batch
+            )
+            self.objective.begin_step()
+            self.optimizer.zero_grad()
+            with ForwardPass(batch, self.model.modules()) as forward:
+                loss = forward.with_extra_losses(self.objective(self.model, batch))
+            loss.backward()
+            yield loss
+
     # ---- Results ----
 
     def metrics(self) -> dict[str, Any]:
         """Those of the last step. This waits for the device, and raises if training diverged."""
-        with self._computing():
+        with self._computing(), self._tracing_divergence():
+            self._parameter_watch.refuse_new(self.optimizer.parameters)  # a save may come next
             scalars = self._last_loss, self.optimizer.grad_norm, self.optimizer.failed_at
             loss, grad_norm, failed_at = (Tensor(x).item() for x in scalars)
             if failed_at or not math.isfinite(loss):
@@ -422,15 +462,23 @@ class Trainer:
 
     def _build_model(self, factory: build.Factory, start: Pretrained | None) -> nn.Module:
         config = self.config.model
+        construct = functools.partial(build.construct, factory, config)
         with building_on_host(bool(config.lora or config.freeze)):
-            model = build.construct(factory, config)
+            if self._probes:
+                model, random_tensors = saving.build_checked(construct, config)
+            else:
+                model, random_tensors = construct(), []
         if start:
             if change := interface.changed_sources(model, start.sources):
                 self.remarks.append(change)
-            model.load_state_dict(start.weights)
+            saving.load_weights(model, start.weights, start.config)
+        saving.make_buffers(model, random_tensors)
         if self.world.size > 1 and not self._builds_stock_model:
             self.world.copy_weights_of_first(model)
         freeze(model, config)
+        if self._probes:
+            vocab = self.corpus.tokenizer.vocab_size
+            self.world.first(lambda: probe.require_causal(model, vocab, config.context))
         if config.lora and (names := lora.left_out(model)):
             more = f" and {len(names) - 3} more" if len(names) > 3 else ""
             listed = ", ".join(names[:3]) + more

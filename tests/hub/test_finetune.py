@@ -91,8 +91,8 @@ def test_a_run_is_sampled_until_the_token_that_it_learnt_to_end_with(tmp_path):
     assert end == 255
 
 
-def test_a_context_beyond_the_models_is_refused(tmp_path, text):
-    their_model(tmp_path / "start")
+def test_a_context_beyond_the_learned_positions_is_refused(tmp_path, text):
+    their_model(tmp_path / "start", "gpt2")
     with pytest.raises(XtrainError, match="model.context = 81: expected at most the 80"):
         tune(tmp_path / "start", text, tmp_path / "run", "model.context=81")
     assert not (tmp_path / "run").exists()

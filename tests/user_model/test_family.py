@@ -139,8 +139,9 @@ def test_a_class_that_takes_a_cache_is_sampled_with_it(device):
     with no_grad():
         whole, predict = model(tensor([ids])).numpy()[0, 2:], cached_logits(model, 8)
         assert_close([predict(ids[:end]) for end in range(3, 7)], whole, 1e-5)
+    sampled = generate_ids(model, ids, tokens=2)  # which probes the model
     model.calls.clear()
-    assert len(list(generate_ids(model, ids, tokens=2))) == 2 and model.calls == [6, 1]
+    assert len(list(sampled)) == 2 and model.calls == [6, 1]
 
 
 def test_stock_keys_neither_block_nor_size_it():

@@ -8,7 +8,7 @@ import dataclasses
 import math
 import warnings
 from collections import Counter
-from collections.abc import Generator, Iterator, Sequence, Sized
+from collections.abc import Callable, Generator, Iterator, Sequence, Sized
 from typing import Any
 
 import numpy as np
@@ -48,7 +48,8 @@ class Options(sampling.Sampling):
         if context < 1:
             expected = "the most tokens that the model accepts"
             raise XtrainError(f"context is {context}: expected {expected}")
-        cache = self.cache if interface.takes_cache(model) else False
+        can_cache = interface.takes_cache(model) and interface.is_causal(model)
+        cache = self.cache if can_cache else False
         return dataclasses.replace(self, context=context, vocab=vocab, cache=cache)
 
 
@@ -104,6 +105,7 @@ def generate_ids(
     """New token ids, as they come. `options` are the fields of `Options`."""
     how = Options(**options).fitted_to(model)
     row = Row(prompt, how, _random(seed, 0), None)
+    how = _without_a_wrong_cache(model, [row], how)
     return _newest_ids(row, _extend(model, [row], how, logprobs=False))
 
 
@@ -153,6 +155,7 @@ def generate_batch(
         text = Text(tokenizer, context, its_stop) if tokenizer else None
         rows.append(Row(ids, how, _random(its_seed, copies[its_seed, *ids]), text))
         copies[its_seed, *ids] += 1
+    how = _without_a_wrong_cache(model, rows, how)
     for some in _batches(model, rows, how, batch):
         for _ in _extend(model, some, how, logprobs):
             pass
@@ -184,7 +187,7 @@ def _random(seed: int | None, copy: int) -> np.random.Generator:
 def _batches(model: nn.Module, rows: list[Row], how: Options, size: int) -> Iterator[list[Row]]:
     """Sorted by length, so that there is little padding, and copies of a prompt stay together."""
     rows = sorted(rows, key=lambda row: (-len(row.ids), row.ids))
-    if how.cache and size != 1 and len(rows) > 1 and not _passes_probe(model, rows, how):
+    if how.cache and size != 1 and len(rows) > 1 and not _shares_cache(model, rows, how):
         size = 1
     while rows:
         count = size or max(1, BATCH_SLOTS // _slots(rows[:1], how))
@@ -285,7 +288,7 @@ def _prefilled(
 ) -> contextlib.AbstractContextManager[Decoder]:
     texts = [row.ids for row in rows]
     if isinstance(how.cache, KeptCache):
-        reuse_prefix = len(rows) == 1 and _passes_probe(model, rows, how)
+        reuse_prefix = len(rows) == 1 and _shares_cache(model, rows, how)
         return how.cache.prefilled(model, texts, slots, reuse_prefix)
     if backend.current().graph:
         return last_call(model).prefilled(model, texts, slots, reuse_prefix=False)
@@ -294,11 +297,30 @@ def _prefilled(
     return contextlib.nullcontext(decoder)
 
 
-def _passes_probe(model: nn.Module, rows: list[Row], how: Options) -> bool:
-    vocab = how.vocab or 1 + max(1, *(max(row.ids) for row in rows))
+# ---- What a user's model can do with a KV cache ----
+
+
+def _without_a_wrong_cache(model: nn.Module, rows: list[Row], how: Options) -> Options:
+    otherwise = "sampling without a KV cache, which is slower"
+    if how.cache and rows and not _passes(probe.decoding_obstacle, model, rows, how, otherwise):
+        return dataclasses.replace(how, cache=False)
+    return how
+
+
+def _shares_cache(model: nn.Module, rows: list[Row], how: Options) -> bool:
+    """Whether one cache can serve several prompts, together or one after another."""
+    otherwise = "prompts are read one at a time, and from their start"
+    return _passes(probe.cache_obstacle, model, rows, how, otherwise)
+
+
+def _passes(
+    question: Callable[..., str], model: nn.Module, rows: list[Row], how: Options, otherwise: str
+) -> bool:
     with backend.lock:
-        obstacle = probe.cache_obstacle(model, vocab, how.context)
+        if interface.has_only_our_code(model):
+            return True
+        vocab = how.vocab or 1 + max(1, *(max(row.ids) for row in rows))
+        obstacle = question(model, vocab, how.context)
     if obstacle:
-        message = f"prompts are read one at a time, and from their start: {obstacle}"
-        warnings.warn(message, stacklevel=1)
+        warnings.warn(f"{otherwise}: {obstacle}", stacklevel=1)
     return not obstacle

@@ -20,7 +20,7 @@ from xtrain.backend.types import Array, Destination, float32, int32, round_up
 from xtrain.models.cache import FromTheStart, KVCache
 from xtrain.models.experts import Experts
 from xtrain.tensor import Tensor
-from xtrain.user_model.interface import checked_logits, logits_with_cache
+from xtrain.user_model.interface import checked_logits, is_causal, logits_with_cache
 from xtrain.user_model.probe import fingerprint
 
 Texts = list[list[int]]
@@ -122,7 +122,13 @@ def uncached(model: nn.Module, slots: int) -> Callable[[Texts], np.ndarray]:
         last = [row * slots + len(window) - 1 for row, window in enumerate(windows)]
         return _to_host(replayed(_padded(windows, slots), np.array(last, int32)))
 
-    return host_logits
+    def without_padding(texts: Texts) -> np.ndarray:
+        """For a model that would see it."""
+        windows = [backend.array(np.array([text[-slots:]], int32)) for text in texts]
+        logits = [checked_logits(model(Tensor(ids)), ids.shape, 1) for ids in windows]
+        return np.concatenate([_to_host(x.array[:, -1]) for x in logits])
+
+    return host_logits if is_causal(model) else without_padding
 
 
 def _padded(texts: Texts, length: int) -> np.ndarray:

@@ -21,6 +21,7 @@ from xtrain.run import folder
 from xtrain.run.run import Run
 from xtrain.trainer import Trainer
 from xtrain.user_model import interface
+from xtrain.user_model.interface import is_causal
 
 
 def say(text: str) -> None:
@@ -177,7 +178,7 @@ class Report(contextlib.ExitStack):
 
     def sample(self) -> None:
         trainer, train = self.trainer, self.config.train
-        if not train.sample_tokens:
+        if not train.sample_tokens or not is_causal(trainer.model):
             return
         tokenizer, turn = trainer.corpus.tokenizer, self._before_a_reply()
         with backend.using(trainer.settings):

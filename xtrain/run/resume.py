@@ -16,8 +16,10 @@ from xtrain.data.cache import digest
 from xtrain.data.sources import BUILTIN, find_files, is_url
 from xtrain.errors import XtrainError
 from xtrain.run import folder
+from xtrain.user_model.interface import check_growth
 
-# What a checkpoint's tensors and tokenizer depend on. Every other key may change.
+# What a checkpoint's tensors and tokenizer depend on. Every other key may change, and the
+# context may grow.
 FIXED = ("model.", "optim.name", "data.tokenizer", "data.vocab_size", "train.seed")
 FREE = ("model.dropout", "model.balance")
 _DATA = ("data.path", "data.val_path", "train.task")
@@ -58,6 +60,10 @@ def check_unchanged(saved: Checkpoint, config: Config) -> None:
     old, new = _flat(anchored(saved.config)), _flat(config)
     if not config.model.is_stock and (saved.model_from_python or not saved.config.model.is_stock):
         del new["model.family"]  # a class may move. Its source and its weights say if it changed
+    if config.model.context > saved.config.model.context:
+        if not saved.model_from_python:
+            check_growth(saved.config.model, config.model.context, "this run")
+        del new["model.context"]
     for key, value in new.items():
         texts = {json.dumps(x, sort_keys=True) for x in (value, old[key])}  # an option may be NaN
         if len(texts) > 1 and key.startswith(FIXED) and key not in FREE:

@@ -29,7 +29,7 @@ from xtrain.run.base import Base
 from xtrain.run.folder import CONFIG, LOCK, METRICS, UNSAVED
 from xtrain.run.task import Task
 from xtrain.trainer import Trainer
-from xtrain.user_model import interface, permission
+from xtrain.user_model import interface, permission, saving
 from xtrain.user_model.permission import ORIGIN
 
 _CORPUS_KEYS = "data.path", "data.val_path", "data.tokenizer"
@@ -43,6 +43,7 @@ class _Best(NamedTuple):
     """The lowest validation loss so far, and what it was measured on."""
 
     corpus: str  # its fingerprint
+    context: int
     eval_tokens: int
     val_loss: float
 
@@ -173,7 +174,8 @@ class Run(contextlib.ExitStack):
                 self._former_families.append(best.model_name)
                 is_alike = ("objective" in best.custom_parts) == ("objective" in self.parts)
                 if best.val_loss is not None and is_alike:
-                    return _Best(best.corpus, best.config.train.eval_tokens, best.val_loss)
+                    context, train = best.config.model.context, best.config.train
+                    return _Best(best.corpus, context, train.eval_tokens, best.val_loss)
         except XtrainError as error:
             self.remarks.append(f"{error}. The next evaluation replaces it")
         return None
@@ -182,6 +184,8 @@ class Run(contextlib.ExitStack):
         """The best loss counts only against one that was measured on the same tokens."""
         best, corpus, config = self._best, self.trainer.corpus, self.trainer.config
         if best is None or corpus.val is None or corpus.fingerprint != best.corpus:
+            return math.inf
+        if best.context != config.model.context:
             return math.inf
         caps = {best.eval_tokens, config.train.eval_tokens}
         if len(caps) > 1:
@@ -217,7 +221,8 @@ class Run(contextlib.ExitStack):
     def _restore(self, config: Config, saved: checkpoint.Checkpoint) -> None:
         # The checkpoint takes the place of `model.init`, which need not be there any more.
         without_init = apply_overrides(config, ["model.init="])
-        self._build(without_init, resume.anchored(saved.config), tokenizer=saved.tokenizer)
+        before = resume.anchored(saved.config)
+        self._build(without_init, before, tokenizer=saved.tokenizer, continues=True)
         trainer = self.trainer
         trainer.config.model.init = config.model.init
         self._former_families.append(saved.model_name)
@@ -225,7 +230,7 @@ class Run(contextlib.ExitStack):
             self.remarks.append(change)
         try:
             with backend.using(trainer.settings):
-                trainer.model.load_state_dict(saved.weights)
+                saving.load_weights(trainer.model, saved.weights, saved.config.model)
                 trainer.optimizer.load_state_dict(saved.optimizer)
                 if trainer.loss_scaler and saved.loss_scale:
                     backend.write(trainer.loss_scaler.state, saved.loss_scale)
@@ -277,9 +282,9 @@ class Run(contextlib.ExitStack):
             if "val_loss" in line and line["val_loss"] < self._loss_to_beat():
                 with self._unless_in_use():
                     self._save(BEST, line["val_loss"])
-                    eval_tokens = self.trainer.config.train.eval_tokens
-                    fingerprint = self.trainer.corpus.fingerprint
-                    self._best = _Best(fingerprint, eval_tokens, line["val_loss"])
+                    config, fingerprint = self.trainer.config, self.trainer.corpus.fingerprint
+                    windows = config.model.context, config.train.eval_tokens
+                    self._best = _Best(fingerprint, *windows, line["val_loss"])
 
     def save(self, final: bool = True) -> None:
         with contextlib.nullcontext() if final else self._unless_in_use():

@@ -9,6 +9,7 @@ from xtrain.config.loading import changed_keys
 from xtrain.data.examples import Examples
 from xtrain.models import Transformer
 from xtrain.trainer import Trainer
+from xtrain.user_model.interface import is_causal
 
 _Rule = tuple[object, str, str]  # whether it holds, the reason, and the keys that it leaves unused
 _SCHEDULE = "optim.min_lr optim.warmup optim.decay_steps optim.schedule optim.hold"
@@ -65,6 +66,8 @@ def _rules(trainer: Trainer, asked: Config, parts: Collection[str]) -> Iterator[
     yield train.profile, "train.profile only times a step", everything
     of_text = "train.eval_tokens" if train.task else _EVALUATIONS
     yield trainer.corpus.val is None, "there is no validation split", of_text
+    samples = f"{_SAMPLES} train.sample_tokens"
+    yield not is_causal(trainer.model), "the model says causal = False", samples
     yield not train.sample_tokens, "train.sample_tokens is 0", _SAMPLES
 
     yield "gemm" in parts, "the gemm comes from Python", "compute.gemm"

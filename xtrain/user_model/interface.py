@@ -34,6 +34,11 @@ def checked_logits(logits: object, ids_shape: Shape, vocab: int) -> Tensor:
     )
 
 
+def is_causal(model: nn.Module) -> bool:
+    """Whether it claims that no position sees a later one. Its class may say `causal = False`."""
+    return getattr(model, "causal", True) is not False
+
+
 def takes_cache(model: nn.Module) -> bool:
     parameters = inspect.signature(model.forward).parameters
     passes_on = any(p.kind is p.VAR_POSITIONAL for p in parameters.values())
@@ -65,6 +70,15 @@ def max_context(model: nn.Module) -> int:
     return config.longest if config else 0
 
 
+def check_growth(old: ModelConfig, context: int, source: str) -> None:
+    """GPT-2 can be refused before its data is read. Other models are judged by their weights."""
+    if old.family == "gpt2" and context > old.longest:
+        raise XtrainError(
+            f"model.context = {context}: expected at most the {old.longest} positions of {source}. "
+            "They are learned, and only rotary positions can grow"
+        )
+
+
 def sources_of(model: nn.Module) -> dict[str, str]:
     """The SHA-256 of each file that defines its class, if `model.family` named that."""
     return vars(model).get("_sources", {})
@@ -77,6 +91,13 @@ def changed_sources(model: nn.Module, recorded: dict[str, str]) -> str:
     if not (changed and recorded):
         return ""
     return f"the model's source has changed since these weights were saved: {', '.join(changed)}"
+
+
+def has_only_our_code(model: nn.Module) -> bool:
+    """Whether all its modules, and any functions that they hold, come with xtrain."""
+    code = [x for _, x in nn.walk(model) if callable(x)]
+    code += [type(module).forward for module in model.modules()]  # a class may have been patched
+    return all(str(getattr(x, "__module__", "")).startswith("xtrain.") for x in code)
 
 
 def is_stock(model: nn.Module, config: ModelConfig) -> bool:

@@ -1,13 +1,15 @@
 """What a model can do, found by running it.
 
-Packing and the KV cache are right only for some models. No signature says which, and the wrong
-logits would look plausible. So each question here runs the model on a few random ids, in a plain
-way and in the optimised way, and the two must agree. The answer is an obstacle: a clause that says
-what went wrong, or "" if nothing did.
+Training on the next token, packing and the KV cache are right only for some models. No signature
+says which, and the wrong logits would look plausible. So each question here runs the model on a few
+random ids in two ways that must agree. The answer is an obstacle: a clause that says what went
+wrong, or "" if nothing did.
 """
 
 import contextlib
 import copy
+import dataclasses
+import random
 import weakref
 from collections.abc import Callable, Iterator
 
@@ -15,28 +17,95 @@ import numpy as np
 
 from xtrain import backend, forward_pass, nn, trees
 from xtrain.autograd import no_grad
+from xtrain.errors import XtrainError
 from xtrain.forward_pass import Batch, ForwardPass
 from xtrain.models.cache import FromTheStart, KVCache
-from xtrain.nn.parameter import copy_of
 from xtrain.tensor import Tensor, tensor
-from xtrain.user_model.interface import logits_with_cache
+from xtrain.user_model.interface import has_only_our_code, is_causal, logits_with_cache
 
 # From a model and ids (ROWS, T) to the logits (N, V) that are expected, and those that it gave.
 Trial = Callable[[nn.Module, np.ndarray], tuple[np.ndarray, np.ndarray]]
 
 ROWS = 7  # seldom a number of heads, so rows that are mistaken for heads do not broadcast
 TOLERANCE = 1e-3  # of a logit plus a typical one. Rounding in float32 stays well below it
+CONFIRMATIONS = 16  # texts, in every one of which a model must look ahead before it is refused
 
 
-# ---- The questions ----
+# ---- Is it causal? ----
+
+
+def require_causal(model: nn.Module, vocab: int, context: int) -> None:
+    """A model that sees the token which it is to predict gets a fine loss, and learns nothing."""
+    if not is_causal(model) or has_only_our_code(model) or min(vocab, context) < 2:
+        return
+    # Some models take only whole chunks, or whole sequences.
+    for length in sorted({_affordable_length(model, context), min(context, 128), context}):
+        try:
+            with weights_disturbed(model):
+                leak = _find_leak(model, vocab, length)
+            break
+        except MemoryError:
+            return
+        except Exception:  # if it fails at every length, the first step will show how
+            leak = None
+    if leak:
+        name = type(model).__name__
+        raise XtrainError(
+            f"{name} is not causal: its logits at position {leak[0]} depend on the token at "
+            f"position {leak[1]}, so it can read what it is meant to predict. Look for attention "
+            "without a causal mask, or a convolution, mean or reshape across positions. "
+            f"If it is meant to see later tokens, write `causal = False` in the class {name}"
+        )
+
+
+def _find_leak(model: nn.Module, vocab: int, length: int) -> tuple[int, int] | None:
+    """A position, and a later one that it sees."""
+    rng = np.random.default_rng(0)
+
+    def moved(ids: np.ndarray, start: int, stop: int, tolerance: float = 3e-5) -> np.ndarray:
+        """Which positions before `start` get other logits if `ids[start:stop]` are changed."""
+        other = ids.copy()
+        other[start:stop] = (ids[start:stop] + rng.integers(1, vocab, stop - start)) % vocab
+        before, after = (logits_alone(model, x)[:start, :vocab] for x in (ids, other))
+        return ~_close(before, after, tolerance).all(axis=1)
+
+    # Most models give the very same bits, in any precision. So they need no kernel in fp32.
+    ids, cut = rng.integers(0, vocab, length), length // 2 | 1  # odd, so inside any chunk
+    with without_fp8():
+        if not moved(ids, cut, length, tolerance=0).any():
+            return None
+    with _in_fp32():
+        positions = np.flatnonzero(moved(ids, cut, length))
+        is_random = moved(ids, cut, cut).any()  # although no token was changed
+        if is_random or not len(positions):
+            return None
+        # Halve the changed part, until one token is left.
+        position, start, stop = positions[0], cut, length
+        while stop - start > 1:
+            middle = (start + stop) // 2
+            start, stop = (start, middle) if moved(ids, start, middle)[position] else (middle, stop)
+        # Experts with a capacity may drop a token because of a later one. That happens only in some
+        # texts, and tells the model next to nothing, whereas a missing mask shows in all of them.
+        texts = rng.integers(0, vocab, (CONFIRMATIONS, length))
+        always = all(moved(text, start, stop)[position] for text in texts)
+    return (int(position), start) if always else None
+
+
+def _affordable_length(model: nn.Module, context: int) -> int:
+    """As long as a fraction of a second allows, since a fault may show only far apart."""
+    weights = sum(p.numel() for p in model.parameters())
+    return min(context, int(np.clip(2**29 // (weights + 1), 8, 128)))
+
+
+# ---- Can it be packed, and can it use a KV cache? ----
 
 
 def packing_obstacle(model: nn.Module, vocab: int, context: int) -> str:
     """An example must give the same logits after another as it does alone. A model that mixes
     positions outside attention, or counts them itself, does not."""
-    code = [x for _, x in nn.walk(model) if callable(x)]  # modules and functions
-    is_ours = all(str(getattr(x, "__module__", "")).startswith("xtrain.") for x in code)
-    length = min(context, 64 if is_ours else 512)  # a user's layer may reach far back
+    if not is_causal(model):
+        return "the model says causal = False"
+    length = min(context, 64 if has_only_our_code(model) else 512)  # a user's may reach far back
     return _ask(model, _packed, vocab, length, "when examples share a sequence")
 
 
@@ -52,6 +121,24 @@ def _packed(model: nn.Module, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     positions, documents = tensor(places - starts * in_second), tensor(in_second.astype(int))
     with ForwardPass(Batch(inputs, inputs, positions, documents)):
         return alone, model(inputs).numpy()[in_second]
+
+
+def decoding_obstacle(model: nn.Module, vocab: int, context: int) -> str:
+    """The least that is asked of a KV cache: a prefill, and then one token at a time. A layer that
+    reads earlier positions from anywhere but the cache, such as a token shift, fails here."""
+    return _ask(model, _decoded, vocab, _affordable_length(model, context), "with a KV cache")
+
+
+def _decoded(model: nn.Module, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    ids, length = ids[:1], ids.shape[1]
+    prompt = max(1, length - 3)
+    uncached = model(tensor(ids)).numpy()[0, prompt - 1 :]
+    cache = KVCache(length, FromTheStart(tensor(np.arange(prompt)).array))
+    found = [logits_with_cache(model, tensor(ids[:, :prompt]), cache).numpy()[0, -1]]
+    for position in range(prompt, length):
+        cache.positions = tensor([position])
+        found.append(logits_with_cache(model, tensor(ids[:, [position]]), cache).numpy()[0, -1])
+    return uncached, np.stack(found)
 
 
 def cache_obstacle(model: nn.Module, vocab: int, context: int) -> str:
@@ -92,40 +179,85 @@ def _cached(model: nn.Module, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 def _run(model: nn.Module, trial: Trial, vocab: int, length: int, situation: str) -> str:
     ids = np.random.default_rng(0).integers(0, vocab, (ROWS, length))
-    # In fp32, a mistake cannot pass for rounding. NumPy has no kernels to compile first.
-    fp32 = backend.choose(device=backend.current().device, precision="fp32", cpu="numpy")
-    with (
-        backend.lock,  # so that no other thread computes with the disturbed weights
-        backend.using(fp32),
-        forward_pass.seeded(0),
-        no_grad(),
-        _state_restored(model),
-        _weights_disturbed(model),
-        nn.Evaluating(model),
-        np.errstate(all="ignore"),
-    ):
+    with _in_fp32(), weights_disturbed(model), _predicting(model):
         try:
             expected, found = trial(model, ids)
-            if _agree(expected[:, :vocab], found[:, :vocab]):
+            if agree(expected[:, :vocab], found[:, :vocab]):
                 return ""
         except Exception as error:  # if the plain way fails too, the caller will soon see how
             return f"the model fails {situation} ({type(error).__name__}: {error})"
     return f"the model gives other logits {situation}"
 
 
-def _agree(expected: np.ndarray, found: np.ndarray) -> bool:
-    typical = np.median(np.abs(expected[np.isfinite(expected)]))  # -inf may rule a token out
-    return np.allclose(found, expected, rtol=TOLERANCE, atol=TOLERANCE * typical)
+def logits_alone(model: nn.Module, ids: np.ndarray) -> np.ndarray:
+    """(T, V) for one text (T,). Each call starts from the same state and random numbers."""
+    with _predicting(model):
+        return np.asarray(model(tensor(ids[None])).numpy()[0], np.float32)
+
+
+def agree(expected: np.ndarray, found: np.ndarray) -> bool:
+    return bool(_close(expected, found, TOLERANCE).all())
+
+
+def _close(expected: np.ndarray, found: np.ndarray, tolerance: float) -> np.ndarray:
+    finite = np.abs(expected[np.isfinite(expected)])  # -inf may rule a token out
+    typical = np.median(finite[:: finite.size // 4096 | 1]) if finite.size else 0
+    return np.isclose(found, expected, rtol=tolerance, atol=tolerance * typical, equal_nan=True)
+
+
+def _in_fp32() -> contextlib.AbstractContextManager[None]:
+    """In fp32, a mistake cannot pass for rounding. NumPy has no kernels to compile first."""
+    device = backend.current().device
+    return backend.using(backend.choose(device=device, precision="fp32", cpu="numpy"))
+
+
+def without_fp8() -> contextlib.AbstractContextManager[None]:
+    """On a GPU, the run's own kernels, which it must compile anyway. FP8 is left out, since all of
+    a tensor's positions share a scale."""
+    settings = backend.current()
+    if settings.device == "cpu":
+        return _in_fp32()
+    precision = "bf16" if settings.precision == "fp8" else settings.precision
+    return backend.using(dataclasses.replace(settings, precision=precision))
 
 
 @contextlib.contextmanager
-def _state_restored(model: nn.Module) -> Iterator[None]:
-    """Undo what `forward` does to the model's attributes, lists, dicts and buffers."""
-    held = [vars(x) if isinstance(x, nn.Module) else x for _, x in nn.walk(model)]
-    containers = [(x, copy.copy(x)) for x in held if type(x) in (list, dict)]
-    buffers = [(x, x.array, copy_of(x)) for _, x in model.named_buffers()]
+def _predicting(model: nn.Module) -> Iterator[None]:
+    with (
+        forward_pass.seeded(0),
+        no_grad(),
+        state_restored(model),
+        nn.Evaluating(model),
+        np.errstate(all="ignore"),
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def global_generators_restored() -> Iterator[None]:
+    """Those of NumPy and of Python, from which a user's code may draw."""
+    of_numpy, of_python = np.random.get_state(), random.getstate()
     try:
         yield
+    finally:
+        np.random.set_state(of_numpy)
+        random.setstate(of_python)
+
+
+@contextlib.contextmanager
+def state_restored(model: nn.Module) -> Iterator[None]:
+    """Undo what `forward` does to the model's attributes, lists, dicts, generators, and tensors
+    other than its weights."""
+    held = [vars(x) if isinstance(x, nn.Module) else x for _, x in nn.walk(model)]
+    containers = [(x, copy.copy(x)) for x in held if type(x) in (list, dict)]
+    generators = [(x, x.bit_generator.state) for _, x in model.named(np.random.Generator)]
+    arrays = [(x, x.array) for _, x in model.named(Tensor) if not isinstance(x, nn.Parameter)]
+    try:
+        backend.sync()
+        for x, array in arrays:
+            x.array = array.copy()
+        with global_generators_restored():
+            yield
     finally:
         for container, contents in containers:
             if isinstance(container, list):
@@ -134,21 +266,25 @@ def _state_restored(model: nn.Module) -> Iterator[None]:
                 for key in container.keys() - contents.keys():
                     del container[key]
                 container.update(contents)
-        for buffer, array, values in buffers:
-            buffer.array = array
-            buffer.assign(Tensor(values))
+        for generator, state in generators:
+            generator.bit_generator.state = state
+        for x, array in arrays:
+            x.array = array
 
 
 @contextlib.contextmanager
-def _weights_disturbed(model: nn.Module) -> Iterator[None]:
+def weights_disturbed(model: nn.Module) -> Iterator[None]:
     """Add noise to faint weights. A branch whose gate starts at zero would otherwise go wrong only
     once it is trained. Trained weights stay as they are, or rounding errors would swell."""
     rng = np.random.default_rng(0)
     noise = rng.standard_normal(100_003, np.float32)  # repeated, which is quicker than more
-    with contextlib.ExitStack() as undo:
+    # The lock keeps other threads from computing with the disturbed weights.
+    with backend.lock, contextlib.ExitStack() as undo:
         for weight in filter(_is_faint, model.parameters()):
             values = backend.to_numpy(weight.array)
             undo.callback(backend.write, weight.array, values)
+            undo.callback(setattr, weight, "half_copy", weight.half_copy)
+            weight.half_copy = None
             shifted = np.resize(np.roll(noise, rng.integers(len(noise))), weight.shape)
             backend.write(weight.array, values + _noise_std(weight) * shifted)
         yield
