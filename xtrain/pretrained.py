@@ -1,8 +1,10 @@
-"""Opening a MODEL: a run folder or a checkpoint in it, a Hugging Face folder or a hub name."""
+"""A MODEL is a run folder or a checkpoint in it, a Hugging Face folder or a hub name. This opens
+one, and makes one from a model in memory."""
 
 import dataclasses
 import os
 import re
+import sys
 import warnings
 from pathlib import Path
 from typing import Any
@@ -15,19 +17,21 @@ from xtrain.autograd import no_grad
 from xtrain.backend.types import HALVES
 from xtrain.checkpoint import BEST, LAST
 from xtrain.config import Config, ModelConfig, apply_overrides
+from xtrain.config.family import file_of
 from xtrain.config.loading import parse_overrides
 from xtrain.config.options import Options
 from xtrain.data import Tokenizer
 from xtrain.errors import XtrainError
 from xtrain.forward_pass import seeded
+from xtrain.hub.staging import require_empty
 from xtrain.models import build_model
-from xtrain.models.build import factory_for
+from xtrain.models.build import FAMILIES, Factory, construct, factory_for
 from xtrain.models.sizes import weight_count
 from xtrain.tensor import tensor
 from xtrain.tuning import lora
 from xtrain.user_model import interface, permission, saving
 
-__all__ = ["load_model"]
+__all__ = ["load_model", "save_model"]
 _FOR_TRAINING = ("context", "dropout", "balance", "init", "freeze", "lora", "lora_scale")
 
 
@@ -179,3 +183,99 @@ def load_model(source: str | Path, *overrides: str) -> tuple[nn.Module, Tokenize
             model(tensor(np.zeros((1, found.config.context), int)))
         options.refuse_unread()
     return model, found.tokenizer
+
+
+# ---- Saving a model that is in memory ----
+
+
+def save_model(
+    model: nn.Module, tokenizer: Tokenizer, folder: str | Path, config: ModelConfig | None = None
+) -> Path:
+    """Write a MODEL into a new or empty folder. Adapters are merged into their weights.
+
+    `config` is for a model that was made by hand, and does not keep its config as `self.config`.
+    """
+    require_empty(folder := Path(os.path.expanduser(folder)))
+    config = config or interface.config_of(model) or vars(model).get("config")
+    if not isinstance(config, ModelConfig):
+        raise XtrainError(
+            f"a {type(model).__name__} that was made by hand cannot be built again without its "
+            "ModelConfig: pass that as config=, to a class whose __init__ takes it"
+        )
+    if tokenizer.vocab_size > config.vocab_size:
+        raise XtrainError(
+            f"the tokenizer has {tokenizer.vocab_size:,} tokens, "
+            f"and the model's vocab_size is only {config.vocab_size:,}"
+        )
+    family, factory = _family_of(model, config)
+    weights = lora.merged(model.state_dict(), config.lora_scale)
+    config = replace(config, family=family or config.family, init="", freeze=(), lora=0)
+    _check_rebuilt(model, factory, config, weights)
+
+    saved = checkpoint.Checkpoint(Config(model=config), tokenizer, 0, weights, optimizer={})
+    saved.custom_parts = [] if family else ["model"]
+    saved.sources, saved.buffers = interface.sources_of(model), dict(model.named_buffers())
+    folder.mkdir(parents=True, exist_ok=True)
+    checkpoint.save(folder / BEST, saved)
+    if not family:
+        warnings.warn(
+            f"{type(model).__name__} cannot be imported from where it is defined. To open "
+            f"{folder}, put the class in a file, and add model.family=file.py:Class",
+            stacklevel=2,
+        )
+    elif not config.is_stock:  # its user is running that code already
+        (folder / permission.ORIGIN).write_text("{}")
+        permission.grant(folder, family, formerly=[])
+    return folder
+
+
+def _family_of(model: nn.Module, config: ModelConfig) -> tuple[str, Factory]:
+    """The `model.family` that builds it, or "" if there is none, and what does the building."""
+    kind = type(model)
+    if interface.sources_of(model):  # it was built from that key
+        file, name = file_of(config.family), config.family.rpartition(":")[2]
+        return f"{file}:{name}" if file else config.family, factory_for(config.family)
+    for name, stock in FAMILIES.items():
+        if kind is stock:
+            return name, stock
+    module = sys.modules.get(kind.__module__)
+    file = getattr(module, "__file__", None) or ""
+    if getattr(module, kind.__name__, None) is not kind or not os.path.isfile(file):
+        return "", kind
+    if kind.__module__ == "__main__" and b"__main__" not in Path(file).read_bytes():
+        return "", kind  # to import such a script is to run all of it again
+    place = kind.__module__ if "." in kind.__module__ else os.path.abspath(file)
+    return f"{place}:{kind.__name__}", kind
+
+
+def _check_rebuilt(
+    model: nn.Module, factory: Factory, config: ModelConfig, weights: dict[str, np.ndarray]
+) -> None:
+    """Only the weights are saved, so a change to anything else would be lost in silence."""
+    ids = np.random.default_rng(0).integers(config.vocab_size, size=(1, min(config.context, 32)))
+
+    def logits(model: nn.Module) -> np.ndarray:
+        with no_grad(), nn.Evaluating(model):
+            return np.asarray(model(tensor(ids)), np.float32)
+
+    on_cpu = all(isinstance(x.array, np.ndarray) for x in model.parameters())
+    settings = backend.Settings() if on_cpu else backend.current()
+    if not on_cpu and settings.device == "cpu":
+        settings = backend.choose(device="cuda")
+    with backend.using(settings), seeded(0):
+        expected = logits(model)
+    try:
+        with backend.using(backend.Settings()), seeded(0):  # in fp32, on the CPU
+            rebuilt = construct(factory, config)
+            rebuilt.load_state_dict(weights)
+            found = logits(rebuilt)
+        tolerance = 1e-3 if settings.precision == "fp32" else 0.1
+        if np.linalg.norm(found - expected) <= tolerance * np.linalg.norm(expected):
+            return
+        problem = "it gives other logits"
+    except (XtrainError, TypeError) as error:
+        problem = str(error)
+    raise XtrainError(
+        f"cannot save this {type(model).__name__}: when it is built again from its config and its "
+        f"weights, {problem}. Make every change in the __init__(self, config) of a class of yours"
+    )
