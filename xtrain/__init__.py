@@ -12,7 +12,7 @@ from xtrain.config import Config, load_config
 from xtrain.errors import XtrainError
 from xtrain.forward_pass import manual_seed
 from xtrain.on_demand import on_demand
-from xtrain.ops import arange, ones, zeros
+from xtrain.ops import arange, ones, rand, randint, randn, zeros
 from xtrain.tensor import Tensor, tensor
 
 # The imports above are the core, which needs nothing else. The rest plugs in, or loads on demand.
@@ -28,7 +28,8 @@ __getattr__, __dir__ = on_demand(
 
 __version__ = "0.1.0"
 __all__ = [
-    "Config", "Op", "Tensor", "XtrainError", "arange", "backend", "bfloat16", "float16", "float32",
-    "float64", "gradcheck", "int32", "load_config", "manual_seed", "nn", "no_grad", "ones", "ops",
-    "optim", "recompute", "tensor", "use", "zeros", "bool", "int64",
+    "Config", "Op", "Tensor", "XtrainError", "arange", "backend", "bfloat16", "bool", "float16",
+    "float32", "float64", "gradcheck", "int32", "int64", "load_config", "manual_seed", "nn",
+    "no_grad", "ones", "ops", "optim", "rand", "randint", "randn", "recompute", "tensor", "use",
+    "zeros",
 ]  # fmt: skip

@@ -1,19 +1,22 @@
 """What a layer may need to know about the forward pass that it is a part of.
 
-Dropout needs a random key, and attention needs to know where the documents of a packed sequence
+Random ops need a key, and attention needs to know where the documents of a packed sequence
 begin. Handing those from layer to layer would clutter every model, so the training step leaves them
 here, and a layer asks `current()`.
 """
 
 import copy
 import dataclasses
+import itertools
+import math
+import operator
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple, Self
 
 import numpy as np
 
 from xtrain import backend
-from xtrain.backend.types import Array, Mask, int32
+from xtrain.backend.types import Array, Mask, Shape, int32
 from xtrain.context import Variable
 from xtrain.tensor import Tensor
 
@@ -29,7 +32,7 @@ class Batch(NamedTuple):
     # A micro-batch divides its losses by the whole batch's counts, so that gradients just add up.
     total_targets: Tensor | None = None  # those that are not -1. None: count them here
     total_sequences: Tensor | int | None = None  # None: B
-    # With a key, dropout's masks depend on these two alone, and not on how the batch is split.
+    # With a key, random numbers depend on these two alone, and not on how the batch is split.
     dropout_key: Array = None  # from `dropout_key`. None: follow `manual_seed`
     first_sequence: int = 0  # the index of row 0 in the whole batch
 
@@ -68,22 +71,46 @@ class Generator:
     """Random numbers that depend on the seed alone: not on the device, the threads or the ranks."""
 
     seeds: np.random.SeedSequence  # for initial weights
-    key: Array = None  # for dropout, or None to take one from `seeds`
+    key: Array = None  # for dropout and `ops/random.py`, or None to take one from `seeds`
     first_sequence: int = 0
+    batch_shape: Shape = (0,)  # of the micro-batch's inputs, if there is one
     dropouts: int = 0  # so far. Each gets another mask
+    draws: int = 0  # likewise, of random tensors
 
-    def next_mask(self, p: float, rows_per_sequence: int) -> Mask | None:
-        """The mask of a dropout with rate `p`, or None if that drops nothing."""
+    def next_mask(self, p: float, rows: Shape) -> Mask | None:
+        """The mask of a dropout with rate `p`, or None if that drops nothing.
+
+        `rows` is the shape except for its last axis. Its axis 0 has one entry for each sequence,
+        or the same number for each.
+        """
         if not 0 <= p < 1:
             raise ValueError(f"a dropout rate is from 0 to below 1, not {p}")
         if p == 0:
             return None
-        key = self.key
-        if key is None:
-            key = backend.array(self.seeds.generate_state(1).view(int32))
         self.dropouts += 1
+        rows_per_sequence = math.prod(rows[1:])
+        sequences = self.batch_shape[0]
+        if rows and sequences and rows[0] % sequences == 0:
+            rows_per_sequence *= rows[0] // sequences
         first_row = self.first_sequence * rows_per_sequence
-        return Mask(key, self.dropouts, first_row, threshold=int(p * 2**32), scale=1 / (1 - p))
+        return Mask(self._key(), self.dropouts, first_row, int(p * 2**32), scale=1 / (1 - p))
+
+    def next_draw(self, shape: Shape) -> tuple[Array, int, int]:
+        """For a random tensor: the key, the draw's number, and that of its first element.
+
+        If axis 0 counts the micro-batch's sequences or its tokens, the elements are numbered as in
+        the whole batch. Any other draw is the same for every micro-batch.
+        """
+        self.draws += 1
+        first = 0
+        if shape and shape[0] in itertools.accumulate(self.batch_shape, operator.mul):
+            first = self.first_sequence * math.prod(shape) // max(self.batch_shape[0], 1)
+        return self._key(), self.draws, first
+
+    def _key(self) -> Array:
+        if self.key is not None:
+            return self.key
+        return backend.array(self.seeds.generate_state(1).view(int32))
 
 
 class ForwardPass:
@@ -105,7 +132,9 @@ class ForwardPass:
         self.token_weights: Tensor | None = None  # `models/padding.py` keeps its result here
         self.random: Generator = random or current().random
         if batch and batch.dropout_key is not None:
-            self.random = Generator(self.random.seeds, batch.dropout_key, batch.first_sequence)
+            self.random = Generator(
+                self.random.seeds, batch.dropout_key, batch.first_sequence, batch.inputs.shape
+            )
         # Modules never clear their `extra_loss`, so we note what was there before this pass.
         self._before = [(module, vars(module).get("extra_loss")) for module in modules]
 
@@ -158,10 +187,10 @@ current = _current.get
 
 
 def manual_seed(seed: int) -> None:
-    """Seed initial weights, and any dropout outside a trainer."""
+    """Seed initial weights, and any dropout or random tensor outside a trainer."""
     _current.set(seeded(seed))
 
 
 def dropout_key(seed: int, step: int) -> np.ndarray:
-    """One int32 for `Batch.dropout_key`, so that a resumed run draws the same masks."""
+    """One int32 for `Batch.dropout_key`, so that a resumed run draws the same numbers."""
     return np.random.SeedSequence([seed, step, 1]).generate_state(1).view(int32)

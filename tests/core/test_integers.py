@@ -39,7 +39,8 @@ OTHERS = [
     "n.clamp(0.5, 3)", "F.where(m, 1, 0)", "F.where(m, 0, -math.inf)", "F.where(m, k, m)",
     "F.where(m, a, x)", "a.masked_fill(m, 2**50 + 1)", "m.masked_fill(k, False)", "a.tril()",
     "m.triu(1)", "a.bool()", "x.bool()", "x.to(F.bool)", "a.to(F.int32)", "a.to(F.float64)",
-    "a * y.to(F.float64)", "m * x.to(F.float16)", "n + y.to(F.float16)[0]", "b.expand(3, 4)",
+    "a * y.to(F.float64)",
+    "a == a.to(F.float64)", "m * x.to(F.float16)", "n + y.to(F.float16)[0]", "b.expand(3, 4)",
     "a.clone()", "F.cat([m, m], 1)", "F.cat([x > 0, m], 1)[:, 2:6]", "F.cat([n, x])", "a @ n.T",
     "a.gather(1, n.abs() % 4)", "F.arange(2**60, 2**60 + 7, 2)", "F.arange(5, -3, -3)",
     "F.ones(2, dtype=F.bool)", "F.zeros(2, dtype=F.int64)", "F.tensor([1, 2])", "F.tensor([True])",
@@ -187,12 +188,8 @@ def test_buffers_keep_their_integers_and_bools(real_device):
     "name", ["floor", "ceil", "rint", "trunc", "expm1", "isnan", "isinf", "erf"]
 )
 def test_formulas_have_the_special_functions(device, name):
-    check_special_function(name, 64)
-
-
-def check_special_function(name, count):
     special = [0, 1e-6, -1e-20, 0.5, 1.5, -2.5, 2**23 + 1, np.inf, -np.inf, np.nan]
-    values = np.concatenate([np.linspace(-6, 6, count), special]).astype(np.float32)
+    values = np.concatenate([np.linspace(-6, 6, 64), special]).astype(np.float32)
     function = erf if name == "erf" else getattr(np, name)
     expected = getattr(torch, name.replace("rint", "round"))(torch.tensor(values).double()).float()
     found = backend.elementwise(lambda x: function(x), backend.array(values))

@@ -46,6 +46,7 @@ from xtrain.ops.loss import cross_entropy
 from xtrain.ops.masks import masked_fill, tril, triu
 from xtrain.ops.matmuls import linear, matmul
 from xtrain.ops.norms import layer_norm, rms_norm
+from xtrain.ops.random import bernoulli, rand, rand_like, randint, randint_like, randn, randn_like
 from xtrain.ops.reductions import amax, mean, sum
 from xtrain.ops.rotary import rotate
 from xtrain.ops.routing import combine, count_choices, dispatch, route
@@ -67,12 +68,13 @@ pow = power
 __getattr__, __dir__ = on_demand(__name__, "xtrain.vocabulary")
 
 __all__ = [
-    "abs", "add", "amax", "arange", "argmax", "attention", "cat", "chunk", "clamp", "clone",
-    "combine", "cos", "count_choices", "cross_entropy", "cumsum", "dispatch", "divide", "dropout",
-    "embedding", "erf", "exp", "expand", "flatten", "floor_divide", "gather", "gelu",
+    "abs", "add", "amax", "arange", "argmax", "attention", "bernoulli", "cat", "chunk", "clamp",
+    "clone", "combine", "cos", "count_choices", "cross_entropy", "cumsum", "dispatch", "divide",
+    "dropout", "embedding", "erf", "exp", "expand", "flatten", "floor_divide", "gather", "gelu",
     "grouped_linear", "index", "layer_norm", "linear", "log", "log_softmax", "logsumexp",
     "masked_fill", "matmul", "maximum", "mean", "minimum", "multiply", "ones", "permute", "pow",
-    "power", "relu", "remainder", "reshape", "rms_norm", "rotate", "route", "rsqrt", "sigmoid",
-    "silu", "sin", "softmax", "softplus", "split", "sqrt", "squeeze", "stack", "subtract", "sum",
-    "swiglu", "tanh", "topk", "transpose", "tril", "triu", "unsqueeze", "var", "where", "zeros",
+    "power", "rand", "rand_like", "randint", "randint_like", "randn", "randn_like", "relu",
+    "remainder", "reshape", "rms_norm", "rotate", "route", "rsqrt", "sigmoid", "silu", "sin",
+    "softmax", "softplus", "split", "sqrt", "squeeze", "stack", "subtract", "sum", "swiglu", "tanh",
+    "topk", "transpose", "tril", "triu", "unsqueeze", "var", "where", "zeros",
 ]  # fmt: skip

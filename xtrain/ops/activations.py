@@ -101,8 +101,7 @@ def dropout(x: Tensor, p: float = 0.5, training: bool = True) -> Tensor:
     """
     if not training:
         return x
-    rows_per_sequence = math.prod(x.shape[1:-1])
-    mask = forward_pass.current().random.next_mask(p, rows_per_sequence)
+    mask = forward_pass.current().random.next_mask(p, x.shape[:-1])
     return x if mask is None else drop(x, mask)
 
 

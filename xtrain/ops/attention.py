@@ -79,7 +79,7 @@ def attention(
             f"{length} queries and {key_length} keys need `positions`, or causal=False"
         )
 
-    dropout = forward_pass.current().random.next_mask(p, rows_per_sequence=heads * length)
+    dropout = forward_pass.current().random.next_mask(p, rows=(batch, heads, length))
     if 0 in q.shape or not key_length:  # zeros, through which every input gets its gradient
         return (q * 0 + (k.sum() + v.sum()) * 0).to(matmul_type(q, k, v))
     ids = None if documents is None else _in_32_bits(documents.array)

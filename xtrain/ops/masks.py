@@ -13,7 +13,7 @@ import numpy as np
 
 from xtrain import backend
 from xtrain.autograd import Op
-from xtrain.backend.types import Array, Value, bool_, is_float, is_integer
+from xtrain.backend.types import Array, Value, bool_, float64, int64, is_float, is_integer
 from xtrain.ops.arithmetic import WHERE, Operand, Rule, pointwise, result_type, type_of, where
 from xtrain.tensor import Tensor, tensor
 
@@ -21,6 +21,8 @@ _ONE = np.float32(1)
 
 
 def compare(test: np.ufunc, a: Operand, b: Any) -> Tensor:
+    if isinstance(a, Tensor) and isinstance(b, Tensor) and {a.dtype, b.dtype} == {int64, float64}:
+        a, b = a.to(float64), b.to(float64)  # or the integers would pass through float32
     return pointwise(_comparison(test), a, b, dtype=bool_)
 
 

@@ -1,6 +1,7 @@
 """Making a tensor, and PyTorch's other ways to give one a new shape."""
 
 import math
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -29,6 +30,13 @@ from xtrain.tensor import Axes, Tensor, as_shape, check_device, checked_type, te
 Sizes = int | Sequence[int]  # an argument of either `f(2, 3)` or `f((2, 3))`
 
 
+def checked_shape(sizes: Sequence[Sizes]) -> Shape:
+    shape = tuple(map(operator.index, as_shape(sizes)))
+    if min(shape, default=0) < 0:
+        raise ValueError(f"shape {shape} has a negative size")
+    return shape
+
+
 def _filled(
     sizes: Sequence[Sizes],
     value: float,
@@ -37,9 +45,7 @@ def _filled(
     requires_grad: bool = False,
 ) -> Tensor:
     check_device(device)
-    shape = as_shape(sizes)
-    if min(shape, default=0) < 0:
-        raise ValueError(f"shape {shape} has a negative size")
+    shape = checked_shape(sizes)
     dtype = checked_type(dtype or float32, requires_grad)
     return Tensor(backend.full(shape, value, dtype), requires_grad)
 

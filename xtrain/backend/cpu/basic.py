@@ -50,7 +50,8 @@ def apply_formula(
     if unless is not None and unless != 0:
         return
     if is_exact(formula, args, outs):
-        _apply_exactly(formula, args, outs)
+        for inputs, outputs in _blocks(args, outs):
+            _apply_exactly(formula, inputs, outputs)
         return
     if isinstance(formula, np.ufunc) and outs[0].dtype == float32:  # it needs no temporary
         formula(*map(widen, args), out=outs[0])
