@@ -26,7 +26,7 @@ from xtrain.train import train
 from xtrain.trainer import Trainer
 
 BETA = 0.1  # the lower it is, the further the model may move from its reference
-KEYS = "train.steps=200 train.eval_every=50 train.sample_tokens=0"
+KEYS = "optim.name=adamw train.steps=200 train.eval_every=50 train.sample_tokens=0"
 TINY = "model.layers=2 model.width=64"
 
 
@@ -108,7 +108,7 @@ def main(argv: list[str] | None = None) -> Trainer:
         start_or_continue(config_of(*TINY.split()), args.out / "base", corpus=corpus)
     base = args.model or args.out / "base"
     lr = 1e-5 if args.model else 5e-4  # a real model needs a gentle one
-    config = config_of(f"model.init={base}", f"optim.lr={lr}", "optim.min_lr=0")
+    config = config_of(f"model.init={base}", f"optim.lr={lr}")
     with xtrain.use(device=config.compute.device, precision=config.compute.precision):
         objective = Preference(load_model(base)[0], tokenizer.vocab_size)
     corpus = from_arrays(tokenizer, (inputs[rest], targets[rest]), (inputs[val], targets[val]))

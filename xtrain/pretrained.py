@@ -267,7 +267,7 @@ def _check_rebuilt(
     try:
         with backend.using(backend.Settings()), seeded(0):  # in fp32, on the CPU
             rebuilt = construct(factory, config)
-            rebuilt.load_state_dict(weights)
+            saving.load_weights(rebuilt, weights, config)
             found = logits(rebuilt)
         tolerance = 1e-3 if settings.precision == "fp32" else 0.1
         if np.linalg.norm(found - expected) <= tolerance * np.linalg.norm(expected):

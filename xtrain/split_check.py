@@ -11,7 +11,7 @@ import gc
 import itertools
 import sys
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -23,9 +23,9 @@ from xtrain.backend.types import ceil_div
 from xtrain.errors import XtrainError
 from xtrain.forward_pass import Batch, ForwardPass, dropout_key
 from xtrain.models.experts import Experts
-from xtrain.nn.parameter import Buffer, copy_of
 from xtrain.objective import EXAMPLES, FORMS, TARGETS, Objective, Sum, Term
 from xtrain.tensor import Tensor, tensor
+from xtrain.user_model.probe import state_restored
 
 AGAIN_AFTER = (8, 64)  # steps. A term that starts at zero shows nothing at first
 SAMPLES = 4096  # of each parameter's gradient
@@ -173,7 +173,7 @@ class SplitCheck:
         settings = backend.current()
         if settings.precision == "fp8":  # whose rounding depends on the rest of the micro-batch
             settings = dataclasses.replace(settings, precision="bf16")
-        with backend.using(settings), _restoring(self.model), ForwardPass(batch):
+        with backend.using(settings), state_restored(self.model), ForwardPass(batch):
             if not self.judges_terms:
                 self.model(batch.inputs)
                 return Result({}, [], np.zeros(0), self._read_extra_losses())
@@ -183,6 +183,8 @@ class SplitCheck:
             extra_losses = self._read_extra_losses()
             loss, size = terms["loss"], sums["loss"].size
             scale = FP16_SCALE if settings.precision == "fp16" else 1
+            for parameter in self.model.parameters():
+                parameter.grad = None
             (loss.value * (scale if loss.is_scalar else scale / (size or 1))).backward()
             return Result(sums, scalars, _sample_of_gradient(self.model) / scale, extra_losses)
 
@@ -266,20 +268,3 @@ def _sample_of_gradient(model: nn.Module) -> np.ndarray:
             else:
                 samples.append(parameter.grad.reshape(-1)[::stride].numpy() * stride**0.5)
     return np.concatenate(samples)
-
-
-@contextlib.contextmanager
-def _restoring(model: nn.Module) -> Iterator[None]:
-    """Undo what a pass does to the modules. A buffer must stay where a replayed step finds it."""
-    attributes = [(module, dict(vars(module))) for module in model.modules()]
-    buffers = {name: Tensor(copy_of(x)) for name, x in model.named_buffers()}
-    for parameter in model.parameters():
-        parameter.grad = None
-    try:
-        yield
-    finally:
-        for module, before in attributes:
-            held = {name: x for name, x in vars(module).items() if isinstance(x, Buffer)}
-            module.__dict__ = before | {name: held[name] for name in held.keys() & before.keys()}
-        for name, buffer in model.named_buffers():
-            buffer.assign(buffers[name])

@@ -36,8 +36,8 @@ def uneven(*shape):
     return inputs, targets
 
 
-def make(objective, accumulate=1, corpus=None, device="cpu", model=Table, **sections):
-    keys = dict(train=dict(batch=6, accumulate=accumulate, eval_tokens=0))
+def make(objective, accumulate=1, corpus=None, device="cpu", model=Table, sizes=None, **sections):
+    keys = dict(train=dict(batch=6, accumulate=accumulate, eval_tokens=0), model=sizes or {})
     corpus = corpus or from_arrays(TOKENIZER, uneven(12), uneven(9))
     config = toy_config(device, **keys | sections)
     return Trainer(config, corpus=corpus, model=model, objective=objective)
@@ -148,6 +148,25 @@ def test_a_pair_stays_together():
     assert split.evaluate() == pytest.approx(whole.evaluate())
     with pytest.raises(XtrainError, match="need an objective"):
         make(None, 1, pairs)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_random_masks_and_dropout_do_not_depend_on_the_split(precision):
+    def denoising(model, inputs, targets):
+        inputs, targets = inputs.flatten(0, 1), targets.flatten(0, 1)
+        hidden = xtrain.rand(*inputs.shape) < xtrain.rand(len(inputs), 1)
+        losses = each(model, ops.where(hidden, 0, inputs), targets)
+        return {"loss": (losses, hidden), "hidden": hidden.float().mean()}
+
+    pairs = from_arrays(TOKENIZER, uneven(12, 2), uneven(5, 2))
+    keys = dict(model=None, compute=dict(precision=precision), sizes=dict(dropout=0.2))
+    whole, split = (make(denoising, parts, pairs, **keys) for parts in (1, 4))
+    tolerance = 1e-5 if precision == "fp32" else 2e-2
+    whole.step()
+    split.step()
+    assert_close(split.optimizer.grads, whole.optimizer.grads, tolerance)
+    assert split.metrics() == pytest.approx(whole.metrics(), rel=tolerance)
+    assert split.evaluate() == pytest.approx(whole.evaluate(), rel=tolerance)
 
 
 def halves(model, inputs, targets):

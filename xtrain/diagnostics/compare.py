@@ -142,6 +142,8 @@ def _notes(groups: list[Group]) -> Iterator[str]:
         other_text = other_text or len({run.corpus for run in runs} - {""}) > 1
     else:
         yield "the tokenizers differ, so losses cannot be compared: go by bits per byte"
+    if len({"objective" in run.keys[CUSTOM] for run in runs}) > 1:
+        yield "only some of the runs had an objective from Python, so losses cannot be compared"
     if other_text:
         yield "the data differs, so the runs may not have been validated on the same text"
     for group in groups:

@@ -212,7 +212,8 @@ class Report(contextlib.ExitStack):
         if self.trainer.steps < steps:  # said first, as whoever stopped us may not wait for long
             say(f"Stopped and saved at step {self.trainer.steps:,}. To go on:\n  {again}")
             return plot(self.run)
-        plot(self.run)
+        if self.first_step < steps or not (path / folder.PLOT).exists():  # only a step names terms
+            plot(self.run)
         if self.first_step == steps:
             say(f"Nothing to train: the run has already reached train.steps = {steps}.")
         else:
