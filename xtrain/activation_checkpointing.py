@@ -110,9 +110,8 @@ class _Call:
 
     def backward(self, reached: weakref.ref[Op], *grads: Array) -> Any:
         """Stands in for the `backward` of each op of the first pass, until one is reached."""
-        result, repeats = self.context.run(self._run_again)
-        values_differ = self.checksums is not None and self.checksums != _checksums(result)
-        if values_differ or _outline(repeats) != self.outline:
+        checksums, repeats = self.context.run(self._run_again)
+        if checksums != self.checksums or _outline(repeats) != self.outline:
             raise XtrainError(
                 f"{type(self.forward.module).__name__} cannot be recomputed: its second pass "
                 "differs from its first. It may draw random numbers of its own, or read "
@@ -123,14 +122,16 @@ class _Call:
             if (op := reference()) is not None:
                 vars(op).update(_saved(repeat))
                 del op.backward
-        del result, repeats, repeat  # or they would keep what each op frees as backward passes it
+        del repeats, repeat  # or they would keep what each op frees as backward passes it
         op = reached()
         assert op is not None  # the tape is calling it
         return op.backward(*grads)
 
-    def _run_again(self) -> tuple[Any, list[Op]]:
+    def _run_again(self) -> tuple[list[bytes] | None, list[Op]]:
+        writes.flush()  # an input may have been changed in place since, and be lazy again
         with backend.using(self.settings), self.forward_pass, self._old_attributes():
-            return self.forward.run(*self.arguments)
+            result, ops = self.forward.run(*self.arguments)
+            return None if self.checksums is None else _checksums(result), ops
 
     @contextlib.contextmanager
     def _old_attributes(self) -> Iterator[None]:

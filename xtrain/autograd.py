@@ -18,6 +18,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from xtrain import backend
+from xtrain.aliases import Family, kinship_of
 from xtrain.backend import writes
 from xtrain.backend.types import Array, Destination
 from xtrain.context import Variable
@@ -237,12 +238,26 @@ def _leaf_destination(leaf: Tensor) -> Destination:
     """A leaf's first gradient overwrites its buffer, and later ones are added."""
     if leaf.grad is not None:
         return Destination(leaf.grad.array, add=True)
-    buffer = leaf.grad_buffer
+    return Destination(start_gradient(leaf))
+
+
+# By the id of a leaf's `grad_buffer`: the `grad` that was last made on it, and its views.
+_gradient_families: weakref.WeakValueDictionary[int, Family] = weakref.WeakValueDictionary()
+
+
+def start_gradient(leaf: Tensor) -> Array:
+    """Give a leaf a new `grad`, and return its array, which is still to be filled."""
+    leaf.grad, buffer = None, leaf.grad_buffer
     if buffer is None:
         buffer = backend.empty(leaf.shape, leaf.dtype)
+    elif family := _gradient_families.get(id(buffer)):
+        for kept in family.alive():  # somebody has kept the last gradient, which moves out
+            kept.array = backend.clone(kept.array)
     writes.note(buffer, writes.gradients)
     leaf.grad = Tensor(buffer)
-    return Destination(buffer)
+    if leaf.grad_buffer is not None:
+        _gradient_families[id(buffer)] = kinship_of(leaf.grad).family
+    return buffer
 
 
 def _unbroadcast(grad: Array, edge: Edge) -> Array:
@@ -269,9 +284,9 @@ def fusable(definition: Function) -> Function:
 
     @functools.wraps(definition)
     def call(*args: Any, **options: Any) -> Any:
-        if backend.current().fused and call in patterns:
+        if backend.current().fused and definition in patterns:
             with backend.lock:
-                result = patterns[call](*args, **options)
+                result = patterns[definition](*args, **options)
             if result is not None:
                 return result
         return definition(*args, **options)

@@ -1,7 +1,7 @@
 """A Tensor is an array on the current device, and an edge that says where its gradient goes.
 
 Read as far as `Tensor.item`, and then the function `tensor` at the end. The methods in between call
-the functions of `xtrain.ops`. None of them changes a tensor in place.
+the functions of `xtrain.ops`.
 """
 
 from __future__ import annotations
@@ -58,7 +58,17 @@ def _op(name: str) -> Callable[..., Any]:
     return method
 
 
+def _in_place(name: str) -> Callable[..., Tensor]:
+    """The method that overwrites a tensor with the result of its method of this name."""
+
+    def method(self: Tensor, *args: Any, **options: Any) -> Tensor:
+        return self.update_(getattr(self, name)(*args, **options))
+
+    return method
+
+
 class Tensor:
+    __slots__ = ("kinship", "__dict__", "__weakref__")  # fusion replaces a tensor's `__dict__`
     __array_ufunc__ = None  # so that `numpy_scalar * tensor` calls our `__rmul__`
 
     def __init__(self, data: Array, requires_grad: Bool = False, edge: Edge | None = None) -> None:
@@ -68,6 +78,7 @@ class Tensor:
         self.requires_grad = requires_grad or edge is not None
         self.grad: Tensor | None = None
         self.origin = edge  # to the op that made it, like PyTorch's `grad_fn`. None for a leaf
+        self.kinship: Any = None  # with its views, once it has any. See `aliases.py`
         # An optimizer points these two into its flat buffers.
         self.grad_buffer: Array = None  # where backward writes this leaf's gradient
         self.half_copy: Array = None  # its values in bf16 or fp16, for mixed precision
@@ -224,24 +235,42 @@ class Tensor:
     __radd__ = __add__
     __rmul__ = __mul__
 
-    def _refuse_in_place(self, other: Tensor | Float) -> Tensor:
-        """Nothing changes in place. Given NotImplemented, Python takes `x += y` as `x = x + y`."""
-        if self.requires_grad and self.origin is None:
-            raise RuntimeError(
-                "`p -= x` would make a new tensor, and leave the trained one as it was; "
-                "change a parameter with `p.assign(p - x)`, or with an optimizer"
-            )
-        return NotImplemented
-
-    __iadd__ = __isub__ = __imul__ = __itruediv__ = _refuse_in_place
-
     def __getitem__(self, key: Any) -> Tensor:
         return xtrain.ops.index(self, key)
 
-    def __setitem__(self, key: Any, value: Any) -> None:
-        raise TypeError(
-            "`x[i] = y` is not supported: make a new tensor with `ops.where` or `ops.cat`"
-        )
+    # ---- In place. `ops/in_place.py` explains how ----
+
+    def __setitem__(self, key: Any, values: Tensor | ArrayLike) -> None:
+        xtrain.ops.in_place.set_item(self, key, values)
+
+    def copy_(self, values: Tensor | ArrayLike) -> Tensor:
+        return xtrain.ops.in_place.copy_(self, values)
+
+    def fill_(self, value: Tensor | Float) -> Tensor:
+        return self.copy_(value)
+
+    def zero_(self) -> Tensor:
+        return self.copy_(0)
+
+    def update_(self, result: Tensor) -> Tensor:
+        return xtrain.ops.in_place.update(self, result)
+
+    def after_write(self) -> None:
+        """Called when its values have been changed in place. A parameter has more to do then."""
+
+    __iadd__, __isub__ = _in_place("__add__"), _in_place("__sub__")
+    __imul__, __itruediv__ = _in_place("__mul__"), _in_place("__truediv__")
+    __ifloordiv__, __imod__ = _in_place("__floordiv__"), _in_place("__mod__")
+    __iand__, __ior__, __ixor__ = _in_place("__and__"), _in_place("__or__"), _in_place("__xor__")
+    __ilshift__, __irshift__ = _in_place("__lshift__"), _in_place("__rshift__")
+    __ipow__ = _in_place("__pow__")
+    add_, sub_, mul_, div_, pow_ = map(_in_place, ["add", "sub", "mul", "div", "pow"])
+    abs_, exp_, log_, sqrt_, rsqrt_ = map(_in_place, ["abs", "exp", "log", "sqrt", "rsqrt"])
+    relu_, sigmoid_, tanh_, clamp_ = map(_in_place, ["relu", "sigmoid", "tanh", "clamp"])
+    masked_fill_, tril_, triu_ = map(_in_place, ["masked_fill", "tril", "triu"])
+    lerp_, neg_, square_, sign_ = map(_in_place, ["lerp", "neg", "square", "sign"])
+    index_put_, index_add_ = _in_place("index_put"), _in_place("index_add")
+    scatter_, scatter_add_ = _in_place("scatter"), _in_place("scatter_add")
 
     # ---- Comparisons and bits ----
 
@@ -324,7 +353,7 @@ class Tensor:
         return math.prod(self.shape)
 
     def contiguous(self) -> Tensor:
-        return self  # every op takes any strides
+        return xtrain.ops.shapes.contiguous(self)
 
     def type_as(self, other: Tensor) -> Tensor:
         return self.to(other.dtype)
@@ -407,6 +436,7 @@ class Tensor:
     gelu = _op("gelu")
     gt = _op("gt")
     index_add = _op("index_add")
+    index_put = _op("index_put")
     index_select = _op("index_select")
     isfinite = _op("isfinite")
     isinf = _op("isinf")

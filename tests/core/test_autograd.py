@@ -72,7 +72,7 @@ def test_activations_are_freed_as_backward_passes_them():
             return grad
 
     seen, hidden = [], Look.apply(tensor([1.0], requires_grad=True)) * 2
-    later, loss = weakref.ref(hidden.data), Cube.apply(hidden).sum()
+    later, loss = weakref.ref(hidden.array), Cube.apply(hidden).sum()
     del hidden
     assert later() is not None
     loss.backward()
@@ -156,11 +156,12 @@ def test_each_comparison(name):
     assert not compare(x, 2).requires_grad and x in {x} and x not in [None, "x"]
 
 
-def test_an_update_in_place_is_refused_and_its_remedy_works():
+def test_a_parameter_changes_in_place_only_under_no_grad():
     p = nn.Parameter(tensor([1.0, 2]))
-    with no_grad(), pytest.raises(RuntimeError, match="assign"):
+    with pytest.raises(RuntimeError, match="no_grad"):
         p -= 1
-    p.assign(p - 1)
+    with no_grad():
+        p -= 1
     y = p * 2
     y += 1
     assert np.asarray(y).tolist() == [1, 3]

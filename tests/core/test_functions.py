@@ -321,7 +321,7 @@ def test_python_and_numpy_take_a_tensor():
         ("x.cumsum(2)", "out of bounds"),
         ("x[x[0] > 0]", "does not fit"),
         ("x[t.arange(2) + 1]", "out of bounds"),
-        ("x[:, t.arange(2)]", "ids alone"),
+        ("x[:, t.arange(2) / 1]", "cannot be float32"),
         ("t.arange(2) & x[0, 0]", "not defined"),
         ("x[0].tril()", "matrix"),
         ("x.expand(4, 3)", "cannot expand"),

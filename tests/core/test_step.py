@@ -20,7 +20,7 @@ from xtrain.step import train_step
 
 CORE = (
     "__init__.py errors.py files.py context.py trees.py on_demand.py config backend tensor.py "
-    "autograd.py forward_pass.py ops nn optim models step.py"
+    "aliases.py autograd.py forward_pass.py ops nn optim models step.py"
 )
 IDS = np.random.default_rng(0).integers(0, 11, (5, 9))
 TARGETS = np.where(IDS[:, 1:] < 3, -1, IDS[:, 1:])

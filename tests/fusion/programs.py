@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import operator
 
 import numpy as np
 
@@ -63,6 +64,7 @@ class Program:
         moves = [self.unary, self.binary, self.broadcast, self.norm, self.linear, self.view] * 2
         moves += [self.unary, self.binary, self.join, self.rotate, self.attend, self.loss]
         moves += [self.write, self.write, self.look, self.forget, self.forget]
+        moves += [self.in_place, self.assign_slice, self.integers, self.masked]
         for _ in range(length):
             move, quiet = self.pick(moves), self.rng.random() < 0.06
             with no_grad() if quiet else contextlib.nullcontext():
@@ -165,6 +167,52 @@ class Program:
             array[...] = values
         else:
             backend.write(array, values)
+
+    def ids(self, shape, below):
+        """By way of a hash whose products need all 64 bits."""
+        seeds = tensor(self.rng.integers(0, 50_000, shape))
+        return ((seeds * 2_654_435_761_987 ^ seeds >> 3) // 7) % below
+
+    def integers(self, x):
+        axis, kind = int(self.rng.integers(x.ndim)), self.rng.integers(3)
+        size = x.shape[axis]
+        if kind == 0:  # half of them count from the end
+            return [x[(*[slice(None)] * axis, self.ids((size,), 2 * size) - size)]]
+        if kind == 1:
+            return [x * (self.ids(x.shape[-1:], 3) - 1) / 2]
+        return [x + (self.ids(x.shape, 5) > 1).sum(-1, keepdim=True) / x.shape[-1]]
+
+    def masked(self, x):
+        mask, kind = self.ids(x.shape, 3) == 0, self.rng.integers(3)
+        if kind == 0:
+            return [ops.where(mask ^ (self.like(x) > 0.43), x, 0.5 * self.like(x))]
+        if kind == 1:
+            return [x * ~mask + (mask & (x < -0.29))]
+        self.seen.append(x[mask | (self.ids(x.shape, 1) == 0)].numpy())
+
+    def in_place(self, x):
+        if self.rng.random() < 0.5:
+            x = x * 0.5  # which nothing else refers to
+        change = self.pick([operator.iadd, operator.isub, operator.imul, xtrain.Tensor.copy_])
+        other = ops.tanh(self.like(x)) if self.rng.random() < 0.7 else 0.75
+        return self.unless_refused(lambda: [change(x, other)])
+
+    def assign_slice(self, x):
+        axis = int(self.rng.integers(x.ndim))
+        size, before = x.shape[axis], (slice(None),) * axis
+        start, distinct = int(self.rng.integers(size)), tensor(self.rng.permutation(size)[:2])
+        key = (*before, self.pick([start, slice(start, None, 2), distinct, self.ids(size, 2) > 0]))
+        if self.rng.random() < 0.2:
+            return self.unless_refused(lambda: x.__setitem__(key, 0.25))
+        return self.unless_refused(lambda: x.__setitem__(key, ops.tanh(self.like(x))[key]))
+
+    def unless_refused(self, write):
+        """A parameter is written to only under `no_grad`, with fusion or without."""
+        try:
+            return write()
+        except RuntimeError as error:
+            assert "no_grad" in str(error)
+            self.seen.append(np.zeros(7))
 
     def look(self, x):
         self.seen.append((copy.deepcopy(x.detach()) if self.rng.random() < 0.3 else x).numpy())

@@ -13,6 +13,7 @@ from xtrain.backend.dispatch import (
     sorted_places, spread_rows, sum_rows, sum_rows_backward, take_along, take_rows, to_numpy,
     top_columns, trim, write,
 )  # fmt: skip
+from xtrain.backend.dispatch import clone
 from xtrain.backend.matmuls import as_rows, matmul, weight_gradients
 from xtrain.backend.replay import Replay as replay
 from xtrain.backend.settings import Settings, current, lock, primitives, sync, using

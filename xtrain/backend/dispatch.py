@@ -151,6 +151,13 @@ def deposit(x: Array | float, into: Destination) -> Array:
     return elementwise(lambda x: x, x, out=into.array)
 
 
+def clone(x: Array) -> Array:
+    """A contiguous copy."""
+    with lock:
+        primitives().sync()
+        return x.copy()
+
+
 def reshape(x: Array, shape: Sequence[int]) -> Array:
     """`x.reshape(shape)`. Where NumPy has to copy, the kernel that writes x must be done."""
     if isinstance(x, np.ndarray) and not x.flags.c_contiguous:

@@ -80,7 +80,7 @@ def watch(reader: Reader) -> None:
 def watch_op(op: Reader, operands: Iterable[object]) -> None:
     watch(op)
     for x in operands:
-        if is_gradient(x):  # it will change with no announcement, so the copy is taken now
+        if changes_unannounced(x):  # so the copy has to be taken now
             op.before_write(memory_of(x))
 
 

@@ -5,7 +5,9 @@
 `fused.py` runs it as one op. The other files each hold the patterns of one kind of op.
 """
 
+import inspect
+
 from xtrain import autograd
 from xtrain.fusion.patterns import PATTERNS
 
-autograd.patterns.update(PATTERNS)
+autograd.patterns.update({inspect.unwrap(op): pattern for op, pattern in PATTERNS.items()})

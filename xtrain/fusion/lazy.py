@@ -185,8 +185,19 @@ class LazyTensor(Tensor):
     requires_grad = property(lambda self: self.op.requires_grad)
 
     def __init__(self, op: LazyOp) -> None:
+        object.__setattr__(self, "kinship", None)
         vars(self)["op"] = op
         op.held = weakref.ref(self)
+
+    @classmethod
+    def in_place_of(cls, x: Tensor, op: LazyOp) -> Tensor:
+        """Turn x, the very object, into the tensor of this op."""
+        if isinstance(x, LazyTensor):
+            x.op.held = _nobody
+        object.__setattr__(x, "__class__", cls)
+        object.__setattr__(x, "__dict__", {})
+        cls.__init__(x, op)  # type: ignore[arg-type]
+        return x
 
     def __getattr__(self, name: str) -> Any:
         if name not in ("array", "grad", "origin", "half_copy", "grad_buffer"):
@@ -201,12 +212,6 @@ class LazyTensor(Tensor):
     def __reduce_ex__(self, protocol: Any) -> Any:
         self.op.run()
         return self.__reduce_ex__(protocol)
-
-    def _not_in_place(self, other: object) -> Any:
-        """`x += y` is `x = x + y`, as for any tensor, and need not run the op to find that out."""
-        return NotImplemented
-
-    __iadd__ = __isub__ = __imul__ = __itruediv__ = _not_in_place
 
 
 def _nobody() -> None:

@@ -21,6 +21,7 @@ from xtrain.fusion.lazy import Input, LazyLinear, LazyTensor, evaluate, lazy_op
 from xtrain.fusion.views import LazyReshape
 from xtrain.ops import fp8
 from xtrain.ops.matmuls import Linear, matmul_type
+from xtrain.ops.views import embedding
 from xtrain.tensor import Tensor
 
 
@@ -55,7 +56,7 @@ def _plain_linear(x: Input) -> LazyLinear | None:
     return op if op and not (op.in_fp8 or op.takes_gelu) else None
 
 
-def chosen_rows(x: Tensor, ids: Tensor) -> Tensor | None:
+def chosen_rows(ids: Tensor, x: Tensor) -> Tensor | None:
     """Rows of a layer's result are that layer on those rows, so scoring computes no idle logits."""
     reshape = lazy_op(x, LazyReshape)
     layer = _plain_linear(reshape.inputs[0] if reshape else x)
@@ -64,7 +65,7 @@ def chosen_rows(x: Tensor, ids: Tensor) -> Tensor | None:
     if x.shape[1:] != layer.shape[-1:] or not 0 < math.prod(ids.shape) < x.shape[0]:
         return None
     rows, weight, bias = layer.inputs
-    return linear(rows.reshape(-1, rows.shape[-1])[ids], weight, bias)
+    return linear(embedding(ids, rows.reshape(-1, rows.shape[-1])), weight, bias)
 
 
 # ---- A layer's input. Layers that read the same activation share one rounding of it ----

@@ -14,6 +14,8 @@ from typing import Any
 import numpy as np
 
 from xtrain import backend
+from xtrain.aliases import kinship_of
+from xtrain.backend import writes
 from xtrain.backend.program import Operation
 from xtrain.backend.types import Mask, Shape, accumulator, float32, float64, is_float, is_integer
 from xtrain.fusion import attention, decode, head, linear, rules
@@ -21,7 +23,17 @@ from xtrain.fusion.chain import MOST_SEGMENTS, ChainedOp
 from xtrain.fusion.lazy import Input, LazyOp, LazyTensor, lazy_op
 from xtrain.fusion.views import LazyConcat, LazyReshape, LazyView, slice_of
 from xtrain.models.cache import KVCache
-from xtrain.ops import activations, arithmetic, joins, loss, matmuls, norms, reductions, views
+from xtrain.ops import (
+    activations,
+    arithmetic,
+    in_place,
+    joins,
+    loss,
+    matmuls,
+    norms,
+    reductions,
+    views,
+)
 from xtrain.ops.attention import attend
 from xtrain.tensor import Axes, Tensor
 
@@ -109,7 +121,7 @@ def row_sum(x: Tensor, dim: Axes = None, keepdim: bool = False) -> Tensor | None
 def cast(x: Tensor, dtype: np.dtype) -> Tensor | None:
     """A rounding that was asked for happens, also in the middle of a program."""
     if dtype == x.dtype:
-        return x if lazy_op(x) else None
+        return x
     if dtype not in rules.CAST or x.dtype == float64:
         return None
     if not isinstance(x, LazyTensor) and x.half_copy is not None:
@@ -157,10 +169,8 @@ def split(x: Tensor, sizes: Sequence[int] | int, dim: int = 0) -> tuple[Tensor, 
 
 
 def index(x: Tensor, key: Any) -> Tensor | None:
-    """For ids, or a key that picks a range or one position along a single axis."""
-    if isinstance(key, Tensor):
-        return linear.chosen_rows(x, key)
-    key = list(key) if isinstance(key, tuple) else [key]
+    """For a key that picks a range or one position along a single axis."""
+    key = list(key)
     if not all(type(item) in (int, slice) or item is ... for item in key):
         return None
     if ... in key:
@@ -198,6 +208,23 @@ def cat(parts: Sequence[Tensor], dim: int = 0) -> Tensor | None:
     return _chained(reference, rules.joined(widths), parts, shape, first.dtype)
 
 
+def update(x: Tensor, result: Tensor) -> Tensor | None:
+    """Make x stand for the lazy result. A tensor that may outlive a step must keep its memory,
+    where a replay finds it. So x must have none yet, or be an activation on the tape."""
+    op, own = lazy_op(result), lazy_op(x)
+    if not op or (result.shape, result.dtype) != (x.shape, x.dtype):
+        return None
+    family = kinship_of(x).family
+    if len(family.alive()) > 1 or family.read_only or family.is_expanded():
+        return None
+    if own:
+        fits = not own.is_view
+    else:
+        is_activation = type(x) is Tensor and x.origin is not None and result.requires_grad
+        fits = is_activation and not writes.changes_unannounced(x.array)
+    return LazyTensor.in_place_of(x, op) if fits else None
+
+
 # ---- The table ----
 
 
@@ -219,14 +246,17 @@ PATTERNS: dict[Callable[..., Any], Pattern] = {
     norms.standardize: standardize,
     reductions.sum: row_sum,
     views.cast: cast,
-    views.detach: detach,
+    views.without_edge: detach,
     # These are lazy so that their consumer can look through them. What is split is not copied, nor
     # is its gradient, and what is joined only to be split again is never joined. Of a linear
     # layer's result, only the rows that ids pick are computed.
     views.reshape: reshape,
-    views.index: index,
+    views.basic_index: index,
+    views.embedding: linear.chosen_rows,
     views.split: split,
     joins.cat: cat,
+    # `x += y` writes nothing if no view would see it, and so fuses as `x = x + y` does.
+    in_place.update: update,
     # A linear layer takes the GELU before it, and the layer before that, as cuBLASLt's epilogues.
     # One of a few rows, with no gradient, takes whatever chain comes before it.
     matmuls.linear: _first_of(decode.linear, linear.linear),

@@ -47,4 +47,5 @@ class Llama(Transformer):
         self.cos, self.sin = tensor(np.cos(angles)), tensor(np.sin(angles))  # (context, size / 2)
 
     def embed(self, ids: Tensor, positions: Tensor) -> tuple[Tensor, Angles]:
-        return self.token_embedding(ids), (self.cos[positions], self.sin[positions])
+        angles = ops.embedding(positions, self.cos), ops.embedding(positions, self.sin)
+        return self.token_embedding(ids), angles

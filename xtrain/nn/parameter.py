@@ -30,6 +30,9 @@ class Parameter(Tensor):
     def assign(self, values: ArrayLike) -> None:
         """Replace the values."""
         backend.write(self.array, values)
+        self.after_write()
+
+    def after_write(self) -> None:
         if self.half_copy is not None:
             backend.deposit(self.array, Destination(self.half_copy))
 
@@ -78,35 +81,15 @@ class Buffer(Tensor):
         self.array = old_values
         return new
 
-    # PyTorch's in-place operations.
+    def copy_(self, values: Tensor | ArrayLike) -> Self:
+        """Unlike another tensor, it takes no gradient over from the values."""
+        return self.assign(values)
 
-    copy_ = assign
-
-    def add_(self, other: Tensor | float, *, alpha: float = 1) -> Self:
-        return self.assign(self + other * alpha)
-
-    def mul_(self, other: Tensor | float) -> Self:
-        return self.assign(self * other)
-
-    def __iadd__(self, other: Tensor | float) -> Tensor:
-        return self._updated(self + other)
-
-    def __isub__(self, other: Tensor | float) -> Tensor:
-        return self._updated(self - other)
-
-    def __imul__(self, other: Tensor | float) -> Tensor:
-        return self._updated(self * other)
-
-    def __itruediv__(self, other: Tensor | float) -> Tensor:
-        return self._updated(self / other)
-
-    def _updated(self, result: Tensor) -> Tensor:
-        """A result that has a gradient stays a new tensor, since a buffer has none."""
-        return result if result.requires_grad else self.assign(result)
+    def update_(self, result: Tensor) -> Tensor:
+        """For `buffer += x` and its kin. A gradient stays with the result, which is returned."""
+        super().update_(result.detach())
+        return result if result.requires_grad else self
 
 
 def copy_of(x: Tensor) -> Array:
-    array = backend.on_device(x.array)
-    with backend.lock:
-        backend.sync()
-        return array.copy()
+    return backend.clone(backend.on_device(x.array))

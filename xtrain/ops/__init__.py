@@ -5,6 +5,7 @@ The rest of PyTorch's names are compositions of these, and come from `xtrain.voc
 
 from xtrain.on_demand import on_demand
 from xtrain.ops import along as along
+from xtrain.ops import in_place as in_place
 from xtrain.ops import masks as masks
 from xtrain.ops import views as views
 from xtrain.ops.activations import dropout, erf, gelu, softmax, swiglu
@@ -41,6 +42,7 @@ from xtrain.ops.functions import (
     var,
 )
 from xtrain.ops.grouped import grouped_linear
+from xtrain.ops.indexing import index, index_put
 from xtrain.ops.joins import cat
 from xtrain.ops.loss import cross_entropy
 from xtrain.ops.masks import masked_fill, tril, triu
@@ -62,7 +64,7 @@ from xtrain.ops.shapes import (
     unsqueeze,
     zeros,
 )
-from xtrain.ops.views import embedding, index, permute, reshape, split, transpose
+from xtrain.ops.views import embedding, permute, reshape, split, transpose
 
 pow = power
 __getattr__, __dir__ = on_demand(__name__, "xtrain.vocabulary")
@@ -71,10 +73,10 @@ __all__ = [
     "abs", "add", "amax", "arange", "argmax", "attention", "bernoulli", "cat", "chunk", "clamp",
     "clone", "combine", "cos", "count_choices", "cross_entropy", "cumsum", "dispatch", "divide",
     "dropout", "embedding", "erf", "exp", "expand", "flatten", "floor_divide", "gather", "gelu",
-    "grouped_linear", "index", "layer_norm", "linear", "log", "log_softmax", "logsumexp",
-    "masked_fill", "matmul", "maximum", "mean", "minimum", "multiply", "ones", "permute", "pow",
-    "power", "rand", "rand_like", "randint", "randint_like", "randn", "randn_like", "relu",
-    "remainder", "reshape", "rms_norm", "rotate", "route", "rsqrt", "sigmoid", "silu", "sin",
-    "softmax", "softplus", "split", "sqrt", "squeeze", "stack", "subtract", "sum", "swiglu", "tanh",
-    "topk", "transpose", "tril", "triu", "unsqueeze", "var", "where", "zeros",
+    "grouped_linear", "index", "index_put", "layer_norm", "linear", "log", "log_softmax",
+    "logsumexp", "masked_fill", "matmul", "maximum", "mean", "minimum", "multiply", "ones",
+    "permute", "pow", "power", "rand", "rand_like", "randint", "randint_like", "randn",
+    "randn_like", "relu", "remainder", "reshape", "rms_norm", "rotate", "route", "rsqrt", "sigmoid",
+    "silu", "sin", "softmax", "softplus", "split", "sqrt", "squeeze", "stack", "subtract", "sum",
+    "swiglu", "tanh", "topk", "transpose", "tril", "triu", "unsqueeze", "var", "where", "zeros",
 ]  # fmt: skip

@@ -4,7 +4,6 @@ Their formulas end in `* _ONE`, since a fused program computes in floats: it hol
 """
 
 import functools
-import math
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -12,8 +11,7 @@ from typing import Any
 import numpy as np
 
 from xtrain import backend
-from xtrain.autograd import Op
-from xtrain.backend.types import Array, Value, bool_, float64, int64, is_float, is_integer
+from xtrain.backend.types import Value, bool_, float64, int64, is_float, is_integer
 from xtrain.ops.arithmetic import WHERE, Operand, Rule, pointwise, result_type, type_of, where
 from xtrain.tensor import Tensor, tensor
 
@@ -87,50 +85,3 @@ def tril(x: Tensor, diagonal: int = 0) -> Tensor:
 
 def triu(x: Tensor, diagonal: int = 0) -> Tensor:
     return masked_fill(x, _diagonals(x) < diagonal, 0)
-
-
-class SelectRows(Op):
-    """Rows of a matrix, none of them twice. So the gradient has nothing to add up."""
-
-    def forward(self, x: Array, ids: Array) -> Array:
-        self.shape, self.ids = x.shape, ids
-        return backend.take_rows(x, ids)
-
-    def backward(self, grad: Array) -> Array:
-        whole = backend.full(self.shape, 0, grad.dtype)
-        backend.put_rows(whole, self.ids, grad)
-        return whole
-
-
-def select(x: Tensor, key: tuple[Any, ...]) -> Tensor:
-    """x[key], where one item is a mask. The result's shape depends on it, so the host reads it."""
-    arrays = [i for i, item in enumerate(key) if isinstance(item, Tensor | np.ndarray | list)]
-    mask = _on_host(key[arrays[0]]) if len(arrays) == 1 else None
-    if mask is None:
-        raise IndexError("an index is integers and slices, with at most one mask; or ids alone")
-    before, after = key[: arrays[0]], key[arrays[0] + 1 :]
-    x = x[(*before, *[slice(None)] * mask.ndim, *after)]
-    # The first axis that the mask covers. After a "..." it has to be counted from the end.
-    axis = x.ndim - mask.ndim - _axes_left_by(after) if ... in before else _axes_left_by(before)
-    end = axis + mask.ndim
-    front, covered, back = x.shape[:axis], x.shape[axis:end], x.shape[end:]
-    if covered != mask.shape:
-        raise IndexError(f"a mask of shape {mask.shape} does not fit axes of shape {covered}")
-    chosen = np.flatnonzero(mask)
-    ids = np.arange(math.prod(front))[:, None] * mask.size + chosen
-    rows = x.reshape(math.prod(front) * mask.size, math.prod(back))
-    return SelectRows.apply(rows, tensor(ids.ravel())).reshape(*front, len(chosen), *back)
-
-
-def _axes_left_by(items: tuple[Any, ...]) -> int:
-    return sum(item is None or isinstance(item, slice) for item in items)
-
-
-def _on_host(item: Any) -> np.ndarray | None:
-    """The item as booleans, or None if it is no mask."""
-    values = np.asarray(item)
-    if not isinstance(item, Tensor) or not is_float(item.dtype):
-        return values if values.dtype == bool else None
-    if not ((values == 0) | (values == 1)).all():
-        raise TypeError("an index in floats is a mask of 0 and 1; make ids with `.to(int32)`")
-    return values != 0

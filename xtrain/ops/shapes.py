@@ -10,7 +10,9 @@ from numpy.lib.array_utils import normalize_axis_index
 from numpy.typing import DTypeLike
 
 from xtrain import backend
+from xtrain.aliases import expanded, kinship_of
 from xtrain.autograd import Op
+from xtrain.backend.strides import Layout
 from xtrain.backend.types import (
     EXACT,
     Array,
@@ -118,11 +120,19 @@ def expand(x: Tensor, *sizes: Sizes) -> Tensor:
     fits = all(new in (-1, old) or old in (-1, 1) for new, old in pairs)
     if not fits or len(asked) < x.ndim or min(shape, default=0) < 0:
         raise ValueError(f"cannot expand shape {x.shape} to {asked}")
-    return x if shape == x.shape else Expand.apply(x, shape)
+    return x if shape == x.shape else expanded(x, Expand.apply(x, shape))
 
 
 def clone(x: Tensor) -> Tensor:
     return Expand.apply(x, x.shape)  # which copies
+
+
+def contiguous(x: Tensor) -> Tensor:
+    """Every op takes any strides. This copies where PyTorch does, for the sake of later writes."""
+    if x.kinship is None:  # it is no view
+        return x
+    has_gaps = not Layout.of(x.array).is_contiguous()
+    return clone(x) if has_gaps or kinship_of(x).family.read_only else x
 
 
 def stack(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:

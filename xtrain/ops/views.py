@@ -1,19 +1,19 @@
 """Ops that move numbers without changing them. The gradient moves back the way they came."""
 
+import functools
 import itertools
 from collections.abc import Sequence
-from types import EllipsisType
 from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from xtrain import backend
-from xtrain.autograd import Op, edge_of, fusable
+from xtrain.aliases import link, read_only
+from xtrain.autograd import Function, Op, edge_of, fusable, grad_enabled
 from xtrain.backend import writes
 from xtrain.backend.types import Array, Destination, is_integer
-from xtrain.ops import masks
-from xtrain.tensor import Tensor, tensor
+from xtrain.tensor import Tensor
 
 
 class Reshape(Op):
@@ -81,8 +81,27 @@ class Embedding(Op):
         return into.array
 
 
-@fusable
+def gives_views(op: Function) -> Function:
+    """For an op whose result, or each of whose results, is a view of its first argument."""
+
+    @functools.wraps(op)
+    def call(x: Tensor, *args: Any, **options: Any) -> Any:
+        result = op(x, *args, **options)
+        # Under `no_grad`, a view of a tensor that has a gradient is as good as detached.
+        passes_gradient = grad_enabled.get() or not x.requires_grad
+        for view in result if isinstance(result, tuple) else [result]:
+            link(x, view, passes_gradient)
+        return result
+
+    return call  # type: ignore[return-value]
+
+
 def detach(x: Tensor) -> Tensor:
+    return link(x, without_edge(x), passes_gradient=False)
+
+
+@fusable
+def without_edge(x: Tensor) -> Tensor:
     return Tensor(x.array)
 
 
@@ -92,17 +111,21 @@ def cast(x: Tensor, dtype: np.dtype) -> Tensor:
 
     A weight may have a 16-bit copy ready.
     """
+    if dtype == x.dtype:
+        return x
     has_copy = x.half_copy is not None and x.half_copy.dtype == dtype
     if has_copy and not writes.changes_unannounced(x.array):  # or the copy may be out of date
-        return Tensor(x.half_copy, edge=edge_of(x))
+        return read_only(Tensor(x.half_copy, edge=edge_of(x)), "it is a weight's own 16-bit copy")
     return Tensor(backend.cast(x.array, dtype), edge=edge_of(x))
 
 
+@gives_views
 @fusable
 def reshape(x: Tensor, shape: Sequence[int]) -> Tensor:
     return Reshape.apply(x, tuple(shape))
 
 
+@gives_views
 def permute(x: Tensor, dims: Sequence[int]) -> Tensor:
     if len(dims) != x.ndim:
         raise ValueError(f"{tuple(dims)} is no order of the axes of {x.shape}")
@@ -117,6 +140,7 @@ def transpose(x: Tensor, first: int, second: int) -> Tensor:
     return permute(x, dims)
 
 
+@gives_views
 @fusable
 def split(x: Tensor, sizes: Sequence[int] | int, dim: int = 0) -> tuple[Tensor, ...]:
     if isinstance(sizes, int | np.integer):  # the size of every part but the last
@@ -127,6 +151,7 @@ def split(x: Tensor, sizes: Sequence[int] | int, dim: int = 0) -> tuple[Tensor, 
     return Split.apply(x, sizes, normalize_axis_index(dim, x.ndim))
 
 
+@fusable
 def embedding(ids: Tensor, table: Tensor) -> Tensor:
     """Rows of a (V, C) table, for ids of any shape: (..., C)."""
     if not is_integer(ids.dtype) or table.ndim != 2:
@@ -136,15 +161,8 @@ def embedding(ids: Tensor, table: Tensor) -> Tensor:
     return Embedding.apply(table, ids)
 
 
+@gives_views
 @fusable
-def index(x: Tensor, key: Any) -> Tensor:
-    """x[key]: integers, slices, None and "..." give a view; one array of ids picks along axis 0."""
-    if isinstance(key, list | np.ndarray) and np.asarray(key).dtype != bool:
-        key = tensor(np.arange(x.shape[0])[key])  # NumPy resolves negative indices, and checks
-    if isinstance(key, Tensor) and is_integer(key.dtype):
-        rows = x if x.ndim == 2 else x.reshape(x.shape[0], -1)
-        return embedding(key, rows).reshape(*key.shape, *x.shape[1:])
-    key = key if isinstance(key, tuple) else (key,)
-    if not all(isinstance(item, int | np.integer | slice | EllipsisType | None) for item in key):
-        return masks.select(x, key)
+def basic_index(x: Tensor, key: tuple[Any, ...]) -> Tensor:
+    """x[key] for integers, slices, None and "...". `indexing.py` has the other kinds of index."""
     return Slice.apply(x, key)

@@ -81,8 +81,13 @@ class Frozen(nn.Parameter):
         if self.exact is not None:
             self.exact[...] = values
             values = self.exact
-        super().assign(values)
+        backend.write(self.array, values)
+        super().after_write()
         self.in_base = False
+
+    def after_write(self) -> None:
+        super().after_write()
+        self.data_handed_out = True  # so that a save looks at the array, and not at `exact`
 
     def numpy(self) -> np.ndarray:
         if self.exact is None:

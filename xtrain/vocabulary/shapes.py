@@ -145,7 +145,7 @@ def _copies(x: Tensor, axis: int, count: int) -> Tensor:
     if count < 0:
         raise ValueError(f"cannot make {count} copies")
     x = x.unsqueeze(axis)
-    return x.clone() if count == 1 else x.expand(_with_sizes(x, axis, count))
+    return ops.shapes.Expand.apply(x, tuple(_with_sizes(x, axis, count)))  # always a copy
 
 
 # ---- By index ----
