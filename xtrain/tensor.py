@@ -540,7 +540,8 @@ def tensor(
 
 
 def _default_type(values: np.ndarray, requires_grad: bool) -> np.dtype:
-    if values.dtype.kind in "iub" and not requires_grad:
+    beyond_64_bits = values.dtype == object and all(isinstance(x, int) for x in values.flat)
+    if (values.dtype.kind in "iub" or beyond_64_bits) and not requires_grad:
         return values.dtype if values.dtype in (int32, bool_) else int64
     return bfloat16 if values.dtype == bfloat16 else float32
 

@@ -146,7 +146,8 @@ def _shift_right(a: Vector, b: Vector) -> Vector:
 
 _ANY_TYPE = "add subtract multiply square maximum minimum where"
 _COMPARISONS = "less less_equal greater greater_equal equal not_equal"
-EXACT = {name: FUNCTIONS[name] for name in f"{_ANY_TYPE} {_COMPARISONS}".split()} | {
+EXACT: dict[str, Callable[..., Any]] = {
+    **{name: FUNCTIONS[name] for name in f"{_ANY_TYPE} {_COMPARISONS}".split()},
     "negative": lambda x: 0 - x,
     "absolute": lambda x: where(x < 0, 0 - x, x),
     "sign": lambda x: where(x > 0, 1, where(x < 0, -1, x)),

@@ -135,7 +135,7 @@ def randn_like(x: Tensor, *, dtype: DTypeLike | None = None, **options: Any) -> 
     return randn(x.shape, dtype=dtype or x.dtype, **options)
 
 
-def randint_like(x: Tensor, *bounds: int, dtype: DTypeLike | None = None, **options: Any) -> Tensor:
+def randint_like(x: Tensor, *bounds: Any, dtype: DTypeLike | None = None, **options: Any) -> Tensor:
     return randint(*bounds, size=x.shape, dtype=dtype or x.dtype, **options)  # type: ignore[misc]
 
 

@@ -18,7 +18,6 @@ from xtrain.backend.types import (
     float64,
     int64,
     is_float,
-    is_integer,
 )  # fmt: skip
 
 BLOCK = 1 << 16  # elements: a formula's temporaries of this size stay in the cache
@@ -64,7 +63,7 @@ def _apply_exactly(
     formula: Callable[..., Value], args: Sequence[Value], outs: Sequence[Array]
 ) -> None:
     inputs = [np.asarray(x) for x in args]
-    inputs = [widen_exactly(x) if is_integer(x.dtype) else x for x in inputs]
+    inputs = [x if x.dtype == bool else widen_exactly(x) for x in inputs]
     with np.errstate(divide="call", call=_divided_by_zero):
         results = formula(*inputs)
     store(results if isinstance(results, tuple) else (results,), inputs, outs)
