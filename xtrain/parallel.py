@@ -17,7 +17,7 @@ from typing import Any, TypeVar
 from xtrain import backend, nn, ops
 from xtrain.backend import hardware
 from xtrain.backend.cpu import measuring
-from xtrain.backend.types import Array, Destination, float32
+from xtrain.backend.types import Array, Destination, is_integer
 from xtrain.errors import XtrainError
 from xtrain.tensor import Tensor
 
@@ -192,15 +192,21 @@ class World:
         """After a step, as PyTorch's DDP does. A running mean has followed each rank's own data,
         and only rank 0's is saved. It is a sum with zeros, so that a graph can capture it."""
         for _, buffer in model.named_buffers():
-            if buffer.persistent:
-                own = buffer.to(float32)
-                first = backend.full((buffer.numel(),), 0)
-                if self.rank == 0:
-                    backend.deposit(own.reshape(-1).array, Destination(first))
-                self.all_reduce(first, by)
-                theirs = Tensor(first).reshape(buffer.shape)
-                # A large integer that is the same everywhere must not be rounded.
-                buffer.assign(ops.where(theirs == own, buffer, theirs.to(buffer.dtype)))
+            if not buffer.persistent:
+                continue
+            if is_integer(buffer.dtype):  # the sum is in float32, which holds 22 bits exactly
+                shifts = ops.arange(0, 64, 22)
+                parts = self._of_first((buffer[..., None] >> shifts) % 2**22, by)
+                buffer.assign((parts.long() << shifts).sum(-1))
+            else:
+                buffer.assign(self._of_first(buffer, by))
+
+    def _of_first(self, x: Tensor, by: str) -> Tensor:
+        first = backend.full((x.numel(),), 0)
+        if self.rank == 0:
+            backend.deposit(x.reshape(-1).array, Destination(first))
+        self.all_reduce(first, by)
+        return Tensor(first).reshape(x.shape)
 
     @functools.cached_property
     def nccl(self) -> tuple[Any, Any]:

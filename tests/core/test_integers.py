@@ -10,6 +10,7 @@ import xtrain
 from xtrain import backend, nn, ops
 from xtrain.backend.program import erf
 from xtrain.backend.types import Destination
+from xtrain.parallel import World
 
 LOWEST, HIGHEST = -(2**63), 2**63 - 1
 VALUES = {
@@ -117,6 +118,8 @@ def test_python_gets_its_own_types(real_device):
         range(xtrain.tensor(1.0))
     with pytest.raises(ValueError, match="int64 cannot hold"):
         xtrain.tensor([2**63])
+    with pytest.raises(ValueError, match="int64 cannot hold"):
+        xtrain.tensor([1, 2**64])
 
 
 def test_an_id_beyond_32_bits_does_not_wrap_into_the_table(device):
@@ -168,6 +171,30 @@ def test_a_comparison_stays_in_the_kernel_that_reads_it():
         x, ids = xtrain.ones(2, 4, requires_grad=True), xtrain.arange(4)
         y = ops.where((x > 0) & ~(x > 2), x * ids, 0) * (x != 3)
         assert {"greater", "bitwise_and", "where", "not_equal"} <= set(y.origin.node.names)
+
+
+def test_a_rank_gets_the_integer_buffers_of_the_first_exactly(real_device):
+    def counter(values):
+        module = nn.Module()
+        module.register_buffer("counts", values)
+        return module
+
+    sums, values = [], [2**60 + 1, -3, LOWEST]
+    first, second = World(), World()
+    second.rank = 1
+    first.all_reduce = lambda x, by: sums.append(x)
+    second.all_reduce = lambda x, by: backend.deposit(sums.pop(0), Destination(x, add=True))
+    first.copy_buffers_of_first(counter(values), "mpi")
+    second.copy_buffers_of_first(other := counter([2**60, 5, 0]), "mpi")
+    assert other.counts.tolist() == values
+
+
+def test_the_gradients_of_a_remainder(real_device):
+    ours = [xtrain.tensor(VALUES[name][..., :2], requires_grad=True) for name in "xy"]
+    theirs = [torch.tensor(VALUES[name][..., :2], requires_grad=True) for name in "xy"]
+    for x, y in ours, theirs:
+        (x % y).sum().backward()
+    assert [x.grad.tolist() for x in ours] == [x.grad.tolist() for x in theirs]
 
 
 def test_buffers_keep_their_integers_and_bools(real_device):
