@@ -24,18 +24,18 @@ class Module:
     also inside lists and dicts."""
 
     training = True  # dropout is off without it
-    _pre_hooks: tuple["Hook", ...] = ()
-    _hooks: tuple["Hook", ...] = ()
+    _forward_pre_hooks: tuple["Hook", ...] = ()
+    _forward_hooks: tuple["Hook", ...] = ()
 
     def forward(self, *args: Any, **options: Any) -> Any:
         raise NotImplementedError
 
     def __call__(self, *args: Any, **options: Any) -> Any:
-        for hook in self._pre_hooks:
+        for hook in self._forward_pre_hooks:
             if (changed := hook.function(self, args)) is not None:
                 args = changed if isinstance(changed, tuple) else (changed,)
         result = self.forward(*args, **options)
-        for hook in self._hooks:
+        for hook in self._forward_hooks:
             if (changed := hook.function(self, args, result)) is not None:
                 result = changed
         return result
@@ -116,11 +116,11 @@ class Module:
 
     def register_forward_hook(self, function: Callable[..., Any]) -> "Hook":
         """`function(module, args, result)` follows each call, and may return another result."""
-        return Hook(self, "_hooks", function)
+        return Hook(self, "_forward_hooks", function)
 
     def register_forward_pre_hook(self, function: Callable[..., Any]) -> "Hook":
         """`function(module, args)` comes before each call, and may return other arguments."""
-        return Hook(self, "_pre_hooks", function)
+        return Hook(self, "_forward_pre_hooks", function)
 
     def extra_repr(self) -> str:
         """What `print` shows besides the children: settings, and the shapes of tensors."""
