@@ -123,7 +123,10 @@ class ModuleList(Module):
         self.extend(() if modules is None else modules)
 
     def append(self, module: Any) -> Self:
-        self.add_module(str(len(self)), module)
+        name = str(len(self))
+        if name in vars(self):  # as it can be in a slice of a `Sequential`
+            raise ValueError(f"there is a module named {name} already; use `add_module`")
+        self.add_module(name, module)
         return self
 
     def extend(self, modules: Iterable[Any]) -> Self:
@@ -163,5 +166,6 @@ class Sequential(ModuleList):
         return x
 
     def __getitem__(self, key: int | slice) -> Any:
-        layers = list(self)
-        return type(self)(*layers[key]) if isinstance(key, slice) else layers[key]
+        if isinstance(key, slice):  # the layers keep their names
+            return type(self)({name: vars(self)[name] for name in self._names()[key]})
+        return super().__getitem__(key)

@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike, DTypeLike
 from xtrain import trees
 from xtrain.backend.types import float32, is_float
 from xtrain.errors import XtrainError
-from xtrain.nn.parameter import Buffer, Parameter, copy_of
+from xtrain.nn.parameter import Buffer, Parameter
 from xtrain.tensor import Tensor, requested_type
 from xtrain.tensor import tensor as from_host
 
@@ -144,10 +144,13 @@ class Module:
 
     def register_buffer(self, name: str, tensor: ArrayLike, persistent: bool = True) -> None:
         """Keep a tensor that is not trained. If persistent, it is saved with the parameters."""
+        if tensor is None and not persistent:  # what is put there later is a plain attribute
+            vars(self)[name] = None
+            return
         if tensor is None or getattr(tensor, "requires_grad", False):
             raise ValueError(f"buffer {name} needs values, and ones that require no gradient")
         x = tensor if isinstance(tensor, Tensor) else from_host(tensor)
-        vars(self)[name] = Buffer(copy_of(x), persistent)
+        vars(self)[name] = Buffer(x, persistent)
 
     def named_buffers(self) -> Iterator[tuple[str, Buffer]]:
         return self.named(Buffer)

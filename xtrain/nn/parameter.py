@@ -23,8 +23,10 @@ placement: Variable[Callable[["Parameter"], None]] = Variable("placement", _to_d
 class Parameter(Tensor):
     """A float32 tensor that is trained, made from host values."""
 
-    def __init__(self, values: ArrayLike) -> None:
-        super().__init__(np.asarray(values, float32), requires_grad=True)
+    def __init__(self, values: ArrayLike, requires_grad: bool = True) -> None:
+        if isinstance(values, Tensor) and not (values.is_floating_point() or requires_grad):
+            raise TypeError(f"a parameter holds floats; keep {values.dtype} in a buffer")
+        super().__init__(np.asarray(values, float32), requires_grad)
         placement.get()(self)  # by default, this copies the values to the device
 
     def assign(self, values: ArrayLike) -> None:
@@ -52,8 +54,8 @@ class Buffer(Tensor):
     GPT-2 has none, so a first reading can skip this class.
     """
 
-    def __init__(self, array: Array, persistent: bool = True) -> None:
-        super().__init__(array)
+    def __init__(self, array: Array | Tensor, persistent: bool = True) -> None:
+        super().__init__(copy_of(array) if isinstance(array, Tensor) else array)
         self.persistent = persistent  # whether `state_dict` has it
 
     def assign(self, values: Tensor | ArrayLike) -> Self:
@@ -76,6 +78,8 @@ class Buffer(Tensor):
         if not isinstance(values, Tensor) or values.shape != self.shape:
             given = values.shape if isinstance(values, Tensor) else type(values).__name__
             raise ValueError(f"buffer {name} takes a tensor of shape {self.shape}, not {given}")
+        if values.is_floating_point() and not self.is_floating_point():
+            raise TypeError(f"buffer {name} holds {self.dtype}, and would cut off fractions")
         old_values = copy_of(self)
         new = Buffer(self.array, self.persistent).assign(values)
         self.array = old_values

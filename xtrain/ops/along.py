@@ -97,8 +97,10 @@ def argmax(x: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
 
 def extreme(x: Tensor, dim: int | None, keepdim: bool, largest: bool) -> Tensor | TopK:
     """`x.max` and `x.min`: of everything, or along an axis and with the indices."""
+    # The smallest is the largest in the reversed order. So a NaN wins both times, as in PyTorch.
+    reverse = operator.neg if is_float(x.dtype) else operator.invert  # -(-2**63) would wrap
     if dim is None:  # equal elements share the gradient, as in PyTorch
-        reverse = operator.neg if is_float(x.dtype) else operator.invert  # -(-2**63) would wrap
         return (x.amax() if largest else reverse(reverse(x).amax())).to(x.dtype)
-    best = topk(x, 1, dim, largest)
+    indices = _top(x if largest else reverse(x), 1, dim, True)
+    best = TopK(gather(x, dim, indices), indices)
     return best if keepdim else TopK(*(squeeze(part, dim) for part in best))

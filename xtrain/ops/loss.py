@@ -118,6 +118,8 @@ def _check(
     reduction: str,
     label_smoothing: float,
 ) -> None:
+    if vocab is None or isinstance(vocab, bool):
+        raise TypeError("give PyTorch's options by name: the fourth argument here is `vocab`")
     if is_integer(targets.dtype):
         fits = targets.shape == logits.shape[:-1]
     else:

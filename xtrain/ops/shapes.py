@@ -72,6 +72,7 @@ def arange(
     check_device(device)
     if end is None:
         start, end = 0, start
+    start, end, step = (x.item() if isinstance(x, Tensor) else x for x in (start, end, step))
     if not step or (end - start) / step < 0:
         raise ValueError(f"steps of {step} do not lead from {start} to {end}")
     whole = all(isinstance(x, int | np.integer) for x in (start, end, step))

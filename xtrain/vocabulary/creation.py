@@ -36,6 +36,8 @@ def _leaf(
 def full(
     size: Sequence[int], fill_value: float, *, dtype: DTypeLike | None = None, **options: Any
 ) -> Tensor:
+    if isinstance(fill_value, Tensor):
+        fill_value = fill_value.item()
     if dtype is None and isinstance(fill_value, numbers.Integral):
         dtype = bool_ if isinstance(fill_value, bool) else int64
     dtype = checked_type(dtype or float32, False)

@@ -58,7 +58,7 @@ def neg(x: Tensor) -> Tensor:
 
 
 def square(x: Tensor) -> Tensor:
-    return x * x
+    return x**2
 
 
 def reciprocal(x: Tensor) -> Tensor:
@@ -82,12 +82,16 @@ def clamp_max(x: Tensor, max: Operand) -> Tensor:
 
 
 def lerp(x: Tensor, end: Tensor, weight: Operand) -> Tensor:
+    if not isinstance(weight, Tensor) and weight >= 0.5:  # from the nearer end, which rounds less
+        return end - (1 - weight) * (end - x)
     return x + weight * (end - x)
 
 
 def nan_to_num(
     x: Tensor, nan: float = 0.0, posinf: float | None = None, neginf: float | None = None
 ) -> Tensor:
+    if not is_float(x.dtype):
+        return x.clone()
     largest = finfo(x.dtype).max
     y = x.masked_fill(x == math.inf, largest if posinf is None else posinf)
     y = y.masked_fill(x == -math.inf, -largest if neginf is None else neginf)
