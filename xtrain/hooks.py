@@ -33,10 +33,20 @@ def require_functions(**hooks: object) -> None:
             raise XtrainError(f"{name} = {hook!r}: expected a function")
 
 
-def checked_learning_rate(lr: object, step: int) -> float:
-    if not (isinstance(lr, numbers.Real) and 0 <= float(lr) <= 1e30):
-        raise XtrainError(f"schedule({step}) returned {lr!r}: expected a learning rate, 0 or more")
-    return float(lr)
+def checked_schedule(returned: object, step: int) -> dict[str, float]:
+    """A schedule gives a learning rate, or a dict with that and more."""
+    given = returned if isinstance(returned, Mapping) else {"lr": returned}
+    limits = {"lr": 1e30, "weight_decay": 1e30, "momentum": 1}
+
+    def is_valid(key: str, value: object) -> bool:
+        return key in limits and isinstance(value, numbers.Real) and 0 <= float(value) < limits[key]
+
+    if "lr" not in given or not all(is_valid(*item) for item in given.items()):
+        raise XtrainError(
+            f"schedule({step}) returned {returned!r}: expected a learning rate, 0 or more, or a "
+            'dict with "lr" and perhaps "weight_decay" and "momentum", which is below 1'
+        )
+    return {key: float(value) for key, value in given.items()}
 
 
 def checked_metrics(
@@ -126,9 +136,8 @@ class ConfigWatch:
         self._known |= {name: _checked_copy(sections[name]) for name in changes}
 
         keys = changes.get("optim", set())
-        # Muon's learning rate and a group's are constant multiples of `lr`.
-        has_multiples = bool(optimizer.groups) or type(optimizer) not in (optim.AdamW, optim.SGD)
-        return bool(keys & _UPDATE_KEYS) or ("lr" in keys and has_multiples)
+        # In an `update` without a rule, a group's learning rate is a constant multiple of `lr`.
+        return bool(keys & _UPDATE_KEYS) or ("lr" in keys and not optimizer.has_rule)
 
 
 def _sections(config: Config, optimizer: optim.Optimizer) -> dict[str, Section]:

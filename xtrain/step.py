@@ -44,7 +44,7 @@ def train_step(
     loss = sum(losses[1:], start=losses[0])
 
     if all_reduce:  # with several processes, each has seen only its part of the batch
-        all_reduce(optimizer.flat_grads())
+        optimizer.sum_over_ranks(all_reduce)
         all_reduce(loss.array)
     if loss_scaler:
         return loss_scaler.step(optimizer, loss)

@@ -28,7 +28,7 @@ from xtrain.models import build
 from xtrain.models.experts import Experts
 from xtrain.objective import Function, Objective, Sum, means
 from xtrain.ops import fp8
-from xtrain.optim.optimizer import diverged
+from xtrain.optim.base import diverged
 from xtrain.pretrained import Pretrained, read_model
 from xtrain.scoring import Scorer
 from xtrain.split_check import SplitCheck, batch_of, validation_sums
@@ -40,7 +40,6 @@ from xtrain.user_model import interface, probe, saving
 
 __all__ = ["Trainer"]
 T = TypeVar("T")
-OPTIMIZERS = {"adamw": optim.AdamW, "muon": optim.Muon, "sgd": optim.SGD}
 
 
 class Trainer:
@@ -62,7 +61,7 @@ class Trainer:
         gemm: Callable[..., None] | None = None,
         loss: Callable[[Tensor, Tensor], Tensor] | None = None,
         objective: Function | None = None,
-        schedule: Callable[[int], float] | None = None,
+        schedule: Callable[[int], float | Mapping[str, float]] | None = None,
         callback: Callable[["Trainer"], Mapping[str, Any] | None] | None = None,
         groups: Sequence[Mapping[str, Any]] | None = None,
         continues: bool = False,  # a saved run, whose model was probed at its start
@@ -100,11 +99,11 @@ class Trainer:
             self._read_corpus(corpus, start.tokenizer if start else tokenizer)
             with self.memory.building():
                 self.model = self._build_model(factory, start)
-                make_optimizer = optimizer or OPTIMIZERS[self.config.optim.name]
+                make_optimizer = optimizer or optim.BY_NAME[self.config.optim.name]
                 self.optimizer = make_optimizer(self.model, self.config.optim)
+                if groups:
+                    optim.set_groups(self.optimizer, groups)
             self._parameter_watch = saving.ParameterWatch(self.model)
-            if groups:
-                optim.set_groups(self.optimizer, groups)
             self.loss_scaler = optim.LossScaler() if self.settings.precision == "fp16" else None
             self.packed = self._pack()  # the corpus, if its examples share sequences
             self.scorer = Scorer(self.model, self.corpus.tokenizer)
@@ -129,9 +128,9 @@ class Trainer:
             raise XtrainError("a second Ctrl-C left an update half done, so this trainer must stop")
         with hooks.interrupts_deferred(), self._computing(), self._tracing_divergence():
             self._follow_config()
-            lr = self._learning_rate()
+            scheduled = self._scheduled()
             try:
-                self._update(lr)
+                self._update(scheduled)
             except KeyboardInterrupt:
                 self._was_cut_short = True
                 raise
@@ -141,16 +140,17 @@ class Trainer:
                     terms = self.objective.names
                     self.callback_metrics = hooks.checked_metrics(returned, self._validation, terms)
 
-    def _learning_rate(self) -> float:
+    def _scheduled(self) -> dict[str, float]:
+        """This step's `lr`, and whatever else the user's schedule sets."""
         if self.schedule is None:
-            return optim.learning_rate(self.config.optim, self.steps)
+            return {"lr": optim.learning_rate(self.config.optim, self.steps)}
         with self._calling_hook():
-            return hooks.checked_learning_rate(self.schedule(self.steps), self.steps)
+            return hooks.checked_schedule(self.schedule(self.steps), self.steps)
 
-    def _update(self, lr: float) -> None:
+    def _update(self, scheduled: dict[str, float]) -> None:
         """The host's part of a step: whatever differs from one step to the next."""
         tokens, total_targets, key = self._draw(self.steps)
-        self.optimizer.set_clock(self.steps, lr)
+        self.optimizer.set_clock(self.steps, **scheduled)
         self.optimizer.raise_if_diverged(every=64)  # a replay skips the optimizer's own check
         if self._modes.have_changed():
             self.replay.clear()
@@ -162,7 +162,7 @@ class Trainer:
         self._last_loss = self._fit(work)
         if not self._has_stepped:
             self._check_split(tokens, key)  # only a forward pass shows the extra losses
-        self._last_lr = lr
+        self._last_lr = scheduled["lr"]
         self.steps += 1
         self._has_stepped = True
         self.callback_metrics, self._validation = {}, {}

@@ -82,11 +82,11 @@ def signalling(*numbers):
     class Signalled(optim.AdamW):
         calls = 0
 
-        def apply(self, *args, **options):
-            super().apply(*args, **options)
+        def rule(self, *args):
             self.calls += 1
-            for number in numbers if self.calls == 3 else ():
+            for number in numbers if self.calls == 4 else ():
                 signal.raise_signal(number)
+            return super().rule(*args)
 
     return Signalled
 
@@ -116,7 +116,7 @@ def test_a_second_ctrl_c_does_not_wait_and_ends_the_trainer(error, times, handli
     trainer = make(optimizer=signalling(*[signal.SIGINT] * times))
     with pytest.raises(KeyboardInterrupt):
         trained(trainer, 4)
-    assert (trainer.steps, trainer.optimizer.calls) == (1, 3)
+    assert (trainer.steps, trainer.optimizer.calls) == (1, 4)
     with pytest.raises(XtrainError, match="half done"):
         trainer.step()
 

@@ -3,6 +3,9 @@
 TOML has no null, so "" and 0 stand for "not set".
 """
 
+import contextlib
+import tomllib
+from collections.abc import Callable, Mapping
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -32,6 +35,12 @@ _Family = Annotated[
     str, Meta(pattern=rf"\A\s*(?ai:gpt2|llama)\s*\Z|\A{_OWN}\Z", description=_FAMILY)
 ]
 _Globs = Annotated[tuple[str, ...], Meta(description="a list of globs")]
+GROUP_KEYS = ("optimizer", "lr", "betas", "weight_decay", "momentum", "eps")
+_GROUPS = (
+    'a list such as [{params = "blocks.0.*", lr = 1e-4}], of tables with params and any of '
+    + ", ".join(GROUP_KEYS)
+)
+_Groups = Annotated[tuple[Any, ...], Meta(description="a list of tables")]
 _Table = Annotated[dict[str, Any], Meta(description="a table of TOML values")]
 
 
@@ -147,11 +156,53 @@ class OptimConfig(Section, kw_only=True):
     clip: _Amount = 1.0
     muon_lr: _Amount = 0.02
     momentum: _Share = 0.95
+    momentum_warmup: _Steps = 0
+    momentum_start: _Share = 0.85
+    weight_decay_schedule: Literal["constant", "linear", "lr"] = "constant"
+    groups: _Groups = ()
+
+    def __post_init__(self) -> None:
+        self.groups = checked_groups(self.groups, "optim.groups")
+        super().__post_init__()
 
     @property
     def final_lr(self) -> float:
         """Where the decay ends. Lowering `lr` alone must not turn the decay into a climb."""
         return min(self.min_lr, self.lr)
+
+
+def checked_groups(
+    groups: object, where: str, is_optimizer: Callable[[object], bool] = lambda x: False
+) -> tuple[dict[str, Any], ...]:
+    """Parameter groups, each value in its key's type. An override gives them as a line of TOML."""
+    given = groups
+    if isinstance(groups, str):
+        with contextlib.suppress(ValueError, RecursionError):
+            groups = tomllib.loads(f"groups = {groups or []}")["groups"]
+    if not isinstance(groups, list | tuple) or not all(map(_is_group, groups)):
+        raise XtrainError(f"{where} = {show(given)}: expected {_GROUPS}")
+    checked = []
+    for group in groups:
+        keys = {key: x for key, x in group.items() if key != "params"}
+        if "optimizer" in keys and not is_optimizer(keys["optimizer"]):
+            keys["name"] = keys.pop("optimizer")
+        own = {"optimizer": keys.pop("optimizer")} if "optimizer" in keys else {}
+        try:
+            config = OptimConfig(**keys)  # which knows each key's range
+        except XtrainError as error:
+            problem = str(error).replace("optim.name", "optimizer", 1).removeprefix("optim.")
+            raise XtrainError(f"{where}: {problem}") from None
+        own |= {"optimizer" if key == "name" else key: getattr(config, key) for key in keys}
+        globs = [group["params"]] if isinstance(group["params"], str) else list(group["params"])
+        checked.append({"params": globs} | own)
+    return tuple(checked)
+
+
+def _is_group(group: object) -> bool:
+    if not isinstance(group, Mapping) or not group.keys() <= {"params", *GROUP_KEYS}:
+        return False
+    globs = group.get("params")
+    return isinstance(globs, str | list | tuple) and all(isinstance(x, str) for x in globs)
 
 
 class TrainConfig(Section, kw_only=True):

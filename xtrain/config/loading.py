@@ -15,6 +15,9 @@ from xtrain.errors import XtrainError
 PRESETS = {path.stem: path for path in sorted(Path(__file__).parent.glob("presets/*.toml"))}
 _KEYS = [f"{name}.{key}" for name, kind in types_of(Config).items() for key in types_of(kind)]
 _OPTIONS = "model.options."
+# A stored config.toml may lack these, and still be whole.
+OPTIONAL_KEYS = {"optim.groups", "optim.momentum_start", "optim.momentum_warmup"}
+OPTIONAL_KEYS |= {"optim.weight_decay_schedule"}
 
 
 def load_config(source: str | Path, overrides: Sequence[str] = ()) -> Config:
@@ -33,7 +36,8 @@ def typed_keys(source: str | Path) -> set[str]:
     if not os.path.isfile(path := Path(os.path.expanduser(source))):
         return set()
     keys = set(_flatten(read_toml(path)))
-    return set() if keys >= {key for key in _KEYS if key.startswith("optim.")} else keys
+    whole_section = {key for key in _KEYS if key.startswith("optim.")} - OPTIONAL_KEYS
+    return set() if keys >= whole_section else keys
 
 
 def changed_keys(old: Config, new: Config) -> set[str]:
@@ -58,7 +62,10 @@ def config_to_dict(config: Config) -> dict[str, dict[str, Any]]:
 def config_to_toml(config: Config) -> str:
     import tomli_w
 
-    return tomli_w.dumps(config_to_dict(config))
+    sections = config_to_dict(config)
+    if not config.optim.groups:  # after `groups = []`, TOML allows no `[[optim.groups]]`
+        del sections["optim"]["groups"]
+    return tomli_w.dumps(sections)
 
 
 def _flatten(sections: Mapping[str, Any]) -> dict[str, Any]:

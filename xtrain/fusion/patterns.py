@@ -18,7 +18,7 @@ from xtrain.aliases import kinship_of
 from xtrain.backend import writes
 from xtrain.backend.program import Operation
 from xtrain.backend.types import Mask, Shape, accumulator, float32, float64, is_float, is_integer
-from xtrain.fusion import attention, decode, head, linear, rules
+from xtrain.fusion import assign, attention, decode, head, linear, rules
 from xtrain.fusion.chain import MOST_SEGMENTS, ChainedOp
 from xtrain.fusion.lazy import Input, LazyOp, LazyTensor, lazy_op
 from xtrain.fusion.views import LazyConcat, LazyReshape, LazyView, slice_of
@@ -35,6 +35,7 @@ from xtrain.ops import (
     views,
 )
 from xtrain.ops.attention import attend
+from xtrain.optim import assign as updates
 from xtrain.tensor import Axes, Tensor
 
 Pattern = Callable[..., Any]
@@ -269,4 +270,6 @@ PATTERNS: dict[Callable[..., Any], Pattern] = {
     loss.mean_loss: head.mean_loss,
     # A loss for each token needs all the logits, but is still one pass each way.
     loss.token_losses: head.token_losses,
+    # An optimizer's new weights and state, and the weights' 16-bit copy, are written in one pass.
+    updates.assign: assign.assign,
 }

@@ -86,6 +86,8 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
     if b.ndim == 2:
         rows = a.reshape(math.prod(a.shape[:-1]), a.shape[-1])
         return MatMul.apply(rows, b).reshape(*a.shape[:-1], b.shape[1])
+    if a.ndim == b.ndim == 3 and a.shape[0] == b.shape[0]:
+        return MatMul.apply(a, b)
     batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
     y = MatMul.apply(_as_stack(a, batch), _as_stack(b, batch))
     return y.reshape(*batch, *y.shape[1:])

@@ -1,12 +1,15 @@
-"""Optimizers, and the learning-rate schedule."""
+"""Optimizers. Read `flat.py`, `base.py`, `optimizer.py`, `adamw.py` and `schedule.py` in turn."""
 
 from xtrain.optim.adamw import AdamW
-from xtrain.optim.groups import set_groups
+from xtrain.optim.buckets import State
+from xtrain.optim.groups import BY_NAME as BY_NAME
 from xtrain.optim.loss_scale import LossScaler as LossScaler
 from xtrain.optim.muon import Muon
 from xtrain.optim.muon import orthogonalize as orthogonalize
-from xtrain.optim.optimizer import Optimizer
+from xtrain.optim.optimizer import Hyper, Optimizer, set_groups
 from xtrain.optim.schedule import learning_rate
 from xtrain.optim.sgd import SGD
 
-__all__ = ["SGD", "AdamW", "Muon", "Optimizer", "learning_rate", "set_groups"]
+BY_NAME.update(adamw=AdamW, muon=Muon, sgd=SGD)
+
+__all__ = ["SGD", "AdamW", "Hyper", "Muon", "Optimizer", "State", "learning_rate", "set_groups"]

@@ -1,13 +1,16 @@
 """All of a model's trained parameters, side by side in one array.
 
-Their gradients lie likewise in a second array, and so does each kind of optimizer state. An update
-can then be one formula over a few long arrays, whatever the model.
+Their gradients lie likewise in a second array. The gradient's norm is then one sum, the ranks add
+their gradients in one message, and an update can be one pass over memory, whatever the model.
 """
 
+import contextlib
 import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from xtrain import backend
-from xtrain.backend.types import HALVES, Array, Destination, round_up
+from xtrain.backend import writes
+from xtrain.backend.types import HALVES, Array, CaptureError, Destination, round_up
 from xtrain.errors import XtrainError
 from xtrain.nn import Parameter
 from xtrain.tensor import Tensor
@@ -20,16 +23,19 @@ class FlatParameters:
 
     def __init__(self, parameters: dict[str, Parameter]) -> None:
         self.parameters = parameters
+        self.index = {name: i for i, name in enumerate(parameters)}
         sizes = [round_up(p.numel(), ALIGNMENT) for p in parameters.values()]
         edges = itertools.pairwise(itertools.accumulate(sizes, initial=0))
         self.spans = {name: slice(*edge) for name, edge in zip(parameters, edges, strict=True)}
         self.weights = backend.full((sum(sizes),), 0)
-        self.grads = backend.full((sum(sizes),), 0)
+        self._message = backend.full((sum(sizes) + len(sizes),), 0)  # see `sum_over_ranks`
+        self.grads = self._message[: sum(sizes)]
         for name, p in parameters.items():
             p.array = backend.deposit(p.array, Destination(self.view(self.weights, name)))
             p.grad_buffer = self.view(self.grads, name)
             p.grad = p.half_copy = None
         self._weight_views = {name: p.array for name, p in parameters.items()}
+        self._reached_by_a_rank: set[str] = set()
 
         # In mixed precision, matmuls read a 16-bit copy of the float32 master weights.
         self.half_weights = None
@@ -44,6 +50,16 @@ class FlatParameters:
         parameter = self.parameters[name]
         return flat[self.spans[name]][: parameter.numel()].reshape(parameter.shape)
 
+    def span(self, names: Sequence[str]) -> slice:
+        """The part of a flat array that covers these neighbouring parameters."""
+        if not names:
+            return slice(0)
+        return slice(self.spans[names[0]].start, self.spans[names[-1]].stop)
+
+    def positions(self, names: Sequence[str]) -> slice:
+        """The same, in an array with one number for each parameter."""
+        return slice(self.index[names[0]], self.index[names[-1]] + 1)
+
     def gather_grads(self) -> Array:
         """`grads`, once every parameter's gradient is known to be in it."""
         for name, p in self.parameters.items():
@@ -54,8 +70,51 @@ class FlatParameters:
                 )
             if not p.requires_grad:
                 raise XtrainError(f"{name} was frozen too late: do that before making an optimizer")
-            if p.grad is None:  # backward did not reach it
-                p.grad = Tensor(backend.deposit(0.0, Destination(p.grad_buffer)))
-            elif p.grad.array is not p.grad_buffer:  # it was set by hand
+            if p.grad is not None and p.grad.array is not p.grad_buffer:  # it was set by hand
                 p.grad = Tensor(backend.deposit(p.grad.array, Destination(p.grad_buffer)))
+        for names in self.unreached():  # an earlier step's gradient must not count in the norm
+            backend.deposit(0.0, Destination(self.grads[self.span(names)]))
         return self.grads
+
+    # ---- A first reading can stop here ----
+
+    def unreached(self) -> list[list[str]]:
+        """The parameters that backward did not reach, as runs of neighbours."""
+        runs = itertools.groupby(self.parameters, lambda name: self.parameters[name].grad is None)
+        return [list(names) for is_unreached, names in runs if is_unreached]
+
+    def count_as_reached(self, names: Iterable[str]) -> None:
+        for name in names:
+            self.parameters[name].grad = Tensor(self.parameters[name].grad_buffer)
+
+    def sum_over_ranks(self, all_reduce: Callable[[Array], None]) -> None:
+        """Add up the ranks' gradients. All must update a parameter if any has reached it, so after
+        the gradients the message has a flag for each parameter."""
+        self.gather_grads()
+        flags = backend.deposit(1.0, Destination(self._message[self.grads.size :]))
+        unreached = self.unreached()
+        for names in unreached:
+            backend.deposit(0.0, Destination(flags[self.positions(names)]))
+        all_reduce(self._message)
+        if unreached:
+            with contextlib.suppress(CaptureError):  # a captured step does as the one before it
+                sums = backend.to_numpy(flags)
+                self._reached_by_a_rank = {name for name, i in self.index.items() if sums[i]}
+            self.count_as_reached(self._reached_by_a_rank)
+
+    @contextlib.contextmanager
+    def steady(self) -> Iterator[None]:
+        """Backward and `.data` write without announcing it, so fusion distrusts these arrays.
+        During an update nothing does, and ops on them may be lazy."""
+        noted = [
+            (x, kind)
+            for x in (self.weights, self.grads)
+            for kind in (writes.gradients, writes.handed_out)
+            if kind.pop(id(writes.memory_of(x)), None) is not None
+        ]
+        try:
+            yield
+        finally:
+            for x, kind in noted:
+                writes.announce(x)  # a lazy op that is still alive runs now
+                writes.note(x, kind)

@@ -1,31 +1,56 @@
-"""Parameter groups: parameters, picked by name, with a learning rate or a decay of their own."""
+"""Parameter groups: parameters, picked by name, with an optimizer or numbers of their own."""
 
 import itertools
 from collections.abc import Collection, Mapping, Sequence
 from fnmatch import fnmatchcase
-from typing import Any
+from typing import Any, NamedTuple
 
 from xtrain.config import OptimConfig
+from xtrain.config.keys import checked_groups
 from xtrain.errors import XtrainError
-from xtrain.optim.optimizer import Group, Optimizer
+from xtrain.tensor import Tensor
 
-_EXAMPLE = 'a list such as [{"params": "blocks.0.*", "lr": 1e-4, "weight_decay": 0}]'
+BY_NAME: dict[str, Any] = {}  # the classes that a config can name. `__init__.py` fills this in
 
 
-def set_groups(optimizer: Optimizer, groups: Sequence[Mapping[str, Any]]) -> None:
-    """Give some parameters their own peak `lr` or `weight_decay`. The first group that has a
-    parameter decides both. Call it before the first step."""
-    if not isinstance(groups, list | tuple) or not all(map(_is_group, groups)):
-        raise XtrainError(f"groups = {groups!r}: expected {_EXAMPLE}")
+class Group(NamedTuple):
+    """What a parameter group has of its own. None means the usual value."""
+
+    number: int = 0  # its place among the groups, counting from 1
+    optimizer: Any = None  # a subclass of `Optimizer`
+    lr: float | None = None
+    betas: tuple[float, float] | None = None
+    weight_decay: float | None = None
+    momentum: float | None = None
+    eps: float | None = None
+
+
+def checked(groups: object) -> tuple[dict[str, Any], ...]:
+    """Groups from Python, which may also name an optimizer by its class."""
+    return checked_groups(groups, "groups", is_optimizer=lambda x: hasattr(x, "for_the_rest"))
+
+
+def by_parameter(
+    groups: Sequence[Mapping[str, Any]], parameters: Mapping[str, Tensor], config: OptimConfig
+) -> dict[str, Group]:
+    """The first group that has a parameter decides all of its keys."""
     chosen: dict[str, Group] = {}
-    for given in groups:
-        group = _checked({key: value for key, value in given.items() if key != "params"})
-        if group.lr is not None and not optimizer.config.lr:
+    for number, given in enumerate(groups, 1):
+        keys = {key: value for key, value in given.items() if key != "params"}
+        if isinstance(keys.get("optimizer"), str):
+            keys["optimizer"] = BY_NAME[keys["optimizer"]]
+        group = Group(number, **keys)
+        if group.lr is not None and not config.lr:
             raise XtrainError("a group's lr follows the schedule of optim.lr, which cannot be 0")
-        globs = [given["params"]] if isinstance(given["params"], str) else given["params"]
-        for name in matching(globs, optimizer.parameters, "groups matches no trained parameter"):
+        names = matching(given["params"], parameters, "groups matches no trained parameter")
+        if group.optimizer and group.optimizer.for_the_rest:  # so its rule is only for matrices
+            names = [name for name in names if parameters[name].ndim > 1]
+            if not names:
+                kind = group.optimizer.__name__
+                raise XtrainError(f"{kind} takes only matrices, and {given['params']} has none")
+        for name in names:
             chosen.setdefault(name, group)
-    optimizer.groups = chosen
+    return chosen
 
 
 def matching(globs: Sequence[str], names: Collection[str], what: str) -> list[str]:
@@ -39,18 +64,3 @@ def matching(globs: Sequence[str], names: Collection[str], what: str) -> list[st
             raise XtrainError(f"{glob!r} in {what}. There are {examples}{more}")
         found += some
     return found
-
-
-def _is_group(group: object) -> bool:
-    if not isinstance(group, Mapping) or not group.keys() <= {"params", *Group._fields}:
-        return False
-    globs = group.get("params")
-    return isinstance(globs, str | list | tuple) and all(isinstance(x, str) for x in globs)
-
-
-def _checked(keys: dict[str, Any]) -> Group:
-    try:
-        config = OptimConfig(**keys)  # which knows each key's range
-    except XtrainError as error:
-        raise XtrainError(f"groups: {str(error).removeprefix('optim.')}") from None
-    return Group(**{key: getattr(config, key) for key in keys})

@@ -41,7 +41,7 @@ class LossScaler:
             _verdict, squares, loss, optimizer.failed_at, self.factor, out=(skip, blocked)
         )
         backend.elementwise(_unscaled, grads, self.factor, skip, out=grads)
-        optimizer.step(loss, unless=blocked)
+        optimizer.step(loss, unless=blocked, skipped=self.overflows)
         state = self.factor, self.calm_steps, self.overflows
         backend.elementwise(_adjusted, skip, *state, out=state)
         return Tensor(loss)

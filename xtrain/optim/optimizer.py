@@ -1,255 +1,268 @@
-"""What every optimizer does: clip the gradient, update the weights, and stop if training diverges.
+"""An optimizer is a rule: from a weight, its gradient and some state, the new weight and state.
 
-Every number that changes from step to step is an array on the device, even the learning rate. The
-host then never has to wait for a GPU, and a replayed step sees the new values.
+The rule is written in plain tensor ops. This file decides which parameters it is called for, and
+with which hyperparameters. `buckets.py` hands it the tensors and stores its results, and fusion
+makes one kernel of it.
 """
 
-import contextlib
+import copy
 import itertools
-import math
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
+from msgspec.structs import replace
 
-from xtrain import backend
-from xtrain.backend.choices import is_turing
-from xtrain.backend.types import EXACT, Array, CaptureError, Value, float32
+from xtrain import backend, ops
+from xtrain.backend.types import HALVES, Array, float32, float64, int64
 from xtrain.config import OptimConfig
-from xtrain.errors import Diverged, XtrainError
-from xtrain.nn import Module, Parameter
+from xtrain.nn import Module
 from xtrain.nn.module import check_shapes
-from xtrain.optim.flat import FlatParameters
+from xtrain.optim import groups as grouping
+from xtrain.optim import schedule
+from xtrain.optim.buckets import Bucket, Layout, State, what_must_match
+from xtrain.optim.formulas import FormulaOptimizer
+from xtrain.optim.groups import Group
+from xtrain.optim.reach import MissedSteps
+from xtrain.optim.roles import hidden_matrices
+from xtrain.tensor import Tensor
 
 
-class Group(NamedTuple):
-    """What a parameter group has of its own. None means the optimizer's usual value."""
+class Hyper(NamedTuple):
+    """A rule's hyperparameters. Those that change from step to step are tensors with no axes."""
 
-    lr: float | None = None
-    weight_decay: float | None = None
+    lr: Tensor
+    weight_decay: Tensor
+    momentum: Tensor
+    step: Tensor  # which update of this weight it is, counting from 1
+    betas: tuple[float, float]
+    eps: float
 
 
-class Optimizer:
-    """A subclass makes its state with `new_state`, and writes `update`."""
+class Treatment(NamedTuple):
+    """All that decides how a parameter is updated."""
+
+    kind: Any  # the class of optimizer whose rule it gets
+    group: Group
+    decays: bool  # unless its group says otherwise
+
+
+class Optimizer(FormulaOptimizer):
+    """A subclass writes `rule`, and `init_state` if it has state."""
+
+    # What `rule` gets as its weight: "each" parameter in turn; many as one "flat" vector, which
+    # suits a pointwise rule; or matrices of one shape "stacked" as (count, rows, columns).
+    layout: ClassVar[Layout] = "each"
+    # With this, the rule is only for hidden matrices, and this optimizer takes everything else.
+    for_the_rest: ClassVar[type["Optimizer"] | None] = None
+
+    def init_state(self, weight: Tensor) -> dict[str, Tensor]:
+        """What the rule remembers about this weight between steps. Checkpoints keep it."""
+        return {}
+
+    def rule(self, weight: Tensor, grad: Tensor, state: State, hyper: Hyper) -> Tensor | None:
+        """Put the new state in `state`, and return the new weight. `grad` has been clipped."""
+        raise NotImplementedError(f"{type(self).__name__} needs a method `rule`, or `update`")
+
+    def peak_lr(self) -> float:
+        """The rule's learning rate when the schedule is at `config.lr`."""
+        return self.config.lr
 
     def __init__(self, model: Module, config: OptimConfig | None = None) -> None:
         if not isinstance(model, Module):
             raise TypeError(f"an optimizer takes the model itself, not a {type(model).__name__}")
-        self.config = config or OptimConfig()
-        trained = [(name, p) for name, p in model.named_parameters() if p.requires_grad]
-        self.parameters = dict(sorted(trained, key=lambda item: self.order(*item)))
-        self.flat = FlatParameters(self.parameters)
-        self.weights, self.grads = self.flat.weights, self.flat.grads
-        self.state: dict[str, tuple[Array, list[str]]] = {}  # by kind: the array, and whose it is
-        self.grad_norm = backend.full((), 0)  # before clipping
+        config = config or OptimConfig()
+        trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
+        self.hidden = hidden_matrices(model)
+        groups = grouping.by_parameter(config.groups, trained, config)
 
-        # The clock.
-        self._clock = backend.array(np.array([self.config.lr, 0], float32))
-        self.lr = self._clock[0, ...]  # "..." makes it a view, and not a copy
-        self.step_number = self._clock[1, ...]  # `step` adds 1 before each update
-        self.steps_begun = 0  # the same count on the host
-        self._config_lr = self.config.lr  # to notice if somebody changes it
+        def place(name: str) -> tuple[Any, ...]:
+            """Parameters that are updated alike lie side by side, so that one call takes all."""
+            p, group = trained[name], groups.get(name, Group())
+            shape = p.shape if name in self.hidden else ()
+            return p.ndim < 2, group.number, name not in self.hidden, shape
 
-        # Divergence.
-        self.failed_at = backend.full((), 0)  # the number of the step that diverged, or 0
-        self._steps_since_failure = backend.full((), 0)
-        self.blocked = self.failed_at  # while this is not 0, `apply` writes nothing
+        super().__init__({name: trained[name] for name in sorted(trained, key=place)}, config)
+        self.groups = groups
+        self.given_groups: Sequence[Mapping[str, Any]] = ()  # by `set_groups`
+        self._known_config = copy.deepcopy(config)  # to notice if somebody changes it
+        self._scheduled = schedule.Scheduled(0, config.lr)
+        self._missed = MissedSteps(self.flat)
+        self._lenders: dict[Any, Optimizer] = {}
+        self._has_loaded = False
+        self._make_buckets()
 
-        # Parameter groups, by parameter name. `set_groups`, in `groups.py`, fills this in.
-        self.groups: dict[str, Group] = {}
-        self._update_asks_for_rates = False  # see `_update_groups`
-
-    def order(self, name: str, parameter: Parameter) -> Any:
-        """Parameters are laid out in this key's order: matrices, which decay, then the rest."""
-        return parameter.ndim < 2
-
-    def span(self, names: list[str]) -> slice:
-        """The part of a flat array that covers these neighbouring parameters."""
-        if not names:
-            return slice(0)
-        return slice(self.flat.spans[names[0]].start, self.flat.spans[names[-1]].stop)
-
-    # ---- A step ----
-
-    def zero_grad(self) -> None:
-        """No memory is touched: the next gradient overwrites instead of adding."""
-        for parameter in self.parameters.values():
-            parameter.grad = None
-
-    def flat_grads(self) -> Array:
-        """All the gradients in one array, with zeros for parameters that backward did not reach."""
-        return self.flat.gather_grads()
-
-    def set_clock(self, steps: int, lr: float) -> None:
-        """Before a step: how many came before it, and its learning rate."""
-        backend.write(self._clock, [lr, steps])
-        self.steps_begun, self._config_lr = steps, self.config.lr
-
-    def step(self, loss: Array = 0.0, unless: Array = None) -> None:
-        """Clip and update. Once the loss or a gradient has not been finite, nothing changes again.
-
-        The fp16 loss scaler passes the flag `unless` to skip a step whose gradients overflowed.
-        """
-        self.raise_if_diverged(every=16)
-        if self.config.lr != self._config_lr:
-            self._config_lr = self.config.lr
-            backend.write(self.lr, self.config.lr)
-        self.steps_begun += 1
-        backend.elementwise(lambda number: number + 1, self.step_number, out=self.step_number)
-        scale = self._clipping_scale(loss)
-        self.blocked = self.failed_at if unless is None else unless
-        if self.groups:
-            self._update_groups(scale)
-        else:
-            self.update(scale)
-
-    def _clipping_scale(self, loss: Array) -> Array:
-        """min(1, clip / norm): times this, the gradient's norm is at most `config.clip`.
-
-        To save a launch, the same kernel notes the first step whose loss or gradient is not finite.
-        """
-        clip = self.config.clip or math.inf
-
-        def formula(
-            squares: Value, loss: Value, number: Value, failed_at: Value, since: Value
-        ) -> tuple[Value, ...]:
-            norm = np.sqrt(squares)
-            scale = np.minimum(clip / (norm + 1e-6), 1)
-            is_first_failure = (failed_at == 0) & ~np.isfinite(norm + loss)
-            failed_at = np.where(is_first_failure, number, failed_at)
-            return norm, scale, failed_at, since + (failed_at != 0)
-
-        squares = backend.reduce("squares", self.flat_grads(), (0,))
-        scale = backend.empty((), float32)
-        failure = self.failed_at, self._steps_since_failure
-        out = self.grad_norm, scale, *failure
-        backend.elementwise(formula, squares, loss, self.step_number, *failure, out=out)
-        return scale
+    # ---- The update ----
 
     def update(self, scale: Array) -> None:
-        """Change the weights, by `apply`. To clip, use `scale` times the gradient."""
-        raise NotImplementedError
+        """Apply the rules. Clipping has chosen `scale`, by which the gradients are multiplied."""
+        for bucket, treatment in self.buckets:
+            rule = self._optimizer_of(treatment.kind).rule
+            lr, weight_decay, momentum = map(Tensor, self._table.row(treatment))
+            betas = treatment.group.betas or self.config.betas
+            eps = treatment.group.eps or self.config.eps
+            for names, step in self._missed.reached(bucket.names, self.update_number):
+                hyper = Hyper(lr, weight_decay, momentum, step, betas, eps)
+                with self.undo.paused():  # a bucket heeds `blocked` itself
+                    bucket.update(names, rule, scale, hyper, self.blocked)
 
-    def apply(
+    def run_update(self, scale: Array) -> None:
+        self._missed.count(self.blocked)
+        if type(self).update is Optimizer.update:
+            self.update(scale)
+        else:
+            self.run_own_update(scale, self.has_rule)
+
+    @property
+    def has_rule(self) -> bool:
+        """If not, the subclass has an `update` of its own, as `formulas.py` describes."""
+        return type(self).rule is not Optimizer.rule or type(self).update is Optimizer.update
+
+    # ---- Hyperparameters ----
+
+    def set_clock(
         self,
-        formula: Callable[..., Value],
-        state: list[Array],
-        *scalars: Array | float,
-        part: slice = slice(None),
+        steps: int,
+        lr: float,
+        momentum: float | None = None,
+        weight_decay: float | None = None,
     ) -> None:
-        """(weights, *state) = formula(weights, grads, *state, *scalars), in one pass over `part`
-        of the flat arrays. In mixed precision the same pass writes the weights' 16-bit copy."""
-        half = self.flat.half_weights
-        weights, state = self.weights[part], [x[part] for x in state]
-        copies = [] if half is None else [half[part]]
+        """Before a step: how many came before it, and its learning rate. Unless they are given,
+        its momentum and weight decay follow from the config."""
+        super().set_clock(steps, lr)
+        self._scheduled = schedule.Scheduled(steps, lr, momentum, weight_decay)
+        self._known_config.lr = self.config.lr
+        self.follow_config()
 
-        def with_copy(*args: Value) -> tuple[Value, ...]:
-            results = formula(*args)
-            if not isinstance(results, tuple):
-                results = (results,)
-            return (*results, results[0]) if copies else results
+    def follow_config(self) -> None:
+        if self.config.lr != self._known_config.lr:
+            self._known_config.lr = self.config.lr
+            self._scheduled = self._scheduled._replace(lr=self.config.lr)
+            backend.write(self.lr, self.config.lr)
+        if self.config.groups != self._known_config.groups:
+            self.regroup()
+        self._scheduled = self._scheduled._replace(step=self.steps_begun)
+        self._table.write(self._numbers_for)
+        if not self.has_rule and schedule.changes_more_than_lr(self.config, self._scheduled):
+            raise self.needs_rule("follow a schedule for the momentum or the weight decay")
 
-        inputs = weights, self.grads[part], *state, *scalars
-        backend.elementwise(with_copy, *inputs, out=(weights, *state, *copies), unless=self.blocked)
+    def _numbers_for(self, treatment: Treatment) -> tuple[float, float, float]:
+        """This step's learning rate, weight decay and momentum."""
+        group, now = treatment.group, self._scheduled
+        peak_lr = self._optimizer_of(treatment.kind).peak_lr() if group.lr is None else group.lr
+        lr = now.lr if peak_lr == self.config.lr else now.lr * self.multiple_of(peak_lr)
+        weight_decay = 0.0
+        if treatment.decays or group.weight_decay is not None:
+            weight_decay = schedule.weight_decay(self.config, now, group.weight_decay)
+        return lr, weight_decay, schedule.momentum(self.config, now, group.momentum)
 
-    # ---- Each parameter's learning rate and weight decay ----
+    # ---- Which rule each parameter gets. A first reading can stop here ----
 
-    def rates(self, name: str) -> tuple[float, float]:
-        """A parameter's multiple of `self.lr`, and its weight decay."""
-        self._update_asks_for_rates = True
-        multiple, weight_decay = self.usual_rates(name)
+    def treatment(self, name: str) -> Treatment:
         group = self.groups.get(name, Group())
-        if group.lr is not None:
-            multiple = self._multiple_of(group.lr)
-        if group.weight_decay is not None:
-            weight_decay = group.weight_decay
-        return multiple, weight_decay
+        kind = group.optimizer or type(self)
+        if self.for_the_rest and not group.optimizer and name not in self.hidden:
+            kind = self.for_the_rest
+        # Only matrices decay: not biases, nor the gains of norms.
+        return Treatment(kind, group, decays=self.parameters[name].ndim > 1)
 
-    def usual_rates(self, name: str) -> tuple[float, float]:
-        """Without a group. Only matrices decay: not biases, nor the gains of norms."""
-        is_matrix = self.parameters[name].ndim > 1
-        return 1.0, self.config.weight_decay if is_matrix else 0.0
+    def _optimizer_of(self, kind: Any) -> "Optimizer":
+        """Another class only lends its rule, so it is made for a model with no parameters."""
+        if kind is type(self):
+            return self
+        if kind not in self._lenders:
+            lender = kind(Module(), replace(self.config, groups=()))
+            if type(lender).update is not Optimizer.update:
+                raise lender.needs_rule("be a group's optimizer")
+            lender.config = self.config
+            self._lenders[kind] = lender
+        return self._lenders[kind]
 
-    def _multiple_of(self, lr: float) -> float:
-        return lr / (self.config.lr or 1)
+    def _make_buckets(self) -> None:
+        """Neighbours that are treated alike share a bucket, which has new state."""
+
+        def key(name: str) -> tuple[Treatment, Hashable]:
+            treatment = self.treatment(name)
+            layout = self._optimizer_of(treatment.kind).layout
+            return treatment, what_must_match(layout, self.parameters[name])
+
+        self.buckets: list[tuple[Bucket, Treatment]] = []
+        for (treatment, _), names in itertools.groupby(
+            self.parameters if self.has_rule else (), key
+        ):
+            owner = self._optimizer_of(treatment.kind)
+            bucket = Bucket(self.flat, list(names), owner.layout, owner.init_state)
+            self.buckets.append((bucket, treatment))
+        self._table = schedule.Table(treatment for _, treatment in self.buckets)
+        self._table.write(self._numbers_for)
+
+    def regroup(self) -> None:
+        """Let other groups take effect. A parameter keeps the state that its new rule has too."""
+        groups = [*self.given_groups, *self.config.groups]
+        self.groups = grouping.by_parameter(groups, self.parameters, self.config)
+        self._known_config.groups = copy.deepcopy(self.config.groups)
+        old = self.state_dict() if self.steps_begun or self._has_loaded else {}
+        self._make_buckets()
+        for name, x in self._state_views().items():
+            if name in old and old[name].shape == x.shape:
+                _load(x, old[name])
 
     # ---- State, for checkpoints ----
 
-    def new_state(self, kind: str, names: list[str] | None = None, flat: Array = None) -> Array:
-        """A flat array of zeros, whose parts for `names` (default: all) go into checkpoints.
-
-        Two kinds of state for different parameters can share one array, given as `flat`.
-        """
-        if flat is None:
-            flat = backend.full(self.weights.shape, 0)
-        self.state[kind] = flat, list(self.parameters) if names is None else names
-        return flat
-
     def state_dict(self) -> dict[str, np.ndarray]:
-        return {name: backend.to_numpy(x) for name, x in self._state_views().items()}
+        """Host copies, named "kind.parameter"."""
+        state = {name: _stored_form(x) for name, x in self._state_views().items()}
+        return state | self._missed.state_dict()
 
     def load_state_dict(self, state: Mapping[str, np.ndarray]) -> None:
         """The count of steps is not part of the state: give it to `set_clock`."""
+        state = self._missed.load_from(state)
+        self._divide_as_in(state)
         views = self._state_views()
         check_shapes(state, views, "the optimizer's values")
         for name, x in views.items():
-            backend.write(x, state[name])
+            _load(x, state[name])
+        self._has_loaded = True
+
+    def _divide_as_in(self, state: Mapping[str, np.ndarray]) -> None:
+        """A stored run keeps its own choice of hidden matrices, which the kinds of state show."""
+        if not self.for_the_rest:
+            return
+        probe = ops.zeros(1, 2, 2)
+        ours = self.init_state(probe if self.layout == "stacked" else probe[0]).keys()
+        theirs = self._optimizer_of(self.for_the_rest).init_state(probe[0]).keys()
+        hidden = set(self.hidden)
+        for name in self.parameters:
+            stored = {kind for kind in {*ours, *theirs} if f"{kind}.{name}" in state}
+            if stored == ours != theirs and self.parameters[name].ndim > 1:
+                hidden.add(name)
+            elif stored == theirs != ours:
+                hidden.discard(name)
+        if hidden != self.hidden:
+            self.hidden = hidden
+            self._make_buckets()
 
     def _state_views(self) -> dict[str, Array]:
-        return {
-            f"{kind}.{name}": self.flat.view(flat, name)
-            for kind, (flat, names) in self.state.items()
-            for name in names
-        }
-
-    # ---- Divergence ----
-
-    def raise_if_diverged(self, every: int = 1) -> None:
-        """To look at `failed_at` is to wait for a GPU, so there it is only done every so often."""
-        if backend.current().device == "cuda" and self.steps_begun % every != 0:
-            return
-        with contextlib.suppress(CaptureError):  # a step that is being captured cannot look
-            if backend.to_numpy(self.failed_at):
-                raise self.divergence(self.steps_begun)
-
-    def divergence(self, steps: int) -> XtrainError:
-        """The error to raise after `steps` steps."""
-        step = int(backend.to_numpy(self.failed_at)) or steps
-        if step >= EXACT:  # float32 may have rounded it, so count back from the present
-            step = steps + 1 - int(backend.to_numpy(self._steps_since_failure))
-        return diverged(self.config, step, "the loss or its gradient")
-
-    # ---- Groups, for an optimizer that knows nothing of them. A first reading can skip this ----
-
-    def _update_groups(self, scale: Array) -> None:
-        """Our own optimizers take each parameter's learning rate from `rates`, and need no more.
-
-        A user's `update` may use `self.lr` for all. Its step is in proportion to that, so a group
-        gets its own learning rate if we keep its old weights, and rescale the step afterwards.
-        """
-        before = []
-        if not self._update_asks_for_rates:
-            for group, names in itertools.groupby(self.parameters, self.groups.get):
-                if group and group.lr is not None:
-                    part = self.span(list(names))
-                    old = backend.elementwise(lambda w: w, self.weights[part])
-                    before.append((part, old, self._multiple_of(group.lr)))
-        self.update(scale)
-        if self._update_asks_for_rates:
-            return
-        if any(group.weight_decay is not None for group in self.groups.values()):
-            raise XtrainError(
-                f"{type(self).__name__}.update cannot give a group its weight_decay, "
-                "unless it takes each parameter's from self.rates(name)"
-            )
-        for part, old, multiple in before:
-            self.apply(lambda new, _, old, m: old + m * (new - old), [], old, multiple, part=part)
+        views = self.own_state_views()
+        for bucket, _ in self.buckets:
+            views |= bucket.state_views()
+        return views
 
 
-def diverged(config: OptimConfig, step: int, what: str) -> Diverged:
-    key = "optim.lr or optim.muon_lr" if config.name == "muon" else "optim.lr"
-    advice = f"Try a lower {key}"
-    if backend.current().precision == "fp16":
-        wider = "fp32" if is_turing(backend.current()) else "bf16"
-        advice += f'. If the model\'s activations pass 65,504, use compute.precision = "{wider}"'
-    return Diverged(step, f"{what} is not finite", advice)
+def _stored_form(x: Array) -> np.ndarray:
+    """A checkpoint's floats are float32. That holds 16 bits exactly, and 64 are kept as bits."""
+    values = backend.to_numpy(x)
+    if x.dtype == float64:
+        return values.view(int64)
+    return values.astype(float32) if x.dtype in HALVES else values
+
+
+def _load(x: Array, stored: np.ndarray) -> None:
+    is_bits = x.dtype == float64 and stored.dtype == int64
+    backend.write(x, stored.view(float64) if is_bits else stored)
+
+
+def set_groups(optimizer: Optimizer, groups: Sequence[Mapping[str, Any]]) -> None:
+    """As `[[optim.groups]]`, and ahead of those. Call it before the first step."""
+    optimizer.given_groups = grouping.checked(groups)
+    optimizer.regroup()

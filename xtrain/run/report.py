@@ -6,7 +6,7 @@ import math
 import os
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import psutil
@@ -14,11 +14,15 @@ from tqdm import tqdm
 
 from xtrain import backend, memory, parallel
 from xtrain.config import Config, OptimConfig
+from xtrain.config.keys import GROUP_KEYS
 from xtrain.data import chat_prompt
 from xtrain.data.examples import Conversations
 from xtrain.generate import generate
+from xtrain.optim import Optimizer
+from xtrain.optim.groups import Group
 from xtrain.run import folder
 from xtrain.run.run import Run
+from xtrain.tensor import Tensor
 from xtrain.trainer import Trainer
 from xtrain.user_model import interface
 from xtrain.user_model.interface import is_causal
@@ -76,6 +80,7 @@ def describe(trainer: Trainer, more_remarks: Sequence[str] = ()) -> list[str]:
         f"compute  {settings.device}, {settings.precision}, {kernels}, "
         f"{'fused' if settings.fused else 'unfused'}, {'graph' if settings.graph else 'no graph'}",
     ]
+    lines += [f"optim    {line}" for line in _who_takes_what(trainer.optimizer)]
     if trainer.all_reduce:
         lines.append(f"ranks    {world.size}, all-reduce by {trainer.all_reduce}")
     remarks = [*trainer.corpus.notes, *settings.remarks]
@@ -91,6 +96,40 @@ def describe(trainer: Trainer, more_remarks: Sequence[str] = ()) -> list[str]:
     if trainer.steps < config.train.steps and not trainer.schedule:
         remarks += _on_the_decay(config.optim, config.train.steps)
     return lines + [f"note     {remark}" for remark in [*remarks, *more_remarks]]
+
+
+def _who_takes_what(optimizer: Optimizer) -> list[str]:
+    """A line for each optimizer and group, unless there is only one."""
+    taken: dict[tuple[type, Group], list[str]] = {}
+    for name in optimizer.parameters:
+        kind, group, _ = optimizer.treatment(name)
+        taken.setdefault((kind, group), []).append(name)
+    if len(taken) == 1 and not optimizer.groups:
+        return []
+    lines = []
+    for (kind, group), names in taken.items():
+        own = {key: getattr(group, key) for key in GROUP_KEYS if key != "optimizer"}
+        keys = "".join(f", {key} {value}" for key, value in own.items() if value is not None)
+        shown = _shortened(names, optimizer.parameters)
+        lines.append(f"{kind.__name__.lower()}{keys}: {', '.join(shown)}")
+    return lines
+
+
+def _shortened(names: list[str], parameters: Mapping[str, Tensor]) -> list[str]:
+    """With `*` for a block's number if that fits no other parameter, and with vectors counted."""
+
+    def pattern(name: str) -> str:
+        return ".".join("*" if part.isdigit() else part for part in name.split("."))
+
+    elsewhere = {pattern(name) for name in parameters.keys() - set(names)}
+    matrices = [name for name in names if parameters[name].ndim > 1]
+    is_counted = len(names) - len(matrices) > 2
+    listed = matrices if is_counted else names
+    shown = [name if pattern(name) in elsewhere else pattern(name) for name in listed]
+    shown = [name.removesuffix(".weight") for name in dict.fromkeys(shown)]
+    if len(shown) > 12:
+        shown = [*shown[:10], f"{len(shown) - 10} more"]
+    return [*shown, f"{len(names) - len(matrices)} vectors"] if is_counted else shown
 
 
 def _on_the_decay(optim: OptimConfig, steps: int) -> list[str]:

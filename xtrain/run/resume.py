@@ -15,6 +15,7 @@ from xtrain.config.parsing import read_toml
 from xtrain.data.cache import digest
 from xtrain.data.sources import BUILTIN, find_files, is_url
 from xtrain.errors import XtrainError
+from xtrain.optim import Optimizer
 from xtrain.run import folder
 from xtrain.user_model.interface import check_growth
 
@@ -38,8 +39,13 @@ def read_config(file: Path, saved: Config, overrides: Sequence[str]) -> Config:
 def lost_keys(file: Path) -> list[str]:
     """Those that a run's config.toml lacks."""
     sections = read_toml(file)
-    places = (key.split(".") for key in _flat(Config()))
+    places = (key.split(".") for key in _flat(Config()) if key != "optim.groups")
     return [f"{name}.{key}" for name, key in places if key not in sections.get(name, {})]
+
+
+def groups_of(optimizer: Optimizer) -> Groups:
+    """What a checkpoint records, so that other groups from Python are noticed."""
+    return {name: (group.lr, group.weight_decay) for name, group in optimizer.groups.items()}
 
 
 def changed_groups(saved: Checkpoint, groups: Groups) -> str:

@@ -239,7 +239,7 @@ class Run(contextlib.ExitStack):
             raise XtrainError(f"cannot continue from {self.folder / LAST}: {why}") from None
         trainer.steps = self.saved_step = self.logged_step = saved.step
         self._began -= saved.seconds
-        if regrouped := resume.changed_groups(saved, dict(trainer.optimizer.groups)):
+        if regrouped := resume.changed_groups(saved, resume.groups_of(trainer.optimizer)):
             self.remarks.append(regrouped)
         if trainer.corpus.fingerprint != saved.corpus:
             self.remarks.append("the corpus is not the one that this run has trained on so far")
@@ -317,7 +317,7 @@ class Run(contextlib.ExitStack):
                 sources=interface.sources_of(trainer.model),
                 stock=self._stock,
                 loss_scale=trainer.loss_scaler.saved() if trainer.loss_scaler else None,
-                groups=dict(trainer.optimizer.groups),
+                groups=resume.groups_of(trainer.optimizer),
                 buffers=dict(trainer.model.named_buffers()),
             )
         checkpoint.save(self.folder / name, saved)

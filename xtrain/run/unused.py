@@ -75,12 +75,15 @@ def _rules(trainer: Trainer, asked: Config, parts: Collection[str]) -> Iterator[
 
 
 def _of_the_optimizer(trainer: Trainer, parts: Collection[str]) -> Iterator[_Rule]:
-    config, kind = trainer.config.optim, type(trainer.optimizer)
+    config, optimizer = trainer.config.optim, trainer.optimizer
+    kinds = {optimizer.treatment(name).kind for name in optimizer.parameters} | {type(optimizer)}
+    warmup = "optim.momentum_warmup optim.momentum_start"
     yield "optimizer" in parts, "the optimizer comes from Python", "optim.name"
-    yield kind is optim.AdamW, "the optimizer is AdamW", "optim.muon_lr optim.momentum"
-    yield kind is optim.SGD, "the optimizer is SGD", "optim.muon_lr optim.betas optim.eps"
+    yield kinds == {optim.AdamW}, "the optimizer is AdamW", f"optim.muon_lr optim.momentum {warmup}"
+    yield not config.momentum_warmup, "optim.momentum_warmup is 0", "optim.momentum_start"
+    yield kinds == {optim.SGD}, "the optimizer is SGD", "optim.muon_lr optim.betas optim.eps"
     if "schedule" in parts:  # Muon's learning rate and a group's are in proportion to optim.lr
-        has_one_lr = kind in (optim.AdamW, optim.SGD) and "groups" not in parts
+        has_one_lr = kinds <= {optim.AdamW, optim.SGD} and not optimizer.groups
         yield has_one_lr, "the schedule comes from Python", "optim.lr"
         yield True, "the schedule comes from Python", _SCHEDULE
     else:

@@ -1,0 +1,98 @@
+"""Which parameters are hidden matrices: those that map one hidden vector to another.
+
+Muon suits only those. A table is read a row at a time, and each row of the head or of a router
+scores one choice, so their rows are independent and are better left to AdamW. They are recognised
+by the model's structure, and never by their names.
+"""
+
+from collections.abc import Iterator
+
+from xtrain import nn
+from xtrain.backend.types import round_up
+from xtrain.tensor import Tensor
+
+
+def hidden_matrices(model: nn.Module) -> set[str]:
+    modules = model.modules()
+    tables = {vars(m).get("weight") for m in modules if isinstance(m, nn.Embedding)} - {None}
+    layers = [m for m in modules if isinstance(m, nn.Linear) and "weight" in vars(m)]
+    in_blocks = {p for block in _blocks(model, tables) for p in block.parameters()}
+    in_layers = {p for layer in layers for p in layer.parameters()}
+    if tables or layers or in_blocks:
+        # Where the matmuls are layers or lie in blocks, a bare matrix is a table or the head.
+        tables |= set(_matrices(model)) - in_blocks - in_layers
+
+    others = set(tables)
+    for layer in _heads(layers, tables, in_blocks):
+        others.update(layer.parameters())  # with its LoRA adapter
+    for module in modules:
+        others.update(_routers(module))
+    hidden = set(_matrices(model)) - others
+    return {name for name, p in model.named_parameters() if p in hidden}
+
+
+def _matrices(module: nn.Module) -> list[Tensor]:
+    """A matrix of one row or column is really a vector."""
+    return [p for p in module.parameters() if p.ndim > 1 and min(p.shape[-2:]) > 1]
+
+
+def _shape(layer: nn.Module) -> tuple[int, ...]:
+    return vars(layer)["weight"].shape  # under LoRA, `layer.weight` would be computed
+
+
+def _blocks(model: nn.Module, tables: set[Tensor]) -> Iterator[nn.Module]:
+    """Modules in a numbered place, such as a list, that have several matrices."""
+    for name, module in model.named(nn.Module):
+        is_numbered = name.rpartition(".")[2].isdigit()
+        has_several = is_numbered and len(set(_matrices(module)) - tables) > 1
+        if has_several and not isinstance(module, nn.Linear):  # which may have a LoRA adapter
+            yield module
+
+
+def _heads(
+    layers: list[nn.Linear], tables: set[Tensor], in_blocks: set[Tensor]
+) -> Iterator[nn.Linear]:
+    """A head is outside the blocks, and has an output for each row of a table, give or take the
+    padding. Or it is the last layer, and nothing could read its outputs, as in a classifier."""
+    entries = {table.shape[0] for table in tables}
+    padded = {round_up(count, 64) for count in entries}
+    read = {table.shape[-1] for table in tables} | {_shape(layer)[1] for layer in layers}
+    outside = [layer for layer in layers if vars(layer)["weight"] not in in_blocks]
+    for layer in outside if tables else []:
+        outputs = _shape(layer)[0]
+        if layer is outside[-1]:
+            is_head = outputs in entries or outputs not in read
+        else:
+            is_head = round_up(outputs, 64) in padded and outputs not in read
+        if is_head:
+            yield layer
+
+
+def _routers(module: nn.Module) -> Iterator[Tensor]:
+    """A router has a row for each of the experts beside it: a stack of matrices, or a list of
+    modules with equal shapes."""
+    children = list(vars(module).values())
+    counts = set()
+    for child in children:
+        if isinstance(child, nn.Parameter) and child.ndim == 3 and min(child.shape) > 1:
+            counts.add(child.shape[0])
+        elif isinstance(child, nn.Module | list | tuple):
+            counts.add(_count_of_experts(child))
+    for child in children:
+        if isinstance(child, nn.Parameter) and child.ndim == 2 and min(child.shape) in counts:
+            yield child
+        elif isinstance(child, nn.Linear) and "weight" in vars(child):
+            outputs, inputs = _shape(child)
+            if outputs in counts and outputs < inputs:
+                yield from child.parameters()
+
+
+def _count_of_experts(holder: nn.Module | list | tuple) -> int:
+    """How many equal modules it holds, or how deep its own stacks of matrices are. Otherwise 0."""
+    items = vars(holder).values() if isinstance(holder, nn.Module) else holder
+    stacks = [x for x in items if isinstance(x, nn.Parameter) and x.ndim == 3]
+    if stacks and min(stacks[0].shape) > 1:
+        return stacks[0].shape[0]
+    shapes = [[p.shape for p in _matrices(x)] for x in items if isinstance(x, nn.Module)]
+    are_equal = len(shapes) > 1 and shapes[0] and all(x == shapes[0] for x in shapes)
+    return len(shapes) if are_equal else 0
