@@ -227,17 +227,15 @@ draw.curves(curves, same=True)
 
 # %% [markdown]
 """
-One curve lies on the other. The engine's version differs only in working out once, in `scalars`,
-what is the same for every weight: `step_size` is the learning rate with the mean's correction,
-`rms_correction` is the square's correction, and `kept` is what weight decay leaves of a weight.
-`eps` is your `1e-8`, and `multiple` is 1 unless a parameter has a learning rate of its own. `scale`
-is the factor by which the gradients are clipped, which you will write next. `*numbers` gathers the
-remaining arguments, and a `Value` is a number in a formula: `adamw` is a formula for lesson 1's
-`elementwise`, so on a GPU it becomes one kernel.
+One curve lies on the other. The engine's version is written with tensors, and differs only in
+working out first what is the same for every weight: `step_size` is the learning rate with the
+mean's correction. `hyper` holds the learning rate, the step's number and the other settings, and
+`hyper.eps` is your `1e-8`. `state` holds the two averages from one step to the next. On a GPU all
+of this becomes one kernel, as lesson 13 explains.
 """
 
 # %%
-show("xtrain/optim/adamw.py:AdamW.update.adamw", "xtrain/optim/adamw.py:AdamW.update.scalars")
+show("xtrain/optim/adamw.py:AdamW.rule")
 
 # %% [markdown]
 """

@@ -196,16 +196,13 @@ show("xtrain/ops/matmuls.py:autocast", "xtrain/ops/matmuls.py:linear")
 # %% [markdown]
 """
 For a weight, `to` finds the bf16 copy ready made. The optimizer wrote it, in the same kernel that
-updated the master. Below, `formula` is an update such as lesson 6's `adamw`, whose first result is
-the new weight, and `state` is its two averages. The masters, the state and the 16-bit copy, `half`,
-each hold all the model's numbers end to end, and `part` is the stretch of them that this formula
-looks after. `with_copy` returns the new weight a second time, and it is rounded as it is stored in
-the bf16 array. (`unless` blocks the update once a loss or a gradient has become infinite or NaN, so
-that the weights are not ruined.)
+updated the master. Below, `new` is the weight that a rule such as lesson 6's `adamw` has returned.
+It is written twice: to the masters, `weights`, and to the 16-bit copy, where it is rounded as it
+is stored. `state.write` stores the two averages in the same pass.
 """
 
 # %%
-show("xtrain/optim/optimizer.py:Optimizer.apply", start="half =")
+show("xtrain/optim/buckets.py:Bucket.update", start="# In mixed precision")
 
 # %% [markdown]
 """

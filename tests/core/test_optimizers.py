@@ -117,7 +117,9 @@ def test_a_users_rules_follow_pytorch_under_replay(device, fused):
     groups = [{"params": ["wte", "out", "*.bias"], "optimizer": Adafactor}]
     trainer = make(device, keys, dict(fused=fused), optimizer=NorMuon, groups=groups)
     weights = in_pytorch(trainer)
-    states = {name: dict.fromkeys("momentum power all rows columns".split(), 0) for name in weights}
+    states = {
+        name: dict.fromkeys(["momentum", "power", "all", "rows", "columns"], 0) for name in weights
+    }
     for step, momentum in enumerate([0.85, 0.9, 0.95, 0.95]):
         trainer.step()
         hyper = optim.Hyper(0.02, 0.5 * (1 - step / 4), momentum, step + 1, (0.9, 0.99), 0)
@@ -231,6 +233,7 @@ momentum = 0.5
 """
 
 
+@pytest.mark.slow_to_emulate
 def test_each_group_follows_its_own_optimizer_in_pytorch(device):
     groups = [
         dict(params="wte", optimizer="adamw", lr=0.05, betas=[0.5, 0.75], eps=1e-3),
@@ -364,6 +367,7 @@ def test_reach_that_varies_follows_pytorch_also_across_a_resume(device):
     assert_same_weights(model, theirs)
 
 
+@pytest.mark.slow_to_emulate
 def test_reach_that_changes_stops_the_capture(cuda):
     class Late(WithSpare):
         late = False
