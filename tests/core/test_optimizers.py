@@ -10,7 +10,7 @@ import xtrain
 from tests.support.helpers import assert_close, assert_same_bits, toy_config, toy_corpus
 from tests.support.runs import bits, succeeds
 from tests.support.training import set_scale, state_after, toy_trainer
-from xtrain import nn, ops, optim
+from xtrain import backend, nn, ops, optim
 from xtrain.config import Config, OptimConfig, apply_overrides
 from xtrain.errors import XtrainError
 from xtrain.optim.roles import hidden_matrices
@@ -77,6 +77,27 @@ class Descent(optim.Optimizer):
 
     def update(self, scale):
         self.apply(lambda w, g, age, lr: (w * 0.9 - lr * g, age + 1), [self.age], self.lr)
+
+
+class InPlaceRule(optim.AdamW):
+    """As PyTorch writes it."""
+
+    def rule(self, weight, grad, state, hyper):
+        (beta1, beta2), mean, square = hyper.betas, state["mean"], state["square"]
+        weight.mul_(1 - hyper.lr * hyper.weight_decay)
+        mean.lerp_(grad, 1 - beta1)
+        square *= beta2
+        square.add_(grad.mul_(grad), alpha=1 - beta2)
+        rms = (square / (1 - beta2**hyper.step)).sqrt().add_(hyper.eps)
+        weight -= hyper.lr / (1 - beta1**hyper.step) * mean / rms
+
+
+class InPlaceUpdate(optim.Optimizer):
+    """Plain SGD, as a loop over the parameters."""
+
+    def update(self, scale):
+        for p in self.parameters.values():
+            p -= xtrain.Tensor(self.lr) * xtrain.Tensor(scale) * p.grad
 
 
 class Small(nn.Module):
@@ -186,6 +207,25 @@ def test_a_value_that_a_rule_keeps_is_not_spoilt_by_the_write():
     assert_close(optimizer.kept[1].numpy()[:2], 2 * (start - [2, 4]), 1e-6)
 
 
+@pytest.mark.slow_to_emulate
+@pytest.mark.parametrize("kind, name", [(InPlaceRule, "adamw"), (InPlaceUpdate, "sgd")])
+def test_in_place_operations_are_right_and_heed_an_overflow(kind, name, device):
+    keys = dict(name=name, momentum=0, weight_decay=0.1 if name == "adamw" else 0, eps=1e-3)
+    ours, theirs = (make(device, keys, dict(precision="fp16"), optimizer=x) for x in (None, kind))
+    for scale in 256, 256, 2**32, 256:
+        before = state_after(theirs, 0)
+        for trainer in ours, theirs:
+            set_scale(trainer, scale)
+            trainer.step()
+        if scale > 256:
+            assert_same_bits(state_after(theirs, 0), before)
+        with xtrain.use(theirs.settings):
+            for p in theirs.model.parameters():
+                assert np.array_equal(p.to(xtrain.float16), p.numpy().astype(np.float16))
+    assert_same_weights(theirs.model, in_pytorch(ours), 1e-4)
+    assert theirs.metrics()["overflows"] == 1 and theirs.replay.captured == (device == "cuda")
+
+
 @pytest.mark.parametrize("kind, most", [(optim.Muon, 55), (optim.AdamW, 7), (optim.SGD, 5)])
 def test_an_update_takes_no_more_launches_than_in_the_last_release(kind, most):
     pytest.importorskip("numba_cuda")
@@ -211,11 +251,12 @@ def test_an_update_takes_no_more_launches_than_in_the_last_release(kind, most):
         (dict(rule=lambda self, w, g, state, _: state.update(new=g) or w), "init_state made"),
         (dict(layout="flat", init_state=lambda *_: {"t": ops.zeros(())}), "hyper.step"),
         (dict(init_state=lambda *_: {"t": 0}), "expected a tensor"),
+        (dict(rule=lambda self, w, g, state, hyper: hyper.lr.mul_(2)), "share this hyperparameter"),
         (dict(layout="stack"), "layout = 'stack'"),
     ],
 )
 def test_mistakes_in_a_rule_are_named(methods, message):
-    with pytest.raises(XtrainError, match=message):
+    with pytest.raises((XtrainError, RuntimeError), match=message):
         make(optimizer=type("Mine", (optim.Optimizer,), methods)).step()
 
 
@@ -345,6 +386,17 @@ def test_an_unreached_parameter_is_left_alone(kind, device):
     assert spare.grad is None and trainer.replay.captured == (device == "cuda")
 
 
+def test_a_kept_gradient_outlasts_a_step_that_misses_its_parameter():
+    layer = nn.Linear(1, 1)
+    optimizer = optim.SGD(layer)
+    layer(xtrain.tensor([3.0])).sum().backward()
+    kept = layer.weight.grad
+    optimizer.zero_grad()
+    layer.bias.sum().backward()
+    optimizer.step()
+    assert kept.item() == 3 and backend.to_numpy(optimizer.grad_norm) == 1
+
+
 def test_reach_that_varies_follows_pytorch_also_across_a_resume(device):
     model, rng = nn.Module(), np.random.default_rng(0)
     model.w = [nn.Parameter(rng.normal(size=(2, 3))) for _ in range(3)]
@@ -385,7 +437,7 @@ def test_reach_that_changes_stops_the_capture(cuda):
 @pytest.mark.slow
 def test_ranks_update_whatever_any_of_them_reaches(on_cpu, ranks):
     source = """
-from xtrain import nn, parallel
+from xtrain import backend, nn, parallel
 class Mine(nn.Module):
     def __init__(self, config):
         self.table = nn.Embedding(config.vocab_size, config.vocab_size)

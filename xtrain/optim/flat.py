@@ -9,11 +9,11 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from xtrain import backend
+from xtrain.autograd import start_gradient
 from xtrain.backend import writes
 from xtrain.backend.types import HALVES, Array, CaptureError, Destination, round_up
 from xtrain.errors import XtrainError
 from xtrain.nn import Parameter
-from xtrain.tensor import Tensor
 
 ALIGNMENT = 128  # elements, so that even a 16-bit copy starts on the 256 bytes that cuBLAS likes
 
@@ -71,8 +71,12 @@ class FlatParameters:
             if not p.requires_grad:
                 raise XtrainError(f"{name} was frozen too late: do that before making an optimizer")
             if p.grad is not None and p.grad.array is not p.grad_buffer:  # it was set by hand
-                p.grad = Tensor(backend.deposit(p.grad.array, Destination(p.grad_buffer)))
+                given, buffer = p.grad, start_gradient(p)
+                backend.deposit(given.array, Destination(buffer))
         for names in self.unreached():  # an earlier step's gradient must not count in the norm
+            for name in names:
+                start_gradient(self.parameters[name])  # whoever has kept that one gets a copy
+                self.parameters[name].grad = None
             backend.deposit(0.0, Destination(self.grads[self.span(names)]))
         return self.grads
 
@@ -85,7 +89,8 @@ class FlatParameters:
 
     def count_as_reached(self, names: Iterable[str]) -> None:
         for name in names:
-            self.parameters[name].grad = Tensor(self.parameters[name].grad_buffer)
+            if self.parameters[name].grad is None:
+                start_gradient(self.parameters[name])
 
     def sum_over_ranks(self, all_reduce: Callable[[Array], None]) -> None:
         """Add up the ranks' gradients. All must update a parameter if any has reached it, so after

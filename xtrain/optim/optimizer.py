@@ -14,6 +14,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from xtrain import backend, ops
+from xtrain.aliases import read_only
 from xtrain.backend.types import HALVES, Array, float32, float64, int64
 from xtrain.config import OptimConfig
 from xtrain.nn import Module
@@ -26,6 +27,8 @@ from xtrain.optim.groups import Group
 from xtrain.optim.reach import MissedSteps
 from xtrain.optim.roles import hidden_matrices
 from xtrain.tensor import Tensor
+
+_SHARED = "other parameters share this hyperparameter"
 
 
 class Hyper(NamedTuple):
@@ -98,11 +101,12 @@ class Optimizer(FormulaOptimizer):
         """Apply the rules. Clipping has chosen `scale`, by which the gradients are multiplied."""
         for bucket, treatment in self.buckets:
             rule = self._optimizer_of(treatment.kind).rule
-            lr, weight_decay, momentum = map(Tensor, self._table.row(treatment))
+            scheduled = [Tensor(x) for x in self._table.row(treatment)]
             betas = treatment.group.betas or self.config.betas
             eps = treatment.group.eps or self.config.eps
             for names, step in self._missed.reached(bucket.names, self.update_number):
-                hyper = Hyper(lr, weight_decay, momentum, step, betas, eps)
+                lr, decay, momentum, step = (read_only(x, _SHARED) for x in (*scheduled, step))
+                hyper = Hyper(lr, decay, momentum, step, betas, eps)
                 with self.undo.paused():  # a bucket heeds `blocked` itself
                     bucket.update(names, rule, scale, hyper, self.blocked)
 
