@@ -99,6 +99,8 @@ def result_type(operands: Sequence[Operand]) -> np.dtype:
 
     Only int32 differs. It gives int64, so that arithmetic on a batch's ids does not overflow.
     """
+    if {x.dtype for x in operands if hasattr(x, "dtype")} == {float32}:  # the usual case, quickly
+        return float32
     dtypes = [type_of(x) for x in operands]
     if any(map(is_float, dtypes)):
         return backend.result_type([x for x in operands if hasattr(x, "shape")])
