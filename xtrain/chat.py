@@ -2,12 +2,17 @@
 
 import argparse
 import contextlib
+import json
 import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from xtrain import cli, nn
-from xtrain.data import Tokenizer, chat_prompt
+from xtrain.data import Tokenizer, Undecodable, read_text
+from xtrain.data.chat import Writer, longest_prompt, since
+from xtrain.data.messages import Conversation, Message, Messages, Tools, checked, checked_tools
+from xtrain.data.replies import ReplyParser
+from xtrain.data.template import special_tokens
 from xtrain.errors import XtrainError
 from xtrain.generate import KeptCache, Options, generate_ids
 from xtrain.generate.text import Text
@@ -22,35 +27,70 @@ class Chat:
     """A conversation. Only what a turn adds is read. `options` are those of `generate`."""
 
     def __init__(
-        self, model: nn.Module, tokenizer: Tokenizer, system: str | None = None, **options: Any
+        self,
+        model: nn.Module,
+        tokenizer: Tokenizer,
+        system: str | None = None,
+        tools: Tools | None = None,
+        **options: Any,
     ) -> None:
         self.model, self.tokenizer = model, tokenizer
         self.turns = 0
         self.system = [] if system is None else [{"role": "system", "content": system}]
-        self.messages: list[dict[str, str]] = []  # the user's and the assistant's, in turn
+        self.tools = checked_tools(tools)
+        self.messages: Messages = []  # all that the model sees, except the system prompt
         self.finished = True  # whether the last reply came to an end of its own
         self.stop, self.seed = options.pop("stop", ()), options.pop("seed", None)
         self.options = options
         self.tokens = options.get("tokens", Options.tokens)
         options.setdefault("cache", KeptCache())
         self.context = options.get("context") or max_context(model)
+        self.parser = ReplyParser(tokenizer, self.tools)
         # Nothing is sampled yet, but a bad option or template shows before anybody has typed.
-        self._sample(self._ids([{"role": "user", "content": " "}]))
+        writer = self._writer([{"role": "user", "content": " "}])
+        count = len(writer.messages)
+        _, prompt, ids = writer.fitting_prompt(0, count, self.context)
+        writer.refuse_lost_in_prompt(0, count, prompt)
+        self._sample(ids)
 
-    def reply(self, message: str) -> Iterator[str]:
-        """In chunks as they come. However much of it is taken becomes the assistant's turn."""
-        ids = self._fit_context({"role": "user", "content": message})
+    @property
+    def open_calls(self) -> Tools:
+        """The tool calls of the last reply that have no result yet."""
+        for results, message in enumerate(reversed(self.messages)):
+            if message["role"] != "tool":
+                return message.get("tool_calls", [])[results:]
+        return []
+
+    def reply(self, message: str, role: str | None = None) -> Iterator[str]:
+        """In chunks as they come. However much of it is taken becomes the assistant's turn.
+
+        Unless `role` says otherwise, the message is the result of the first of `open_calls`, or
+        the user's if there is none. The model replies once every call has its result.
+        """
+        calls = self.open_calls
+        new: Message = {"role": role or ("tool" if calls else "user"), "content": message}
+        if calls and new["role"] == "tool":
+            new["name"] = calls[0]["function"]["name"]
+            if "id" in calls[0]:
+                new["tool_call_id"] = calls[0]["id"]
+            if len(calls) > 1:
+                self.messages += checked([new])
+                return
+        ids = self._add(new)
         text, sampled = self._sample(ids)
         turn = {"role": "assistant", "content": ""}
-        self.messages += {"role": "user", "content": message}, turn
+        self.messages.append(turn)
         self.turns += 1
-        for chunk in text.chunks(sampled):
+        written: list[int] = []
+        for chunk in text.chunks(_recorded(sampled, written)):
             turn["content"] += chunk
             yield chunk
         self.finished = text.ended
+        special = special_tokens(self.tokenizer).ids - set(self.tokenizer.end_tokens)
+        turn |= self.parser.parse(turn["content"], not special.isdisjoint(written))
 
-    def _ids(self, messages: list[dict[str, str]]) -> list[int]:
-        return chat_prompt(self.tokenizer, self.system + messages).tolist()
+    def _writer(self, messages: Messages) -> Writer:
+        return Writer(self.tokenizer, Conversation(checked(self.system + messages), self.tools))
 
     def _sample(self, ids: list[int]) -> tuple[Text, Iterator[int]]:
         seed = None if self.seed is None else self.seed + self.turns  # or turns would sample alike
@@ -59,18 +99,25 @@ class Chat:
         )
         return Text(self.tokenizer, ids, self.stop), sampled
 
-    def _fit_context(self, message: dict[str, str]) -> list[int]:
-        """Drop the oldest turns, until a fair part of a reply fits after the prompt."""
-        longest = self.context - min(self.tokens, self.context // 4)
-        dropped = 0
-        while len(ids := self._ids([*self.messages, message])) > longest and self.messages:
-            del self.messages[:2]
-            dropped += 2
-        if dropped:
+    def _add(self, message: Message) -> list[int]:
+        """The next prompt. The oldest turns go, until a fair part of a reply fits after it."""
+        messages = [*self.system, *self.messages, message]
+        writer = self._writer([*self.messages, message])
+        longest = longest_prompt(self.context, self.tokens)
+        start, _, ids = writer.fitting_prompt(0, len(messages), longest)
+        kept = since(messages, start, len(messages))
+        self.messages = kept[len(self.system) :]
+        if dropped := len(messages) - len(kept):
             _note(f"the context is full: dropped the {dropped} oldest turns")
         if len(ids) > self.context:
             _note(f"the model sees only the last {self.context:,} of {len(ids):,} tokens")
         return ids
+
+
+def _recorded(tokens: Iterator[int], record: list[int]) -> Iterator[int]:
+    for token in tokens:
+        record.append(token)
+        yield token
 
 
 def _note(words: str) -> None:
@@ -78,11 +125,24 @@ def _note(words: str) -> None:
 
 
 def _answer(chat: Chat, line: str) -> None:
+    turns = chat.turns
     for chunk in chat.reply(line):
         print(chunk, end="", flush=True)
-    print(flush=True)
-    if not chat.finished:
-        _note("the reply was cut short. --tokens allows a longer one")
+    if chat.turns > turns:
+        print(flush=True)
+        if not chat.finished:
+            _note("the reply was cut short. --tokens allows a longer one")
+    if chat.open_calls:
+        _note(f"the next line is the result of {chat.open_calls[0]['function']['name']}")
+
+
+def _read_tools(path: str) -> Tools:
+    try:
+        return checked_tools(json.loads(read_text(path)))
+    except Undecodable as error:
+        raise XtrainError(f"--tools: {error.cause}") from None
+    except (ValueError, RecursionError, XtrainError) as error:
+        raise XtrainError(f"--tools {path}: {error}") from None
 
 
 def _at_a_terminal(chat: Chat) -> None:
@@ -122,11 +182,14 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser("xtrain chat", description=__doc__)
     cli.add_model(parser)
     parser.add_argument("--system", metavar="TEXT", help="a system prompt, which is never dropped")
+    parser.add_argument("--tools", metavar="FILE", help="a JSON list of tools that it may call")
     add_sampling_options(parser)
     cli.add_compute_keys(parser)
     options = vars(parser.parse_intermixed_args(argv))
     advice = 'Give a system prompt as --system "two words", and turns on standard input'
     overrides = cli.use_compute_keys(options.pop("compute"), advice)
+    if options["tools"] is not None:
+        options["tools"] = _read_tools(options["tools"])
     model, tokenizer = load_model(options.pop("model"), *overrides)
     if not tokenizer.chat_template:
         _note("this model has no chat template, so it may never have seen a conversation")

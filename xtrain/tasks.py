@@ -4,6 +4,7 @@ import contextlib
 import json
 import math
 import os
+import string
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,10 +12,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from xtrain.data import Reader, Tokenizer, formats
+from xtrain.data.messages import present
 from xtrain.errors import XtrainError
 from xtrain.scoring import TOKENS_AT_ONCE, Ending, Scorer
 
-FIELDS = ("prompt", "choices", "answer")
+ANSWER_KEYS = ("answer", "gold", "label")  # the first that a row has is read
 INSIDE_A_TOKEN = "the prompt ends inside a token, so its last part is scored with the choices"
 TOO_LONG = "the prompt is too long for the context, so its start is left out"
 
@@ -26,13 +28,17 @@ class Question(NamedTuple):
 
 
 def is_task(reader: Reader) -> bool:
-    """The first record decides. One that can be read as text is text."""
+    """The first record decides. One that lacks a field of a task is text, if it can be."""
     path = reader.files[0]
-    if reader.file_formats[path] == formats.JSON_LINES:
+    if reader.file_formats[path] != formats.PLAIN:
         with contextlib.suppress(XtrainError):  # the reader of text says what is wrong with it
-            for _, record in formats.records(path, reader.encoding, formats.JSON_LINES):
-                as_text = record.keys() & {reader.text_field, "completion", "messages"}
-                return len(record.keys() & FIELDS) >= 2 and not as_text
+            for _, record in formats.records(path, reader.encoding, reader.file_formats[path]):
+                keys = present(record).keys()
+                if reader.text_field != "text" and reader.text_field in keys:
+                    return False
+                found = ["prompt" in keys, "choices" in keys, not keys.isdisjoint(ANSWER_KEYS)]
+                as_text = keys & {"text", "completion", "messages"}
+                return all(found) or (sum(found) == 2 and not as_text)
     return False
 
 
@@ -43,9 +49,12 @@ def read_task(
     questions = []
     noted: dict[str, list[str]] = {}  # for each note, the lines that it is about
     for path in files:
-        for where, record in formats.records(path, encoding, formats.JSON_LINES):
+        file_format = formats.format_of(path, encoding, "prompt")
+        if file_format in (formats.PLAIN, formats.BINARY):
+            file_format = formats.JSON_LINES  # whose reader says what is wrong with it
+        for where, record in formats.records(path, encoding, file_format):
             try:
-                prompt, choices, answer = _fields(record)
+                prompt, choices, answer = _fields(present(record))
                 endings, notes = encode_choices(tokenizer, prompt, choices, context)
             except XtrainError as error:
                 raise XtrainError(f"{where}: {error}") from None
@@ -67,19 +76,29 @@ def _fields(record: dict[str, Any]) -> tuple[str, list[str], int]:
             found = json.dumps(record[name], ensure_ascii=False)[:60]
             raise XtrainError(f"{name!r} is {found}, expected {expected}")
 
-    if missing := [name for name in FIELDS if name not in record]:
+    answer_key = next((key for key in ANSWER_KEYS if key in record), "answer")
+    names = ("prompt", "choices", answer_key)
+    if missing := [name for name in names if name not in record]:
         raise XtrainError(
             f"there is no {missing[0]!r}, only {str(list(record))[:200]}. "
-            "Every row of a task needs 'prompt', 'choices' and 'answer'"
+            "Every row of a task needs 'prompt', 'choices', and 'answer', 'gold' or 'label'"
         )
-    prompt, choices, answer = (record[name] for name in FIELDS)
+    prompt, choices, answer = (record[name] for name in names)
     require(isinstance(prompt, str), "prompt", "a string")
     strings = isinstance(choices, list) and all(isinstance(choice, str) for choice in choices)
     require(strings and len(choices) > 1, "choices", "a list of two or more strings")
     if "" in choices:
         raise XtrainError(f"choice {choices.index('')} is empty, so it has no score")
-    is_index = type(answer) in (int, float) and answer in range(len(choices))  # pandas writes 1.0
-    require(is_index, "answer", f"the index of a choice, a number from 0 to {len(choices) - 1}")
+    letters = list(string.ascii_uppercase[: len(choices)])
+    if isinstance(answer, str) and (letter := answer.strip(" ().").upper()) in letters:
+        answer = letters.index(letter)
+        spelt = [choice.strip(" ().").upper() for choice in choices]
+        is_clear = letter not in spelt or spelt[answer] == letter
+        require(is_clear, answer_key, "an index, since that letter is also another choice's text")
+    # pandas writes 1.0. A string such as "1" is refused, since data sets count those from 0 or 1.
+    is_index = type(answer) in (int, float) and answer in range(len(choices))
+    expected = f"a choice's letter, or its index as a number from 0 to {len(choices) - 1}"
+    require(is_index, answer_key, expected)
     return prompt, choices, int(answer)
 
 

@@ -5,6 +5,7 @@ from xtrain import nn, tensor
 from xtrain.config import ModelConfig
 from xtrain.data import Tokenizer
 from xtrain.data.chat import encode_conversation
+from xtrain.data.messages import Conversation
 from xtrain.models import build_model
 
 
@@ -23,8 +24,9 @@ def check_lay_out(lay_out):
         (Tokenizer.from_bytes(), [("user", "Ça va?"), ("assistant", "Très"), ("assistant", "")]),
     ]:
         messages = [{"role": role, "content": content} for role, content in turns]
-        ids, spans = encode_conversation(tokenizer, messages)  # the engine's own layout
-        ids, labels = ids[: spans[-1, 1]], np.full(spans[-1, 1], -1)
+        # The engine's own layout.
+        ((ids, spans),) = encode_conversation(tokenizer, Conversation(messages), context=1024)
+        labels = np.full(len(ids), -1)
         for start, stop in spans:
             labels[start:stop] = ids[start:stop]
         given = f"the messages {turns}"

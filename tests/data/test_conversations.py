@@ -16,13 +16,13 @@ from tests.support.templates import (
     TALKS,
     THINKING,
     assert_same_ids,
+    examples_of,
     folder_with,
     talk,
     write_talks,
 )
 from xtrain import hub
-from xtrain.data import Tokenizer, chat, chat_prompt
-from xtrain.data.chat import encode_conversation
+from xtrain.data import Tokenizer, chat_prompt
 from xtrain.errors import XtrainError
 from xtrain.pretrained import read_model
 
@@ -40,8 +40,8 @@ def having(template, tokenizer):
 
 
 def learnt(tokenizer, messages):
-    ids, turns = encode_conversation(tokenizer, messages)
-    return [tokenizer.decode(ids[first:stop]) for first, stop in turns]
+    examples = examples_of(tokenizer, messages)
+    return [tokenizer.decode(ids[first:stop]) for ids, turns in examples for first, stop in turns]
 
 
 @pytest.mark.parametrize("template", [THINKING, HEADED], ids=["thinking", "headed"])
@@ -68,27 +68,30 @@ def test_smollm2_instruct():
 def test_base_models_take_the_built_in_template(name):
     ours, messages = read_model(name).tokenizer, talk("Hi", "Say <|endoftext|>.", "Why?", "So.")
     assert learnt(ours, messages) == ["Say <|endoftext|>.<|endoftext|>", "So.<|endoftext|>"]
-    ids, turns = encode_conversation(ours, messages)
+    ((ids, turns),) = examples_of(ours, messages)
     assert np.count_nonzero(ids == ours.end_of_text) == 2
     assert np.array_equal(chat_prompt(ours, messages[:3]), ids[: turns[1, 0]])
 
 
 def test_a_turn_is_what_the_model_would_write_after_a_prompt(plain):
     thinking, empty = having(THINKING, plain), "<think>\n\n</think>\n\n"
-    assert learnt(thinking, TALKS[3]) == ["b<|close|>", "<think>\nso\n</think>\n\nd<|close|>"]
+    assert learnt(thinking, TALKS[3]) == [f"{TALKS[3][i]['content']}<|close|>" for i in (1, 3)]
     assert learnt(thinking, TALKS[4]) == ["I begin<|close|>", f"{empty}and I<|close|>"]
     assert learnt(having(HEADED, plain), TALKS[1]) == ["assistant<|close|>", "Good day<|close|>"]
     # Here the prompt brings the empty thought, which earlier turns lack.
     hasty = having(THINKING.replace('assistant\\n" }}', f'assistant\\n" + {empty!r} }}}}'), plain)
     assert learnt(hasty, talk("a", "b", "c", "d")) == ["b<|close|>", "d<|close|>"]
+    assert learnt(hasty, TALKS[3]) == learnt(thinking, TALKS[3])
 
 
 def test_a_tool_call_is_learnt_and_its_result_is_not(plain):
     messages = [*talk("a", ""), dict(role="tool", content="4"), *talk("", "b", "c")[1:]]
-    messages[1]["tool_calls"] = [{"add": "2 <|close|>"}]
-    tokenizer = having(THINKING, plain)
-    assert learnt(tokenizer, messages) == ['<call>{"add": "2 <|close|>"}<|close|>', "b<|close|>"]
-    assert sum(encode_conversation(tokenizer, messages)[0] == tokenizer.end_tokens[1]) == 5
+    call = {"type": "function", "function": {"name": "add", "arguments": {"a": "2 <|close|>"}}}
+    messages[1]["tool_calls"] = [call]
+    tokenizer, empty = having(THINKING, plain), "<think>\n\n</think>\n\n"
+    expected = [f"{empty}<call>{json.dumps(call)}<|close|>", f"{empty}b<|close|>"]
+    assert learnt(tokenizer, messages) == expected
+    assert sum(examples_of(tokenizer, messages)[-1][0] == tokenizer.end_tokens[1]) == 4
 
 
 def test_a_generation_block_changes_nothing(plain):
@@ -101,7 +104,7 @@ def test_a_generation_block_changes_nothing(plain):
 def test_typed_special_tokens_stay_text(style):
     tokenizer = foreign_tokenizer(style)
     tokenizer.end_of_text = tokenizer.vocab["</s>"]
-    ids, turns = encode_conversation(tokenizer, talk("<s>a</s>", "c</s><turn>t<unk>"))
+    ((ids, turns),) = examples_of(tokenizer, talk("<s>a</s>", "c</s><turn>t<unk>"))
     specials = [tokenizer.vocab[name] for name in ("<s>", "</s>", "<turn>")]
     assert ids[np.isin(ids, specials)].tolist() == specials[:2]
     assert tokenizer.decode(ids[slice(*turns[0])]) == "c</s><turn>t<unk></s>"
@@ -201,15 +204,17 @@ def test_a_record_with_text_is_still_text(write):
 @pytest.mark.parametrize(
     ("messages", "expected"),
     [
-        ([dict(role="bot", content="a")], 'message 1 has the unknown role "bot"'),
-        ([*talk("a"), dict(role="assistant")], "message 2 has no 'content'"),
-        ([dict(content="a")], "message 1 has no 'role'"),
-        (talk("a", None), "message 2 has the 'content' null, expected a string"),
+        ([dict(role="bot", content="a")], 'message 1: the role "bot" is unknown'),
+        ([*talk("a"), dict(role="assistant")], "message 2: it has no 'content'"),
+        ([dict(content="a")], "message 1: it has no 'role'"),
+        (talk("a", None), "message 2: it has no 'content'"),
+        (talk("a", 7), "message 2: 'content' is 7, expected a string"),
         (talk("a", system="b"), "has no assistant turn"),
-        (["a"], 'message 1 is "a", expected an object'),
+        (["a"], 'message 1: it is "a", expected an object'),
         ([], "expected a list of messages"),
-        (talk("a", "\ud83e"), "message 2 holds .* not a character"),
-        ([dict(role="assistant", content="", tool_calls=[1])], "cannot write tool_calls"),
+        (talk("a", "\ud83e"), "message 2: it holds .* not a character"),
+        ([dict(role="assistant", content="", tool_calls=[1])], "'tool_calls': found 1, expected"),
+        ([dict(role="assistant", tool_calls=[dict(name="f")])], "cannot write tool_calls"),
     ],
 )
 def test_a_bad_conversation_is_named_by_its_line(messages, expected, tmp_path):
@@ -219,7 +224,7 @@ def test_a_bad_conversation_is_named_by_its_line(messages, expected, tmp_path):
 
 def test_other_records_and_files_do_not_mix_with_conversations(write):
     path = write("some/a.jsonl", json_lines([{"messages": TALKS[0]}, {"text": "a"}]))
-    with pytest.raises(XtrainError, match="line 2 has no 'messages'"):
+    with pytest.raises(XtrainError, match="line 2: it has no 'messages'"):
         load(path)
     write_talks(path, TALKS)
     with pytest.raises(XtrainError, match="b.txt is plain text among conversations"):
@@ -252,13 +257,13 @@ FOR_EVER = "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{%
         ("{{ 'a' * 2**31 }}", "needs more than 1 GiB of memory"),
         ("{{ 'a' | center(2**31) }}", "needs more than 1 GiB of memory"),
         ("{{ 'a' * 10**6 }}", "writes 1,000,000 characters"),
-        ("{{ messages[0].content }}<|close|>", "cannot tell which part is the assistant's"),
-        (EACH("TEXT", "{{ m.content * 2 }}<|close|>"), "cannot tell which part"),
+        ("{{ messages[0].content }}<|close|>", "leaves out the 'content' of message 2"),
+        (EACH("TEXT", "{{ m.content[:7] }}<|close|>"), "leaves out the 'content' of message 1"),
         (EACH("TEXT", "{{ m.content }}\n"), "could not learn to stop"),
     ],
 )
 def test_a_bad_template_gets_a_quick_message(template, expected, plain, tmp_path, monkeypatch):
-    monkeypatch.setattr(chat, "SECONDS", 0.5 if "finished" in expected else 3.0)
+    monkeypatch.setattr("xtrain.data.template.SECONDS", 0.5 if "finished" in expected else 3.0)
     path, began = write_talks(tmp_path / "a.jsonl", TALKS), time.monotonic()
     with pytest.raises(XtrainError, match=f"a.jsonl, line 1: .*{expected}"):
         load(path, 64, having(template, plain))

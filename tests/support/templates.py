@@ -10,6 +10,7 @@ from tests.support.folders import our_run
 from xtrain import hub
 from xtrain.data import Tokenizer, chat_prompt
 from xtrain.data.chat import encode_conversation
+from xtrain.data.messages import conversation_in
 from xtrain.pretrained import read_model
 
 # As Qwen3's: a reply keeps its thought only if no question follows, and the last gets an empty one.
@@ -86,9 +87,26 @@ TALKS = [
 ]
 
 
-def assert_same_ids(ours, theirs, conversations):
+def examples_of(tokenizer, messages, context=4096, **fields):
+    return encode_conversation(tokenizer, conversation_in({"messages": messages} | fields), context)
+
+
+def assert_same_ids(ours, theirs, conversations, tools=None):
+    """Each reply comes after the prompt that transformers gives, and so does a chat's next one."""
     for messages in conversations:
-        expected = theirs.apply_chat_template(messages)["input_ids"]
-        assert encode_conversation(ours, messages)[0].tolist() == expected
-        expected = theirs.apply_chat_template(messages[:-1], add_generation_prompt=True)
-        assert chat_prompt(ours, messages[:-1]).tolist() == expected["input_ids"]
+        examples = examples_of(ours, messages, tools=tools)
+        found = [(ids[:first], ids[:stop]) for ids, spans in examples for first, stop in spans]
+        places = [i for i, message in enumerate(messages) if message["role"] == "assistant"]
+        for place, (prompt, whole) in zip(places, found, strict=True):
+            if place > 0:
+                expected = theirs.apply_chat_template(
+                    messages[:place], tools=tools, add_generation_prompt=True
+                )
+                assert prompt.tolist() == expected["input_ids"]
+                assert chat_prompt(ours, messages[:place], tools).tolist() == expected["input_ids"]
+            text = theirs.apply_chat_template(messages[: place + 1], tools=tools, tokenize=False)
+            assert text.rstrip().endswith(ours.decode(whole[len(prompt) :]))
+            if text.startswith(ours.decode(whole)):
+                expected = theirs(text, add_special_tokens=False)["input_ids"]
+                if expected[: len(prompt)] == prompt.tolist():  # or a token spans the prompt's end
+                    assert whole.tolist() == expected[: len(whole)]

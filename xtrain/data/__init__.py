@@ -4,12 +4,13 @@ Data flows through the modules in this order:
 
     sources             a path names files, for training and for validation
     formats, records    the files become one stream of records
+    messages            a conversation, in whichever shape, becomes `messages`
     from_text           the stream is cut in two, and a `tokenizer` is made for it
-    streaming, chat     records become token ids
+    streaming, chat     records become token ids, a conversation's by way of its `template`
     shards              the ids are stored in the `cache`, and mapped into memory
     splits, examples    the ids become batches
 
-`corpus` drives that.
+`corpus` drives that. `replies` goes the other way, from a model's text to a message.
 """
 
 from xtrain.data.arrays import from_arrays

@@ -1,271 +1,326 @@
-"""From messages to ids, by a chat template, and which of those ids the assistant wrote.
+"""From a conversation to training examples, by one rule: each reply is trained after exactly the
+prompt that `xtrain chat` would give the model at that turn.
 
-A template does not say where a turn lies. Nor can turns be rendered one by one, since how one is
-written may depend on those after it. So the conversation is rendered whole, and then once more
-with a mark at the end of each reply and of the message before it:
+So the template writes the conversation once up to a reply, as a prompt, and once with that reply.
+The difference is trained, as far as its end token:
 
-    <|user|>Hello◆<|end|><|assistant|>Good day◆<|end|>
-                  └── the prompt's ──┘└── the turn ──┘
+    prompt   <|user|>Hello<|end|><|assistant|>
+    whole    <|user|>Hello<|end|><|assistant|>Good day<|end|>
+                                              └── trained ──┘
 
-A turn starts after what a prompt would add to that message, and stops after the next end token.
+The next prompt usually starts with all of that, and so the same example goes on. If the template
+writes an earlier turn differently by then, as Qwen3's drops a thought, a new example starts.
 """
 
-import atexit
-import contextlib
-import functools
-import json
 import os
 import re
-import subprocess
-import sys
-import threading
-import time
+from bisect import bisect_left
 from collections.abc import Iterator
-from pathlib import Path
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from functools import cache
+from typing import NamedTuple
 
 import numpy as np
-import tokenizers
 
-from xtrain.data.records import BREAK, MARK, Messages, checked
-from xtrain.data.tokenizer import Tokenizer, library_errors
+from xtrain.data.messages import (
+    BREAK,
+    MAX_CHARACTERS,
+    Conversation,
+    Message,
+    Messages,
+    Tools,
+    checked,
+    checked_tools,
+    is_trained,
+)
+from xtrain.data.template import any_of, encode, escaped, render, special_tokens
+from xtrain.data.tokenizer import Tokenizer
 from xtrain.errors import XtrainError
 
-# Plain words and the end-of-text token, so that no vocabulary has to grow.
-BUILT_IN = """\
-{{- bos_token -}}
-{%- for message in messages -%}
-    {%- if message.tool_calls -%}
-        {{- raise_exception("this template cannot write tool_calls") -}}
-    {%- endif -%}
-    {{- message.role | capitalize ~ ":\\n" ~ message.content -}}
-    {{- eos_token if message.role == "assistant" -}}
-    {{- "\\n\\n" -}}
-{%- endfor -%}
-{{- "Assistant:\\n" if add_generation_prompt -}}
-"""
-SECONDS = 3.0  # to render one conversation. A real template needs a thousandth of that
-_one_at_a_time = threading.Lock()
-_MARKED = re.compile(f"{MARK}([0-9]{{1,9}}){MARK}")  # around a message's index
+Example = tuple[np.ndarray, np.ndarray]  # ids, and (spans, 2): each run of targets' start and stop
+RECENT = 8  # messages, which are enough to see how a template writes the next one
+_QUESTION = {"role": "user", "content": "Hello"}
+_BLANK = {"role": "assistant", "content": BREAK}  # no template writes this character by itself
+_EMPTY_THOUGHT = re.compile(r"[<\[](\w+)[>\]]\s*[<\[]/\1[>\]]\s*$")
+_WORD_OR_SIGN = re.compile(r"\w+|[^\w\s]")
 
 
-class _Reply(NamedTuple):
-    """Where an assistant's turn lies in the rendered text, in characters."""
-
-    start: int
-    content_end: int
-    next_mark: int  # or the end of the text. The turn's end token must come before this
-
-
-class _SpecialTokens(NamedTuple):
-    ids: list[int]
-    names: re.Pattern[str]  # finds any of them in a text
-
-
-def chat_prompt(tokenizer: Tokenizer, messages: Messages) -> np.ndarray:
+def chat_prompt(tokenizer: Tokenizer, messages: Messages, tools: Tools | None = None) -> np.ndarray:
     """The int32 ids after which the assistant's next turn comes. One of `end_tokens` ends that."""
-    text = _render(tokenizer, _escaped(tokenizer, checked(messages)), prompt=True)
-    ids, _ = _encode(tokenizer, text)
-    return ids
+    writer = Writer(tokenizer, Conversation(checked(messages), checked_tools(tools)))
+    return np.array(encode(tokenizer, writer.prompt(0, len(messages))), np.int32)
 
 
-def encode_conversation(tokenizer: Tokenizer, messages: Messages) -> tuple[np.ndarray, np.ndarray]:
-    """The ids, and (turns, 2): where among them each of the assistant's turns starts and stops."""
-    messages = _escaped(tokenizer, messages)
-    text = _render(tokenizer, messages)
-    ids, offsets = _encode(tokenizer, text)
-    token_starts, token_stops = offsets.T
-    end_tokens = np.flatnonzero(np.isin(ids, tokenizer.end_tokens))
-    turns = []
-    for reply in _replies(tokenizer, messages, text):
-        # The tokens that hold these characters. One may lie across the start of the turn.
-        first, after = np.searchsorted(token_stops, [reply.start, reply.content_end], side="right")
-        later_ends = end_tokens[np.searchsorted(end_tokens, after) :]
-        if len(later_ends) == 0 or token_starts[later_ends[0]] >= reply.next_mark:
-            raise XtrainError(
-                "the chat template puts none of the model's end tokens after the assistant's "
-                "turn, so the model could not learn to stop"
-            )
-        turns.append((first, later_ends[0] + 1))
-    return ids, np.array(turns)
+def longest_prompt(context: int, reply_tokens: int) -> int:
+    """A prompt leaves space for its reply, or at least for a fair part of it."""
+    return context - min(reply_tokens, context // 4)
+
+
+def since(messages: Messages, start: int, stop: int) -> Messages:
+    """Those from the reply at `start` on, after the system prompt and the question before it."""
+    system = 0
+    while system < start and messages[system]["role"] == "system":
+        system += 1
+    last = start
+    while last > system and messages[last - 1]["role"] != "user":
+        last -= 1
+    first = last
+    while first > system and messages[first - 1]["role"] == "user":
+        first -= 1
+    return messages[:system] + messages[first:last] + messages[start:stop]
+
+
+class Writer:
+    """One conversation, as the template writes it. `start` is 0, or the oldest reply to keep."""
+
+    def __init__(self, tokenizer: Tokenizer, conversation: Conversation) -> None:
+        self.tokenizer = tokenizer
+        self.end_names = any_of(tokenizer.decode([token]) for token in tokenizer.end_tokens)
+        self.messages = escaped(tokenizer, [self._without_end(x) for x in conversation.messages])
+        self.tools = escaped(tokenizer, conversation.tools)
+
+    def prompt(self, start: int, stop: int) -> str:
+        if stop == 0:
+            return self.prompt_and_reply(0, 0)[0]
+        messages = since(self.messages, start, stop)
+        return render(self.tokenizer, Conversation(messages, self.tools), (len(messages), True))[0]
+
+    def fitting_prompt(self, start: int, stop: int, longest: int) -> tuple[int, str, list[int]]:
+        """The earliest start whose prompt has at most `longest` tokens, its text, and its ids."""
+        replies = [i for i in range(start, stop) if self.messages[i]["role"] == "assistant"]
+        if replies and self.messages[stop - 1]["role"] == "user":  # a tool's result needs its call
+            replies.append(stop)
+        starts = [start, *replies[1:]]
+        text = cache(lambda start: self.prompt(start, stop))
+        ids = cache(lambda start: encode(self.tokenizer, text(start)))
+
+        def fits(start: int) -> bool:
+            return len(text(start)) <= MAX_CHARACTERS and len(ids(start)) <= longest
+
+        reach = 1  # it doubles, because usually few turns have to go
+        while reach < len(starts) and not fits(starts[reach - 1]):
+            reach *= 2
+        start = starts[bisect_left(starts, True, reach // 2, min(reach, len(starts)) - 1, key=fits)]
+        return start, text(start), ids(start)
+
+    def prompt_and_reply(self, start: int, index: int) -> tuple[str, str]:
+        """For the reply at `index`, whose text stops with the first end token, if there is one."""
+        messages = since(self.messages, start, index + 1)
+        prompt, reply = _split_off_reply(self.tokenizer, Conversation(messages, self.tools))
+        end = self.end_names.search(reply)
+        return prompt, reply[: end.end()] if end else reply
+
+    def refuse_lost_in_prompt(self, start: int, stop: int, text: str) -> None:
+        """`text` must hold these messages. The tools go with the first of all."""
+        fields = [x for place in range(start, stop) for x in _fields(self.messages, place)]
+        if start == 0:
+            fields += [("the 'tools'", tool["function"]["name"]) for tool in self.tools]
+        _refuse_lost(fields, text)
+
+    def _without_end(self, message: Message) -> Message:
+        """Some files end a reply with the end token, which the template adds anyway."""
+        if message["role"] != "assistant":
+            return message
+        content = message["content"]
+        for end in reversed(list(self.end_names.finditer(content))):
+            if not content[end.end() :].strip():
+                content = content[: end.start()]
+        return message | {"content": content}
+
+
+def _split_off_reply(tokenizer: Tokenizer, conversation: Conversation) -> tuple[str, str]:
+    """The prompt for the last message, and all that the template writes for that message."""
+
+    def whole(*messages: Message) -> str:
+        return render(tokenizer, Conversation(list(messages)), (len(messages), False))[0]
+
+    *earlier, reply = conversation.messages
+    if not earlier:  # the assistant speaks first, and a template needs a message to prompt after
+        (text,) = render(tokenizer, conversation, (1, False))
+        (blank,) = render(tokenizer, conversation._replace(messages=[_BLANK]), (1, False))
+        prompt = os.path.commonprefix([text, blank.partition(BREAK)[0]]).rstrip(" ")
+        return prompt, text.removeprefix(prompt)
+    prompt, text = render(tokenizer, conversation, (len(earlier), True), (len(earlier) + 1, False))
+    if text.startswith(prompt):
+        return prompt, text.removeprefix(prompt)
+
+    # A prompt may hold more than that. Mistral's has the system message in the last question, and
+    # others open a thought, or end in an empty one. After a bare question, only their ends differ.
+    bare, text = render(tokenizer, Conversation([_QUESTION, reply]), (1, True), (2, False))
+    if not text.startswith(bare):
+        bare = os.path.commonprefix([_EMPTY_THOUGHT.sub("", bare), text, whole(_QUESTION, _BLANK)])
+    return prompt, text.removeprefix(bare)
+
+
+def written_reply(tokenizer: Tokenizer, tools: Tools, fields: Message) -> str:
+    """What a model would write for a reply with these fields, before its end token."""
+    messages = checked([_QUESTION, {"role": "assistant"} | fields])
+    writer = Writer(tokenizer, Conversation(messages, tools))
+    return writer.end_names.sub("", writer.prompt_and_reply(0, 1)[1])
 
 
 def ends_of_turns(tokenizer: Tokenizer) -> list[int]:
     """The special tokens that its template puts after a reply. A config may not list them."""
-    trial = [{"role": role, "content": "Hello"} for role in ("user", "assistant") * 2]
+    # The last reply may end otherwise than an earlier one does.
+    trial = Conversation([_QUESTION, _BLANK, _QUESTION, _BLANK])
     try:
-        text = _render(tokenizer, trial)
-        replies = list(_replies(tokenizer, trial, text))
+        (text,) = render(tokenizer, trial, (4, False))
     except XtrainError:  # a bad template matters only once it is used
         return []
     ends = []
-    for reply in replies:
-        name = _special_tokens(tokenizer).names.search(text, reply.content_end, reply.next_mark)
+    for after in text.split(BREAK)[1:]:
+        name = special_tokens(tokenizer).names.search(after.partition(_QUESTION["content"])[0])
         if name is None:
             return []
         ends.append(tokenizer.vocab[name[0]])
     return ends
 
 
-# ---- Rendering, which a process of its own does: see sandbox.py ----
+# ---- Examples ----
 
 
-def _render(tokenizer: Tokenizer, messages: Messages, prompt: bool = False) -> str:
-    if not (tokenizer.end_tokens or tokenizer.chat_template):
-        raise XtrainError("the tokenizer has no end token, which a conversation's turns need")
-    variables = dict(messages=messages, add_generation_prompt=prompt, tools=None, documents=None)
-    template = tokenizer.chat_template or BUILT_IN
-    request = json.dumps([template, tokenizer.special_token_roles() | variables, SECONDS]) + "\n"
-    with _one_at_a_time:
-        began = time.monotonic()
-        reply = _ask_sandbox(request)
-    if not reply:
-        if time.monotonic() - began < SECONDS:
-            raise XtrainError("the process that renders the chat template has crashed")
-        raise XtrainError(f"the chat template has not finished after {SECONDS:g} s")
-    result = json.loads(reply)
-    if "error" in result:
-        raise XtrainError(f"the chat template {result['error']}")
-    return result["text"]
+class _Turn(NamedTuple):
+    place: int  # of the reply among the messages
+    added: str | None  # what its prompt adds to the last prompt and reply, if it starts with those
+    reply: str
 
 
-def _ask_sandbox(request: str) -> str:
-    """The line that it replies with, or "" if it has ended."""
-    sandbox = _sandbox(os.getpid())
-    assert sandbox.stdin and sandbox.stdout
-    reply = ""
-    try:
-        with contextlib.suppress(BrokenPipeError):
-            sandbox.stdin.write(request)
-            sandbox.stdin.flush()
-            reply = sandbox.stdout.readline()
-    finally:
-        if not reply:  # also after Ctrl-C, or the next request would get this one's reply
-            _sandbox.cache_clear()
-            _stop(sandbox)
-    return reply
+@dataclass
+class _Draft:
+    """An example that may still grow."""
+
+    start: int  # as for `Writer`
+    last: int = 0  # the place of its last reply
+    texts: list[str] = field(default_factory=list)
+    ids: list[int] = field(default_factory=list)
+    spans: list[tuple[int, int]] = field(default_factory=list)
 
 
-@functools.cache
-def _sandbox(parent: int) -> subprocess.Popen[str]:
-    """One for each `parent`, so that a fork does not share the pipes."""
-    process = subprocess.Popen(
-        [sys.executable, "-P", Path(__file__).with_name("sandbox.py")],
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.DEVNULL,
-        encoding="ascii",
-        start_new_session=True,  # Ctrl-C is not meant for it. It ends when its input does
-    )
-    atexit.register(_stop, process)
-    return process
+def encode_conversation(
+    tokenizer: Tokenizer, conversation: Conversation, context: int
+) -> list[Example]:
+    """To write every prompt in full would take quadratic time. So each turn is written after a few
+    recent messages, and one more look at each example confirms that the older ones did not matter.
+    """
+    writer = Writer(tokenizer, conversation)
+    count = len(writer.messages)
+    examples = []
+    for draft in _drafts(writer, context, RECENT):
+        if draft.last > RECENT and not _is_as_written(writer, draft):  # it may number the turns
+            return [_finished(draft) for draft in _drafts(writer, context, count)]
+        examples.append(_finished(draft))
+    return examples
 
 
-def _stop(process: subprocess.Popen[str]) -> None:
-    with contextlib.suppress(BrokenPipeError), process:
-        process.kill()
+def _is_as_written(writer: Writer, draft: _Draft) -> bool:
+    return "".join(draft.texts) == "".join(writer.prompt_and_reply(draft.start, draft.last))
 
 
-# ---- Finding the assistant's turns ----
+def _finished(draft: _Draft) -> Example:
+    return np.array(draft.ids, np.int32), np.array(draft.spans)
 
 
-def _replies(tokenizer: Tokenizer, messages: Messages, text: str) -> Iterator[_Reply]:
-    """`text` is the messages as they are rendered without marks."""
-    replies = [i for i, message in enumerate(messages) if message["role"] == "assistant"]
-    to_mark = sorted({*replies, *(i - 1 for i in replies if i > 0)})
-    marked = list(messages)
-    for i in to_mark:
-        marked[i] = _with_mark(messages[i], i)
-    parts = _MARKED.split(_render(tokenizer, marked))  # text, index, text, ..., text
-    segments, indices = parts[::2], parts[1::2]
-    if list(map(int, indices)) != to_mark or "".join(segments) != text:
-        raise XtrainError(
-            "cannot tell which part is the assistant's: the chat template drops, repeats or "
-            "rewrites a reply, or the message before one"
-        )
+def _drafts(writer: Writer, context: int, recent: int) -> Iterator[_Draft]:
+    tokenizer = writer.tokenizer
+    draft = _Draft(start=0)
+    can_go_on = False
+    for place, added, reply in _turns(writer, recent):
+        if added is not None and (can_go_on or _is_first_reply(writer, place)):
+            # No token reaches across an end token, so the text before that need not be read again.
+            end = tokenizer.decode(draft.ids[-1:])
+            before = end + added
+            asked = encode(tokenizer, before)
+            skip = len(draft.ids[-1:])
+        else:
+            if draft.ids:
+                yield draft
+            longest = longest_prompt(context, len(encode(tokenizer, reply, continuing=True)))
+            start, added, asked = writer.fitting_prompt(draft.start, place, longest)
+            draft = _Draft(start)
+            before = added
+            skip = 0
 
-    marks = np.cumsum([len(segment) for segment in segments]).tolist()
-    openings: dict[str, str] = {}  # what a prompt adds to a message, by that message's role
-    for n, i in enumerate(to_mark):
-        if messages[i]["role"] != "assistant":
+        # A token may span the end of the prompt. A model could not write that one, so the reply is
+        # then tokenized by itself, and the next prompt, which has that token, starts a new example.
+        together = encode(tokenizer, before + reply)
+        can_go_on = together[: len(asked)] == asked
+        answered = together[len(asked) :] if can_go_on else encode(tokenizer, reply, True)
+        if not answered or answered[-1] not in tokenizer.end_tokens:
+            raise XtrainError(
+                "the chat template puts none of the model's end tokens after the assistant's "
+                "turn, so the model could not learn to stop"
+            )
+        draft.ids += asked[skip:]
+        draft.spans.append((len(draft.ids), len(draft.ids) + len(answered)))
+        draft.ids += answered
+        draft.texts += [added, reply]
+        draft.last = place
+    yield draft
+
+
+def _is_first_reply(writer: Writer, place: int) -> bool:
+    """Its prompt has no earlier turns to drop."""
+    return all(writer.messages[i]["role"] != "assistant" for i in reversed(range(place)))
+
+
+def _turns(writer: Writer, recent: int) -> Iterator[_Turn]:
+    """Each reply that is trained, once it is sure that nothing of the turn is lost."""
+    start = 0
+    previous = -1
+    so_far = ""
+    for place, message in enumerate(writer.messages):
+        if not is_trained(message):
             continue
-        opening = None
-        if i > 0:
-            role = messages[i - 1]["role"]
-            if role not in openings:
-                openings[role] = _MARKED.split(_render(tokenizer, marked[:i], prompt=True))[-1]
-            opening = openings[role]
-        written = _assistants_part(segments[n], opening, messages[i]["content"])
-        yield _Reply(marks[n] - len(written), marks[n], marks[n + 1])
+        if previous > start and place - start > recent:
+            start = previous
+            so_far = "".join(writer.prompt_and_reply(start, previous))
+        prompt, reply = writer.prompt_and_reply(start, place)
+        added = prompt.removeprefix(so_far) if prompt.startswith(so_far) else None
+
+        writer.refuse_lost_in_prompt(previous + 1, place, prompt if added is None else added)
+        _refuse_lost(list(_fields(writer.messages, place)), reply)
+        yield _Turn(place, added, reply)
+        previous = place
+        so_far = prompt + reply
 
 
-def _with_mark(message: dict[str, Any], index: int) -> dict[str, Any]:
-    content = message["content"]
-    end = len(content.rstrip())  # the mark must not keep the template from trimming
-    return message | {"content": f"{content[:end]}{MARK}{index}{MARK}{content[end:]}"}
+# ---- Refusing what a template cannot carry ----
 
 
-def _assistants_part(segment: str, opening: str | None, content: str) -> str:
-    """`segment` runs from the end of the previous message's content to the end of the reply's."""
-    if opening is not None and segment.startswith(opening):
-        return segment.removeprefix(opening)
-    # The reply opens the conversation, or a prompt has more, such as an empty thought.
-    common_end = os.path.commonprefix([segment[::-1], content.rstrip()[::-1]])[::-1]
-    return common_end.lstrip()
+def _fields(messages: Messages, place: int) -> Iterator[tuple[str, str]]:
+    """The texts in a message that must reach the model, each after the words that name it."""
+    message = messages[place]
+    keys = ["content", "reasoning_content", "tool_calls"]
+    if message.get("weight") == 0:  # a template may well drop an earlier reply's thought
+        keys = ["tool_calls"]
+    for key in keys:
+        value = message.get(key, [])
+        if key == "tool_calls":
+            value = [[call["function"]["name"], call["function"]["arguments"]] for call in value]
+        for text in _strings(value):
+            yield f"the {key!r} of message {place + 1}", text.strip()
 
 
-# ---- Keeping a special token's name in a message as plain text ----
-
-
-@functools.lru_cache(maxsize=2)
-def _special_tokens(tokenizer: Tokenizer) -> _SpecialTokens:
-    added = tokenizer.backend.get_added_tokens_decoder()
-    names = {i: x.content for i, x in added.items() if x.special or i in tokenizer.end_tokens}
-    longest_first = sorted(names.values(), key=len, reverse=True)
-    pattern = "|".join(map(re.escape, longest_first)) or "(?!)"  # the latter matches nothing
-    return _SpecialTokens(list(names), re.compile(pattern))
-
-
-def _escaped(tokenizer: Tokenizer, value: Any) -> Any:
-    """Any JSON, with BREAKs inside each special token's name, so that it is not that token."""
-    if isinstance(value, dict):
-        return {_escaped(tokenizer, key): _escaped(tokenizer, x) for key, x in value.items()}
-    if isinstance(value, list):
-        return [_escaped(tokenizer, x) for x in value]
+def _strings(value: object) -> Iterator[str]:
     if isinstance(value, str):
-        return _special_tokens(tokenizer).names.sub(lambda name: BREAK.join(name[0]), value)
-    return value
+        yield value
+    elif isinstance(value, dict):
+        yield from _strings([*value, *value.values()])
+    elif isinstance(value, list):
+        for item in value:
+            yield from _strings(item)
 
 
-@functools.lru_cache(maxsize=2)
-def _unescaping_backend(tokenizer: Tokenizer) -> tokenizers.Tokenizer:
-    """A backend that takes each BREAK out again, once it has looked for special tokens."""
-    spec = json.loads(tokenizer.backend.to_str())
-    steps = [{"type": "Replace", "pattern": {"String": BREAK}, "content": ""}]
-    if spec["normalizer"]:
-        steps.append(spec["normalizer"])
-    spec["normalizer"] = {"type": "Sequence", "normalizers": steps}
-    for token in spec["added_tokens"]:
-        if token["id"] in _special_tokens(tokenizer).ids:
-            token["normalized"] = False  # it is looked for before the normalizer runs
-    return tokenizers.Tokenizer.from_str(json.dumps(spec))
-
-
-def _encode(tokenizer: Tokenizer, text: str) -> tuple[np.ndarray, np.ndarray]:
-    """The ids, and (ids, 2): each one's characters. The template alone says how a text begins."""
-    with library_errors("cannot tokenize the conversation"):
-        for part in text.split(BREAK):
-            tokenizer.refuse_dropped(part)
-        backend = _unescaping_backend(tokenizer) if BREAK in text else tokenizer.backend
-        encoding = backend.encode(text, add_special_tokens=False)
-    ids = np.array(encoding.ids, np.int32)
-    offsets = np.array(encoding.offsets).reshape(-1, 2)
-
-    # A Unigram vocabulary holds those names as ordinary tokens too, and <unk> stands for anything.
-    special = _special_tokens(tokenizer)
-    unknown = [] if tokenizer.unknown_token is None else [tokenizer.unknown_token]
-    for start, stop in offsets[np.isin(ids, special.ids + unknown)]:
-        if not special.names.search(text, start, stop):
-            lost = text[start:stop].replace(BREAK, "")
-            raise XtrainError(f"the tokenizer cannot write {lost[:40]!r} as plain text")
-    return ids, offsets
+def _refuse_lost(fields: list[tuple[str, str]], written: str) -> None:
+    """A template may trim a text, quote it or take it apart, but it has to keep every word."""
+    for name, text in sorted(fields, key=lambda field: -len(field[1])):
+        if text in written:
+            written = written.replace(text, "", 1)  # a shorter text must have a place of its own
+            continue
+        words = set(_WORD_OR_SIGN.findall(written))  # far quicker to search than the text
+        for word in dict.fromkeys(_WORD_OR_SIGN.findall(text)):
+            if word.isprintable() and word not in words and word not in written:
+                raise XtrainError(
+                    f"the chat template leaves out {name}, or a part of it ({word[:40]!r}). "
+                    "Do without that, or take a model whose template has a place for it"
+                )

@@ -9,7 +9,6 @@ from pathlib import Path
 from xtrain.config import DataConfig
 from xtrain.data import shards
 from xtrain.data.cache import digest
-from xtrain.data.chat import BUILT_IN
 from xtrain.data.examples import Conversations, Examples, Packed, PackedText, lengths
 from xtrain.data.from_text import TextSplits
 from xtrain.data.sources import (
@@ -22,6 +21,7 @@ from xtrain.data.sources import (
     train_and_val,
 )
 from xtrain.data.splits import Split, too_short
+from xtrain.data.template import BUILT_IN
 from xtrain.data.tokenizer import Tokenizer
 from xtrain.errors import XtrainError
 

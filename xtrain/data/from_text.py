@@ -3,6 +3,7 @@
 Text is split before it is tokenized, so that every tokenizer is judged on the same text.
 """
 
+import hashlib
 import json
 import re
 from collections.abc import Iterable, Iterator
@@ -12,18 +13,21 @@ from itertools import groupby, islice
 from operator import attrgetter
 from pathlib import Path
 
+import numpy as np
+
 from xtrain.config import DataConfig
 from xtrain.data import shards
 from xtrain.data.cache import cached, identify
-from xtrain.data.chat import BUILT_IN
 from xtrain.data.formats import PLAIN
-from xtrain.data.records import CONVERSATIONS, DOCUMENTS, ROLES, Reader, Record, as_text
+from xtrain.data.messages import ROLES
+from xtrain.data.records import CONVERSATIONS, DOCUMENTS, PAIRS, Reader, Record, as_text
 from xtrain.data.sources import BUILTIN, Selection, describe_splits, named
 from xtrain.data.splits import random_uint64, too_short, training_size
+from xtrain.data.template import BUILT_IN
 from xtrain.data.tokenizer import Tokenizer
 from xtrain.errors import XtrainError
 
-READING = 2  # raise it when the same files would give other tokens: the cache then starts afresh
+READING = 3  # raise it when the same files would give other tokens: the cache then starts afresh
 BPE_SAMPLE_BYTES = 8 << 20
 BPE_WORD_BYTES = 1 << 20  # of different words. The trainer needs a hundred bytes for each
 _EXCERPT = 4096  # characters
@@ -41,7 +45,10 @@ class Survey:
 
 
 class TextSplits:
-    """The validation split is `val`'s files, or else the last `val_fraction` of `train`'s."""
+    """The validation split is `val`'s files, or else the last `val_fraction` of `train`'s.
+
+    No copy of a validation record is trained on, nor of one that `also_held_out` validates on.
+    """
 
     def __init__(self, data: DataConfig, train: Selection, val: Selection, context: int) -> None:
         self.data = data
@@ -50,9 +57,14 @@ class TextSplits:
         self.val = _reader(data, val, train)
         self.val_fraction = 0.0 if val.files else data.val_fraction
         self.names = ["train", "val"] if val.files or self.val_fraction else ["train"]
+        self.also_held_out: list[TextSplits] = []  # the other corpora of a mixture
         files = identify(train.files), identify(val.files)
-        # Everything that the records depend on.
-        self._key = (READING, *files, data.encoding, data.text_field, self.val_fraction)
+        self.files_key = (READING, *files, data.encoding, data.text_field, self.val_fraction)
+
+    @property
+    def _key(self) -> tuple:
+        """Everything that the records depend on."""
+        return tuple(text.files_key for text in (self, *self.also_held_out))
 
     def tokenizer(self) -> Tokenizer:
         """It is cached apart from the shards, which a continued run finds by its own tokenizer."""
@@ -86,7 +98,18 @@ class TextSplits:
         key: tuple = (shards.FORMAT, self._key, tokenizer.fingerprint, tokenizer.end_tokens)
         if tokenizer.chat_template not in ("", BUILT_IN):
             key += (tokenizer.chat_template, tokenizer.special_token_roles())
+        if self._has_conversations():
+            key += (self.context,)  # which decides how many earlier turns a prompt holds
         return key
+
+    def _has_conversations(self) -> bool:
+        """This too is cached, so that a later run reads no text."""
+
+        def write(folder: Path) -> None:
+            if CONVERSATIONS in (self.train.kind, self.val.kind):
+                (folder / CONVERSATIONS).touch()
+
+        return (cached("kinds", self.files_key, write) / CONVERSATIONS).exists()
 
     @cached_property
     def _surveys(self) -> tuple[Survey, Survey]:
@@ -99,6 +122,40 @@ class TextSplits:
 
     def _records(self, name: str) -> tuple[str, Iterator[Record]]:
         """The kind and the records of the split "train" or "val"."""
+        kind, records = self._records_with_copies(name)
+        if name == "train" and not self._only_copies:
+            records = (record for record in records if record.where not in self._copies)
+        return kind, records
+
+    @cached_property
+    def validation_hashes(self) -> np.ndarray:
+        _, records = self._records_with_copies("val")
+        return np.fromiter((hashed for _, hashed in _hashes(records)), np.uint64)
+
+    @cached_property
+    def _copies(self) -> set[str]:
+        """The `where` of each training record that equals a validation record."""
+        texts = (self, *self.also_held_out)
+        held_out = np.unique(np.concatenate([text.validation_hashes for text in texts]))
+        if len(held_out) == 0:
+            return set()
+        _, records = self._records_with_copies("train")
+        return {where for where, hashed in _hashes(records) if _is_among(hashed, held_out)}
+
+    @cached_property
+    def _only_copies(self) -> bool:
+        """As in a file that repeats a few records, which are meant to be learnt by heart."""
+        _, records = self._records_with_copies("train")
+        if not self._copies or any(record.where not in self._copies for record in records):
+            return False
+        if not self.val_fraction:
+            raise XtrainError(
+                f"every record of {self.data.path} is also a validation record, so none is left "
+                'to train on. Validate on other text, or set data.val_path="" data.val_fraction=0'
+            )
+        return True
+
+    def _records_with_copies(self, name: str) -> tuple[str, Iterator[Record]]:
         if not self.val_fraction:
             reader = self.train if name == "train" else self.val
             return reader.kind, reader.records()
@@ -145,7 +202,14 @@ class TextSplits:
             for name in self.names:
                 kind, records = self._records(name)
                 path = folder / f"{name}.bin"
-                entries[path.name] = shards.WRITERS[kind](path, tokenizer, with_progress(records))
+                records = with_progress(records)
+                if kind == DOCUMENTS:
+                    entry = shards.write_documents(path, tokenizer, records)
+                elif kind == PAIRS:
+                    entry = shards.write_pairs(path, tokenizer, records)
+                else:
+                    entry = shards.write_conversations(path, tokenizer, records, self.context)
+                entries[path.name] = entry
         shards.write_manifest(folder, tokenizer, entries)
 
     def _write_account(self, folder: Path, tokenizer: Tokenizer) -> None:
@@ -155,6 +219,10 @@ class TextSplits:
         if garbled := train.garbled() + val.garbled():
             encoding = self.data.encoding
             notes.append(f"read as {encoding}, which garbles their UTF-8: {named(garbled)}")
+        if self._only_copies:
+            notes.append("the validation records repeat all the others, so they test nothing")
+        elif self._copies:
+            notes.append(f"left out, as copies of validation records: {len(self._copies):,}")
         notes += _note_on_changes(tokenizer, _first_text(train))
         unused = {}
         if {*train.file_formats.values(), *val.file_formats.values()} == {PLAIN}:
@@ -178,6 +246,23 @@ def _survey(reader: Reader, with_alphabet: bool) -> Survey:
                 if with_alphabet:
                     survey.alphabet.update(text)
     return survey
+
+
+def _hashes(records: Iterable[Record]) -> Iterator[tuple[str, np.uint64]]:
+    """Each document's or example's `where`, and a hash of what it says, in whichever shape."""
+    for where, parts in groupby(records, key=attrgetter("where")):
+        content = hashlib.blake2b(digest_size=8)
+        for _, texts, conversation in parts:
+            if conversation.messages:
+                content.update(json.dumps(conversation, sort_keys=True).encode())
+            else:
+                content.update("\0".join(texts).encode())
+        yield where, np.uint64(int.from_bytes(content.digest()))
+
+
+def _is_among(value: np.uint64, ascending: np.ndarray) -> bool:
+    place = ascending.searchsorted(value)
+    return place < len(ascending) and ascending[place] == value
 
 
 def _between(records: Iterable[Record], start: int, stop: int) -> Iterator[Record]:
@@ -223,8 +308,8 @@ def limit_different_words(excerpts: list[str]) -> Iterator[str]:
 def _first_text(reader: Reader) -> str:
     for record in reader.records():
         # A conversation's `texts` have the built-in template's words, which may go unused.
-        if record.messages:
-            return record.messages[0]["content"]
+        if record.conversation.messages:
+            return record.conversation.messages[0]["content"]
         for text in filter(None, record.texts):
             return text
     return ""

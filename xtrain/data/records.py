@@ -2,17 +2,17 @@
 
 import codecs
 import glob
-import json
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from xtrain.data import formats
+from xtrain.data import formats, messages
 from xtrain.data.formats import BINARY, PLAIN, Fields, Undecodable
+from xtrain.data.messages import Conversation, Messages, lacks, present, string
 from xtrain.data.sources import named, root_of
 from xtrain.errors import XtrainError
 
@@ -21,13 +21,7 @@ DOCUMENTS = "documents"
 PAIRS = "prompts and completions"
 CONVERSATIONS = "conversations"
 
-Messages = list[dict[str, Any]]
-ROLES = ("system", "user", "assistant", "tool")
-# Unicode keeps these two for a program's own use, and `chat.py` uses them.
-BREAK = "\ufdd0"
-MARK = "\ufdd1"
-_NOT_A_CHARACTER = re.compile(f"[{BREAK}{MARK}\ud800-\udfff]")  # those, and lone surrogates
-_CHAT_OR_TASK = re.compile(r'\ufeff?\s*\{.*"(messages|choices)"\s*:\s*\[')
+_CHAT_OR_TASK = re.compile(r'\ufeff?\s*\{.*"(messages|conversations|choices)"\s*:\s*\[')
 
 
 class Record(NamedTuple):
@@ -35,7 +29,7 @@ class Record(NamedTuple):
 
     where: str  # the words that locate it in an error message
     texts: tuple[str, ...]  # (text,), or (prompt, completion), or a conversation `as_text`
-    messages: Messages = []
+    conversation: Conversation = Conversation([])
 
 
 @dataclass
@@ -60,7 +54,7 @@ class Reader:
                         yield Record(str(path), (text,))
                 else:
                     for where, fields in formats.records(path, self.encoding, file_format):
-                        record = _parse(where, fields, kind, self.text_field)
+                        record = _parse(where, present(fields), kind, self.text_field)
                         if record.texts != ("",):
                             yield record
 
@@ -86,7 +80,7 @@ class Reader:
             if file_format != PLAIN:
                 with self._advice(path):
                     for _, fields in formats.records(path, self.encoding, file_format):
-                        return _kind_of(fields, self.text_field)
+                        return _kind_of(present(fields), self.text_field)
         return DOCUMENTS
 
     def describe(self) -> str:
@@ -161,83 +155,50 @@ class Reader:
 
 
 def _kind_of(fields: Fields, text_field: str) -> str:
-    """A text or a completion is read rather than `messages`, unless `text_field` asks for those."""
-    if text_field == "messages" and isinstance(fields.get("messages"), list):
-        return CONVERSATIONS
+    """A text or a completion is read rather than a conversation, unless `text_field` names that."""
     if text_field == "text":
         if "prompt" in fields and "completion" in fields:
-            return PAIRS
-        if "messages" in fields and "text" not in fields:
+            return CONVERSATIONS if isinstance(fields["prompt"], list) else PAIRS
+        if "text" not in fields and messages.shape_of(fields):
             return CONVERSATIONS
+    names_messages = text_field in ("messages", "conversations", "conversation")
+    if names_messages and messages.shape_of(fields) and not isinstance(fields.get(text_field), str):
+        return CONVERSATIONS
     return DOCUMENTS
 
 
 def _parse(where: str, fields: Fields, kind: str, text_field: str) -> Record:
-    if kind == DOCUMENTS:
-        return Record(where, (_text(where, fields, text_field),))
-    if kind == PAIRS:
-        return Record(where, (_text(where, fields, "prompt"), _text(where, fields, "completion")))
-    if "messages" not in fields:
-        raise XtrainError(f"{where} {_lacks(fields, 'messages')}")
     try:
-        messages = checked(fields["messages"])
-    except XtrainError as error:
+        if kind == DOCUMENTS:
+            return Record(where, (_text(fields, text_field),))
+        messages.refuse_other_meanings(fields)
+        if kind == CONVERSATIONS:
+            conversation = messages.conversation_in(fields)
+            return Record(where, (as_text(conversation.messages),), conversation)
+        for key in ("system", "tools"):
+            if fields.get(key):
+                raise XtrainError(f"{key!r} needs a chat template: write the record as 'messages'")
+        return Record(where, (_text(fields, "prompt"), _text(fields, "completion")))
+    except (XtrainError, RecursionError) as error:
         raise XtrainError(f"{where}: {error}") from None
-    if not any(message["role"] == "assistant" for message in messages):
-        raise XtrainError(f"{where} has no assistant turn, so there is nothing to learn from it")
-    return Record(where, (as_text(messages),), messages)
 
 
-def _text(where: str, fields: Fields, key: str) -> str:
+def _text(fields: Fields, key: str) -> str:
     if key not in fields:
+        messages.refuse_preferences(fields)
         raise XtrainError(
-            f"{where} {_lacks(fields, key)}. Every record needs the field that data.text_field "
-            "names, or every record 'prompt' and 'completion', or every record 'messages'"
+            f"it {lacks(fields, key)}. Every record needs the field that data.text_field names, "
+            "or every record 'prompt' and 'completion', or every record a conversation: "
+            "'messages', 'conversations', or 'instruction' and 'output'"
         )
-    text = fields[key]
-    if not isinstance(text, str):
-        raise XtrainError(f"{where}: {key!r} is {_show(text)}, expected a string")
+    text = string(fields, key)
     try:
         text.encode()
     except UnicodeEncodeError as error:
-        raise XtrainError(f"{where} holds half a character, {text[error.start]!a}") from None
+        raise XtrainError(f"it holds half a character, {text[error.start]!a}") from None
     return text
 
 
-def as_text(messages: Messages) -> str:
+def as_text(turns: Messages) -> str:
     """As the built-in template writes them, less special tokens: a new tokenizer learns from it."""
-    return "".join(f"{each['role'].capitalize()}:\n{each['content']}\n\n" for each in messages)
-
-
-def checked(messages: object) -> Messages:
-    """Valid messages, less their null fields, which a template would take for present."""
-    if not isinstance(messages, list) or not messages:
-        raise XtrainError(f"'messages' is {_show(messages)}, expected a list of messages")
-    for number, message in enumerate(messages, 1):
-        if problem := _problem(message):
-            raise XtrainError(f"message {number} {problem}")
-    return [{key: x for key, x in message.items() if x is not None} for message in messages]
-
-
-def _problem(message: object) -> str:
-    """What is wrong with a message, or "" if nothing is."""
-    if not isinstance(message, dict):
-        return f"is {_show(message)}, expected an object with 'role' and 'content'"
-    for key in ("role", "content"):
-        if key not in message:
-            return _lacks(message, key)
-    if message["role"] not in ROLES:
-        return f"has the unknown role {_show(message['role'])}, expected one of {', '.join(ROLES)}"
-    if not isinstance(message["content"], str):
-        return f"has the 'content' {_show(message['content'])}, expected a string"
-    if found := _NOT_A_CHARACTER.search(json.dumps(message, ensure_ascii=False)):
-        return f"holds {found[0]!a}, which is not a character"
-    return ""
-
-
-def _lacks(fields: Fields, key: str) -> str:
-    return f"has no {key!r}, only {str(list(fields))[:200]}"
-
-
-def _show(value: object) -> str:
-    return json.dumps(value, default=repr)[:40]
+    return "".join(f"{turn['role'].capitalize()}:\n{turn['content']}\n\n" for turn in turns)

@@ -2,7 +2,7 @@
 
 A template is code from a stranger. Jinja's sandbox keeps it from Python's internals, but not from
 looping for ever or asking for a terabyte. So it gets a process that can end without taking ours
-along. `chat.py` runs this file, which imports nothing from xtrain so as to start quickly.
+along. `template.py` runs this file, which imports nothing from xtrain so as to start quickly.
 """
 
 import contextlib
@@ -53,9 +53,12 @@ def compiled(source: str) -> jinja2.Template:
     return sandbox.from_string(source)
 
 
-def answer(source: str, variables: dict[str, object], longest: int) -> dict[str, str]:
+def answer(source: str, variables: dict, parts: list[tuple[int, bool]], longest: int) -> dict:
+    texts = []
     try:
-        text = compiled(source).render(variables)
+        for count, prompt in parts:
+            part = {"messages": variables["messages"][:count], "add_generation_prompt": prompt}
+            texts.append(compiled(source).render(variables | part))
     except MemoryError:
         return {"error": f"needs more than {MAX_BYTES >> 30} GiB of memory"}
     except Exception as error:
@@ -63,9 +66,9 @@ def answer(source: str, variables: dict[str, object], longest: int) -> dict[str,
         lines = [frame.lineno for frame in frames if frame.filename in ("<template>", "<unknown>")]
         where = f" at its line {lines[-1]}" if lines else ""
         return {"error": f"fails{where}: {str(error)[:300]!r}"}
-    if len(text) > longest:
-        return {"error": f"writes {len(text):,} characters, far more than it was given"}
-    return {"text": text}
+    if (length := max(map(len, texts))) > longest:
+        return {"error": f"writes {length:,} characters, far more than it was given"}
+    return {"texts": texts}
 
 
 def main() -> None:
@@ -74,10 +77,10 @@ def main() -> None:
 
         resource.setrlimit(resource.RLIMIT_AS, (MAX_BYTES, MAX_BYTES))
     for line in sys.stdin:
-        source, variables, seconds = json.loads(line)
+        source, variables, parts, seconds = json.loads(line)
         # This watchdog is a thread in C, so it also ends one long operation, such as 9 ** 9 ** 9.
         faulthandler.dump_traceback_later(seconds, exit=True)
-        result = answer(source, variables, longest=8 * len(line) + (1 << 16))
+        result = answer(source, variables, parts, longest=8 * len(line) + (1 << 16))
         faulthandler.cancel_dump_traceback_later()
         print(json.dumps(result), flush=True)
 

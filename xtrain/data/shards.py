@@ -12,7 +12,7 @@ import numpy as np
 
 from xtrain.data.cache import cached, identify
 from xtrain.data.examples import Conversations, Examples
-from xtrain.data.records import CONVERSATIONS, DOCUMENTS, PAIRS, Record
+from xtrain.data.records import Record
 from xtrain.data.sources import inside
 from xtrain.data.splits import Split
 from xtrain.data.streaming import encode_conversations, encode_documents, encode_pairs
@@ -94,24 +94,22 @@ def write_pairs(path: Path, tokenizer: Tokenizer, records: Iterable[Record]) -> 
     return entry
 
 
-def write_conversations(path: Path, tokenizer: Tokenizer, records: Iterable[Record]) -> Entry:
-    """Each is stored up to the end of its last turn, after which there is nothing to learn."""
+def write_conversations(
+    path: Path, tokenizer: Tokenizer, records: Iterable[Record], context: int
+) -> Entry:
     entry = _empty_entry(tokenizer)
     entry.examples = 0
     turns = array("q")
     with path.open("wb") as file:
-        for ids, spans in encode_conversations(tokenizer, records):
+        for ids, spans in encode_conversations(tokenizer, records, context):
             start = entry.tokens
             for first, stop in spans.tolist():
                 turns.extend([start, start + first, start + stop])
-            _append(file, entry, ids[: spans[-1, 1]])
+            _append(file, entry, ids)
             entry.examples += 1
     path.with_suffix(".turns").write_bytes(np.array(turns, "<i8").tobytes())
     entry.turns = len(turns) // 3
     return entry
-
-
-WRITERS = {DOCUMENTS: write_documents, PAIRS: write_pairs, CONVERSATIONS: write_conversations}
 
 
 def write_tokenizer(folder: Path, tokenizer: Tokenizer) -> None:

@@ -16,14 +16,13 @@ from typing import NamedTuple
 import numpy as np
 
 from xtrain.backend.types import round_up
-from xtrain.data.chat import encode_conversation
+from xtrain.data.chat import Example, encode_conversation
 from xtrain.data.examples import Conversations
 from xtrain.data.records import DOCUMENTS, PAIRS, Reader, Record
 from xtrain.data.splits import Batch, windows
 from xtrain.data.tokenizer import Tokenizer
 from xtrain.errors import XtrainError
 
-Example = tuple[np.ndarray, np.ndarray]  # ids, and (spans, 2): each run of targets' start and stop
 CHUNK = 1 << 16  # characters, like the two below
 OVERLAP = 1 << 11
 BATCH = 1 << 20  # the library needs some hundred bytes of memory for each
@@ -56,11 +55,13 @@ def encode_pairs(tokenizer: Tokenizer, records: Iterable[Record]) -> Iterator[Ex
         yield ids, np.array([[len(prompt), len(ids)]])
 
 
-def encode_conversations(tokenizer: Tokenizer, records: Iterable[Record]) -> Iterator[Example]:
-    """A conversation has a span for each of the assistant's turns."""
+def encode_conversations(
+    tokenizer: Tokenizer, records: Iterable[Record], context: int
+) -> Iterator[Example]:
+    """A conversation is one example or several, with a span for each reply."""
     for record in records:
         try:
-            yield encode_conversation(tokenizer, record.messages)
+            yield from encode_conversation(tokenizer, record.conversation, context)
         except (XtrainError, RecursionError) as error:
             raise XtrainError(f"{record.where}: {error}") from None
 
@@ -166,8 +167,11 @@ def evaluation_batches(
         for chunks in encode_documents(tokenizer, reader.records()):
             yield from _document_batches(chunks, rows, context)
         return
-    encode = encode_pairs if reader.kind == PAIRS else encode_conversations
-    for ids, spans in encode(tokenizer, reader.records()):
+    if reader.kind == PAIRS:
+        examples = encode_pairs(tokenizer, reader.records())
+    else:
+        examples = encode_conversations(tokenizer, reader.records(), context)
+    for ids, spans in examples:
         # These are the rows that training uses. A pair is laid out as a conversation of one turn.
         turns = np.insert(spans, 0, 0, axis=1)  # the conversation starts at position 0
         inputs, targets = Conversations(ids, turns).windows(_width(len(ids), context))

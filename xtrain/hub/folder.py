@@ -104,10 +104,11 @@ def _set_end_tokens(
 
 
 def _ends(fields: dict[str, Any], tokenizer: Tokenizer) -> list[int]:
-    """A config that was never edited may name any id. Only a special token stands for no text."""
+    """A config that was never edited may name any id. Only an added token can be meant."""
     named = fields.get("eos_token_id")
     ends = [i for i in (named if isinstance(named, list) else [named]) if type(i) is int]
-    return [i for i in ends if 0 <= i < tokenizer.vocab_size and not tokenizer.count_bytes([i])]
+    added = tokenizer.backend.get_added_tokens_decoder()
+    return [i for i in ends if i in added]
 
 
 def _read_tokenizer(folder: Path, rows: int, model_type: str) -> Tokenizer:
@@ -118,7 +119,7 @@ def _read_tokenizer(folder: Path, rows: int, model_type: str) -> Tokenizer:
         settings |= _optional(folder, OLD_SPECIAL) | {"added_tokens_decoder": added}
     with _errors_about(folder / SETTINGS):
         try:
-            tokenizer = _with_added_tokens(tokenizer, settings, rows)
+            tokenizer = _with_added_tokens(_without_legacy(tokenizer, settings), settings, rows)
         except (AttributeError, KeyError, TypeError) as error:
             raise XtrainError(f"its tokens are not as transformers writes them ({error})") from None
     settings = with_class_defaults(settings, model_type)
@@ -145,6 +146,25 @@ def _read_templates(folder: Path, in_settings: object) -> dict[str, str]:
     if isinstance(in_settings, list):
         named = {str(x.get("name")): x.get("template") for x in in_settings if isinstance(x, dict)}
     return {name: text for name, text in named.items() if isinstance(text, str)}
+
+
+def _without_legacy(tokenizer: Tokenizer, settings: dict[str, Any]) -> Tokenizer:
+    """Llama 2's tokenizer.json puts a space after each special token. Unless the settings say
+    `legacy`, transformers puts one at the start of the text alone."""
+    is_llama = settings.get("tokenizer_class") in ("LlamaTokenizer", "LlamaTokenizerFast")
+    if not is_llama or settings.get("legacy"):
+        return tokenizer
+    spec = json.loads(tokenizer.to_json())
+    normalizers = (spec["normalizer"] or {}).get("normalizers", [])
+    prepends = [step["type"] for step in normalizers] == ["Prepend", "Replace"]
+    if not prepends and (spec["pre_tokenizer"] or {}).get("prepend_scheme") != "always":
+        return tokenizer
+    scheme = "never" if settings.get("add_prefix_space") is False else "first"
+    spec["normalizer"] = None
+    spec["pre_tokenizer"] = dict(
+        type="Metaspace", replacement="\u2581", prepend_scheme=scheme, split=False
+    )
+    return Tokenizer.from_json(json.dumps(spec))
 
 
 def _with_added_tokens(tokenizer: Tokenizer, settings: dict[str, Any], rows: int) -> Tokenizer:
