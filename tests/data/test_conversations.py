@@ -13,9 +13,14 @@ import transformers
 from tests.support.data import foreign_tokenizer, json_lines, load
 from tests.support.templates import (
     HEADED,
+    LLAMA_LIKE,
+    QWEN_LIKE,
     TALKS,
     THINKING,
+    TOOLS,
+    WITH_TOOLS,
     assert_same_ids,
+    errand,
     examples_of,
     folder_with,
     talk,
@@ -23,6 +28,7 @@ from tests.support.templates import (
 )
 from xtrain import hub
 from xtrain.data import Tokenizer, chat_prompt
+from xtrain.data.template import render
 from xtrain.errors import XtrainError
 from xtrain.pretrained import read_model
 
@@ -204,16 +210,16 @@ def test_a_record_with_text_is_still_text(write):
 @pytest.mark.parametrize(
     ("messages", "expected"),
     [
-        ([dict(role="bot", content="a")], 'message 1: the role "bot" is unknown'),
-        ([*talk("a"), dict(role="assistant")], "message 2: it has no 'content'"),
-        ([dict(content="a")], "message 1: it has no 'role'"),
-        (talk("a", None), "message 2: it has no 'content'"),
+        ([dict(role="bot", content="a")], 'message 1 has the unknown role "bot"'),
+        ([*talk("a"), dict(role="assistant")], "message 2 has no 'content'"),
+        ([dict(content="a")], "message 1 has no 'role'"),
+        (talk("a", None), "message 2 has no 'content'"),
         (talk("a", 7), "message 2: 'content' is 7, expected a string"),
         (talk("a", system="b"), "has no assistant turn"),
-        (["a"], 'message 1: it is "a", expected an object'),
+        (["a"], 'message 1 is "a", expected an object'),
         ([], "expected a list of messages"),
-        (talk("a", "\ud83e"), "message 2: it holds .* not a character"),
-        ([dict(role="assistant", content="", tool_calls=[1])], "'tool_calls': found 1, expected"),
+        (talk("a", "\ud83e"), "message 2 holds .* not a character"),
+        ([dict(role="assistant", content="", tool_calls=[1])], "'tool_calls' holds 1, expected"),
         ([dict(role="assistant", tool_calls=[dict(name="f")])], "cannot write tool_calls"),
     ],
 )
@@ -224,7 +230,7 @@ def test_a_bad_conversation_is_named_by_its_line(messages, expected, tmp_path):
 
 def test_other_records_and_files_do_not_mix_with_conversations(write):
     path = write("some/a.jsonl", json_lines([{"messages": TALKS[0]}, {"text": "a"}]))
-    with pytest.raises(XtrainError, match="line 2: it has no 'messages'"):
+    with pytest.raises(XtrainError, match="line 2 has no 'messages'"):
         load(path)
     write_talks(path, TALKS)
     with pytest.raises(XtrainError, match="b.txt is plain text among conversations"):
@@ -269,3 +275,99 @@ def test_a_bad_template_gets_a_quick_message(template, expected, plain, tmp_path
         load(path, 64, having(template, plain))
     assert time.monotonic() - began < 10
     assert learnt(plain, TALKS[0]) == ["Good day<|endoftext|>"]  # the next one is served
+
+
+# ---- Each reply is trained after the prompt that a chat would give ----
+
+
+@pytest.mark.parametrize(("name", "count"), [("qwen", 2), ("llama", 1), ("mistral", 3)])
+def test_tools_and_thoughts_are_written_as_in_transformers(name, count, tmp_path):
+    folder = folder_with(WITH_TOOLS[name], tmp_path)
+    ours, messages = read_model(folder).tokenizer, errand(thinks=name == "qwen")
+    theirs = transformers.AutoTokenizer.from_pretrained(folder)
+    assert_same_ids(ours, theirs, [messages, messages + messages[1:] * 2], TOOLS)
+    assert len(examples_of(ours, messages, tools=TOOLS)) == count
+    call = {
+        "qwen": '<think>\nA sum.\n</think>\n\n<call>\n'
+        '{"name": "add", "arguments": {"a": 2, "b": 3}}\n</call><|close|>',
+        "llama": '{"name": "add", "parameters": {"a": 2, "b": 3}}<|close|>',
+        "mistral": '<|body|>[{"name": "add", "arguments": {"a": 2, "b": 3}, "id": "abc123xyz"}]'
+        "<|endoftext|>",
+    }
+    assert learnt(ours, messages)[0] == call[name]
+
+
+@pytest.mark.parametrize(
+    ("template", "place", "change", "expected"),
+    [
+        (LLAMA_LIKE, 4, {"reasoning_content": "Five."}, "the 'reasoning_content' of message 5"),
+        (LLAMA_LIKE, 2, {"content": "Let me see."}, "the 'content' of message 3"),
+        (LLAMA_LIKE, 5, {"role": "system"}, "the 'content' of message 6"),
+        (HEADED, 0, {}, "the 'tools'"),
+        (HEADED + "{{ tools }}", 0, {}, "the 'tool_calls' of message 3"),
+    ],
+    ids=range(5),
+)
+def test_what_a_template_leaves_out_is_refused(template, place, change, expected, plain):
+    messages = errand()
+    messages[place] |= change
+    with pytest.raises(XtrainError, match=f"leaves out {expected}"):
+        examples_of(having(template, plain), messages, tools=TOOLS)
+
+
+def test_a_thought_that_the_prompt_opens_or_the_template_cuts_off(plain):
+    template = EACH("TEXT", "{{ m.role }}:{{ m.content.split('</think>')[-1] }}<|close|>")
+    tokenizer = having(template + "{{ 'assistant:<think>' if add_generation_prompt }}", plain)
+    assert learnt(tokenizer, talk("a", "<table>")) == ["<table><|close|>"]
+    with pytest.raises(XtrainError, match="leaves out the 'content' of message 2"):
+        learnt(tokenizer, talk("a", "<think>so</think>b"))
+
+
+def test_a_token_never_spans_the_end_of_a_prompt(plain):
+    template = EACH("TEXT", "{{ m.role }}: {{ m.content }}<|close|>")
+    tokenizer = having(template + "{{ 'assistant: ' if add_generation_prompt }}", plain)
+    assert len(tokenizer.encode(" cat")) == 1
+    messages = talk("a", "cat", "b", "cat")
+    assert learnt(tokenizer, messages) == ["cat<|close|>"] * 2
+    for count, (ids, turns) in zip((1, 3), examples_of(tokenizer, messages), strict=True):
+        assert np.array_equal(ids[: turns[0, 0]], chat_prompt(tokenizer, messages[:count]))
+
+
+def test_a_template_that_numbers_its_turns(plain):
+    template = EACH("TEXT", "{{ loop.index }}<|body|>{{ m.content }}<|close|>")
+    template += "{{ (messages | length + 1) ~ '<|body|>' if add_generation_prompt }}"
+    tokenizer = having(template, plain)
+    ((ids, turns),) = examples_of(tokenizer, talk(*"ab" * 12))
+    expected = "".join(f"{i}<|body|>{x}<|close|>" for i, x in enumerate("ab" * 12, 1))
+    assert tokenizer.decode(ids) == expected and len(turns) == 12
+
+
+def test_a_new_example_drops_the_oldest_turns_that_do_not_fit(plain, tmp_path):
+    tokenizer, messages = having(QWEN_LIKE, plain), talk(*map(str, range(20)), system="Be.")
+    examples = examples_of(tokenizer, messages, context=64)
+    for stop, (ids, turns) in zip(range(2, 21, 2), examples, strict=True):
+        ((first, end),) = turns
+        tails = (messages[:1] + messages[start:stop] for start in range(1, stop, 2))
+        prompts = (chat_prompt(tokenizer, tail).tolist() for tail in tails)
+        assert ids[:first].tolist() == next(x for x in prompts if len(x) + end - first <= 64)
+    path = write_talks(tmp_path / "a.jsonl", [messages])
+    short, long = (load(path, context, tokenizer, val_fraction=0) for context in (64, 512))
+    assert len(short.train) < len(long.train)  # so the cache tells them apart
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("template", ["", *WITH_TOOLS.values()], ids=["built-in", *WITH_TOOLS])
+def test_the_work_grows_no_faster_than_a_conversation(template, plain, monkeypatch):
+    def counted(*arguments):
+        texts = render(*arguments)
+        written[-1] += sum(map(len, texts))
+        return texts
+
+    monkeypatch.setattr("xtrain.data.chat.render", counted)
+    tokenizer, written = having(template, plain), []
+    for turns in 250, 1000:
+        written.append(0)
+        messages = talk(*(f"Good day {i:04}" for i in range(turns)), system="Be brief.")
+        examples = examples_of(tokenizer, messages, context=256)
+        assert sum(len(spans) for _, spans in examples) == turns // 2
+    assert written[1] < 4.4 * written[0]

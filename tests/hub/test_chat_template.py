@@ -9,12 +9,16 @@ import pytest
 import torch
 import transformers
 
-from tests.support.folders import TOKENIZERS
+from tests.support.data import foreign_tokenizer
+from tests.support.folders import TOKENIZERS, edit_config
 from tests.support.templates import (
     HEADED,
+    QWEN_LIKE,
     TALKS,
     THINKING,
+    TOOLS,
     assert_same_ids,
+    errand,
     folder_with,
     talk,
     write_talks,
@@ -120,3 +124,29 @@ def test_evaluate_scores_the_assistants_turns_as_transformers_does():
     found = evaluate(*load_model(folder), write_talks(Path("a.jsonl"), TALKS))
     assert found["tokens"] == count
     np.testing.assert_allclose(found["loss"], nats / count, rtol=1e-5)
+
+
+def test_an_end_token_need_not_be_flagged_special():
+    folder = folder_with("", Path("base"))
+    end = read_model(folder).tokenizer.vocab["</think>"]
+    edit_config(folder, eos_token_id=end)
+    assert end in read_model(folder).tokenizer.end_tokens
+
+
+@pytest.mark.parametrize("style", ["prepend", "always"])
+@pytest.mark.parametrize("legacy", [{"legacy": False}, {"legacy": True}, {}])
+def test_a_space_follows_a_special_token_only_in_a_legacy_llama(style, legacy):
+    folder = folder_with("", Path("base"))
+    (folder / "tokenizer.json").write_text(foreign_tokenizer(style).to_json(), "utf-8")
+    settings = {"tokenizer_class": "LlamaTokenizer"} | legacy
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    theirs = transformers.AutoTokenizer.from_pretrained(folder)
+    expected = theirs("cat</s>cat cat", add_special_tokens=False)["input_ids"]
+    assert read_model(folder).tokenizer.encode("cat</s>cat cat").tolist() == expected
+
+
+def test_tools_choose_the_template_that_is_named_for_them():
+    named = [dict(name="tool_use", template=QWEN_LIKE), dict(name="default", template=HEADED)]
+    folder = folder_with(named, Path("base"))
+    theirs = transformers.AutoTokenizer.from_pretrained(folder)
+    assert_same_ids(read_model(folder).tokenizer, theirs, [errand()], TOOLS)

@@ -173,7 +173,8 @@ def test_a_long_prompt_loses_its_start():
         ({"choices": [1, 2]}, "two or more strings"),
         ({"choices": "ab"}, "two or more strings"),
         ({"choices": [" a", "b" * 21]}, "has 21 tokens"),
-        *(({"answer": x}, "from 0 to 1") for x in (2, -1, 0.5, True, "1", [1])),
+        *(({"answer": x}, "from 0 to 1") for x in (2, -1, 0.5, True, "1", [1], "C", "")),
+        ({"choices": [" B", " A"], "answer": "A"}, "also another choice's text"),
         ({"answer": None}, "there is no 'answer'"),
         ({"prompt": 7}, "'prompt' is 7"),
         ({"prompt": "\ud83d"}, "cannot tokenize"),
@@ -196,10 +197,25 @@ def test_a_file_as_people_save_it(tmp_path):
     assert evaluate(model, BYTES, folder, context=99, encoding="utf-16") == expected
 
 
-def test_rows_that_can_be_read_as_text_are(tmp_path):
+def test_a_row_with_every_field_of_a_task_is_one(tmp_path):
+    def scored(row, **options):
+        path = write_records(tmp_path / "a.jsonl", [row])
+        return evaluate(Bigram(257), BYTES, path, context=20, **options)
+
     for more in {"text": "abc"}, {"completion": "ab"}:
-        path = write_records(tmp_path / "a.jsonl", [GOOD | more])
-        assert evaluate(Bigram(257), BYTES, path, context=20)["tokens"] == 2
+        assert scored(GOOD | more) == scored(GOOD)
+        assert scored({"prompt": GOOD["prompt"], "answer": 0} | more)["tokens"] == 2
+    assert scored(GOOD | {"story": "abc"}, text_field="story")["tokens"] == 2
+
+
+@pytest.mark.parametrize("key", ["answer", "label", "gold"])
+def test_an_answer_may_be_a_letter_and_have_another_name(tmp_path, key):
+    answers = [0, 1, "A", "b", " (C)", "B."]
+    rows = [{"prompt": "a", "choices": [" x", " y", " z"], key: answer} for answer in answers]
+    (path := tmp_path / "a.json").write_text(json.dumps(rows, indent=1))
+    found, _ = tasks.read_task([path], BYTES, 20)
+    assert [question.answer for question in found] == [0, 1, 0, 1, 2, 1]
+    assert evaluate(Bigram(257), BYTES, path, context=20)["questions"] == 6
 
 
 def test_a_task_that_is_named_as_plain_text_gets_a_note(tmp_path):

@@ -50,6 +50,102 @@ HEADED = """
 """.lstrip()
 
 
+# The next three write tools, calls and results. As Qwen3's: calls stand between tags, results are
+# the user's, and a thought is dropped once a question follows.
+QWEN_LIKE = """
+{%- set rules = messages[0].content if messages[0].role == "system" else "" %}
+{%- if tools or rules %}
+    {{- "<|open|>system\\n" + rules }}
+    {%- for tool in tools or [] %}{{ "\\n" + tool.function | tojson }}{% endfor %}
+    {{- "<|close|>\\n" }}
+{%- endif %}
+{%- set seen = namespace(question=0) %}
+{%- for m in messages %}
+    {%- if m.role == "user" %}{% set seen.question = loop.index0 %}{% endif %}
+{%- endfor %}
+{%- for m in messages %}
+    {%- if m.role == "user" %}
+        {{- "<|open|>user\\n" + m.content + "<|close|>\\n" }}
+    {%- elif m.role == "tool" %}
+        {{- "<|open|>user" if loop.previtem.role != "tool" }}
+        {{- "\\n<result>" + m.content + "</result>" }}
+        {{- "<|close|>\\n" if loop.last or loop.nextitem.role != "tool" }}
+    {%- elif m.role == "assistant" %}
+        {{- "<|open|>assistant\\n" }}
+        {%- if loop.index0 > seen.question and (m.reasoning_content or loop.last) %}
+            {{- "<think>\\n" + (m.reasoning_content or "") + "\\n</think>\\n\\n" }}
+        {%- endif %}
+        {{- m.content }}
+        {%- for call in m.tool_calls or [] %}
+            {{- "\\n" if m.content or not loop.first }}
+            {{- "<call>\\n" + call.function | tojson + "\\n</call>" }}
+        {%- endfor %}
+        {{- "<|close|>\\n" }}
+    {%- endif %}
+{%- endfor %}
+{{- "<|open|>assistant\\n" if add_generation_prompt }}"""
+
+# As Llama 3.2's: the tools open the first question, and a call is a whole turn of bare JSON.
+LLAMA_LIKE = """
+{%- set rules = messages[0].content if messages[0].role == "system" else "" %}
+{{- bos_token + "<|open|>system<|body|>\\n" + rules | trim + "<|close|>" }}
+{%- for m in messages if m.role != "system" %}
+    {{- "<|open|>" + m.role + "<|body|>\\n" }}
+    {%- if loop.first and tools %}{{ tools | map(attribute="function") | list | tojson }}{% endif %}
+    {%- if "tool_calls" in m %}
+        {{- raise_exception("One call at a time") if m.tool_calls | length != 1 }}
+        {%- set f = m.tool_calls[0].function %}
+        {{- {"name": f.name, "parameters": f.arguments} | tojson }}
+    {%- else %}
+        {{- m.content | tojson if m.role == "tool" else m.content | trim }}
+    {%- endif %}
+    {{- "<|close|>" }}
+{%- endfor %}
+{{- "<|open|>assistant<|body|>\\n" if add_generation_prompt }}"""
+
+# As Mistral's: the tools move to the last question, the system prompt is written only while that
+# is the last message, and a special token opens a list of calls, which need ids.
+MISTRAL_LIKE = """
+{%- set last_question = messages | selectattr("role", "eq", "user") | list | last %}
+{{- bos_token }}
+{%- for m in messages %}
+    {%- if m.role == "user" %}
+        {%- if tools and m is sameas last_question %}
+            {{- "[TOOLS]" + tools | map(attribute="function") | list | tojson }}
+        {%- endif %}
+        {{- "<|open|>" }}
+        {{- messages[0].content + "\\n\\n" if loop.last and messages[0].role == "system" }}
+        {{- m.content + "<|close|>" }}
+    {%- elif m.tool_calls %}
+        {{- "<|body|>[" }}
+        {%- for call in m.tool_calls %}
+            {{- raise_exception("An id has nine characters") if call.id | length != 9 }}
+            {{- dict(call.function, id=call.id) | tojson + ("]" if loop.last else ", ") }}
+        {%- endfor %}
+        {{- eos_token }}
+    {%- elif m.role == "tool" %}
+        {{- "[RESULT " + m.tool_call_id + "]" + m.content + "[/RESULT]" }}
+    {%- elif m.role == "assistant" %}
+        {{- " " + m.content + eos_token }}
+    {%- endif %}
+{%- endfor %}"""
+WITH_TOOLS = {"qwen": QWEN_LIKE, "llama": LLAMA_LIKE, "mistral": MISTRAL_LIKE}
+TOOLS = [{"type": "function", "function": {"name": "add", "description": "Sums"}}]
+
+
+def errand(thinks=False):
+    """A call, its result, the answer, and one more exchange."""
+    function = {"name": "add", "arguments": {"a": 2, "b": 3}}
+    call = {"type": "function", "function": function, "id": "abc123xyz"}
+    messages = talk("2+3?", "", "5", "Five.", "Thanks", "Any time.", system="Be brief.")
+    messages[2]["tool_calls"] = [call]
+    messages[3] |= {"role": "tool", "name": "add", "tool_call_id": call["id"]}
+    if thinks:
+        for place, thought in (2, "A sum."), (4, "Say it."), (6, "Be kind."):
+            messages[place]["reasoning_content"] = thought
+    return messages
+
+
 def talk(*contents, system=None):
     """The user and the assistant in turn."""
     messages = [dict(role=("user", "assistant")[i % 2], content=x) for i, x in enumerate(contents)]
@@ -60,7 +156,7 @@ def write_talks(path, conversations):
     return write_records(path, ({"messages": x} for x in conversations))
 
 
-def folder_with(template, place, **files):
+def folder_with(template, place, sizes=None, **files):
     """Its config names <|endoftext|> alone as the end, and its tokenizer puts <|begin|> first."""
     small = Tokenizer.train_bpe(["user assistant Hello there\n\n\nGood day, the cat"] * 9, 290)
     backend = tokenizers.Tokenizer.from_str(small.to_json())
@@ -69,7 +165,8 @@ def folder_with(template, place, **files):
     begin = [("<|begin|>", backend.token_to_id("<|begin|>"))]
     backend.post_processor = processors.TemplateProcessing("<|begin|> $A", special_tokens=begin)
     place.mkdir(exist_ok=True)
-    found = read_model(our_run(place / "random", Tokenizer(backend), family="llama", context=128))
+    sizes = {"context": 128} | (sizes or {})
+    found = read_model(our_run(place / "random", Tokenizer(backend), family="llama", **sizes))
     hub.write_folder(folder := place / "model", found.config, found.weights, found.tokenizer)
     settings = folder / "tokenizer_config.json"
     settings.write_text(json.dumps(json.loads(settings.read_text()) | {"chat_template": template}))

@@ -99,7 +99,8 @@ class TextSplits:
         if tokenizer.chat_template not in ("", BUILT_IN):
             key += (tokenizer.chat_template, tokenizer.special_token_roles())
         if self._has_conversations():
-            key += (self.context,)  # which decides how many earlier turns a prompt holds
+            # The context decides how many earlier turns a prompt holds.
+            key += (self.context, tokenizer.named_templates.get("tool_use"))
         return key
 
     def _has_conversations(self) -> bool:

@@ -143,7 +143,7 @@ def checked(messages: object) -> Messages:
         try:
             result.append(_message(message))
         except XtrainError as error:
-            raise XtrainError(f"message {number}: {error}") from None
+            raise located(f"message {number}", error) from None
     return result
 
 
@@ -160,7 +160,8 @@ def _message(given: object) -> Message:
 
     name = string(message, "role").lower()
     if name not in _ROLE_OF:
-        raise XtrainError(f"the role {show(name)} is unknown, expected one of {', '.join(ROLES)}")
+        expected = ", ".join(ROLES)
+        raise XtrainError(f"it has the unknown role {show(name)}, expected one of {expected}")
     message["role"] = _ROLE_OF[name]
     if isinstance(message.get("content"), list):
         _join_parts(message)
@@ -245,7 +246,7 @@ def checked_tools(tools: object) -> Tools:
         result = _functions(tools or [])
         _check_characters(result)
     except XtrainError as error:
-        raise XtrainError(f"'tools': {error}") from None
+        raise located("'tools'", error) from None
     return result
 
 
@@ -262,7 +263,7 @@ def _tool_calls(given: object) -> Tools:
             if "id" in function:
                 call["id"] = function.pop("id")
     except XtrainError as error:
-        raise XtrainError(f"'tool_calls': {error}") from None
+        raise located("'tool_calls'", error) from None
     return calls
 
 
@@ -275,7 +276,7 @@ def _functions(given: object) -> Tools:
             bare = {key: x for key, x in entry.items() if key != "type"}
             entry = {"type": "function", "function": bare}
         if not isinstance(entry, dict) or not isinstance(entry["function"], dict):
-            raise XtrainError(f"found {show(entry)}, expected a JSON object with a 'name'")
+            raise XtrainError(f"it holds {show(entry)}, expected a JSON object with a 'name'")
         string(entry["function"], "name")
         entries.append(present(entry) | {"function": present(entry["function"])})
     return entries
@@ -302,6 +303,14 @@ def string(fields: Fields, key: str) -> str:
     if not isinstance(fields[key], str):
         raise XtrainError(f"{key!r} is {show(fields[key])}, expected a string")
     return fields[key]
+
+
+def located(where: str, error: Exception) -> XtrainError:
+    """The error, with its place in front. That place is what a leading "it" stands for."""
+    words = str(error)
+    if words.startswith("it "):
+        return XtrainError(where + words.removeprefix("it"))
+    return XtrainError(f"{where}: {words}")
 
 
 def lacks(fields: Fields, key: str) -> str:

@@ -54,7 +54,7 @@ class Reader:
                         yield Record(str(path), (text,))
                 else:
                     for where, fields in formats.records(path, self.encoding, file_format):
-                        record = _parse(where, present(fields), kind, self.text_field)
+                        record = _parse(where, fields, kind, self.text_field)
                         if record.texts != ("",):
                             yield record
 
@@ -171,16 +171,16 @@ def _parse(where: str, fields: Fields, kind: str, text_field: str) -> Record:
     try:
         if kind == DOCUMENTS:
             return Record(where, (_text(fields, text_field),))
-        messages.refuse_other_meanings(fields)
+        messages.refuse_other_meanings(present(fields))
         if kind == CONVERSATIONS:
-            conversation = messages.conversation_in(fields)
+            conversation = messages.conversation_in(present(fields))
             return Record(where, (as_text(conversation.messages),), conversation)
         for key in ("system", "tools"):
             if fields.get(key):
                 raise XtrainError(f"{key!r} needs a chat template: write the record as 'messages'")
         return Record(where, (_text(fields, "prompt"), _text(fields, "completion")))
     except (XtrainError, RecursionError) as error:
-        raise XtrainError(f"{where}: {error}") from None
+        raise messages.located(where, error) from None
 
 
 def _text(fields: Fields, key: str) -> str:

@@ -46,6 +46,8 @@ def render(tokenizer: Tokenizer, conversation: Conversation, *parts: tuple[int, 
         raise XtrainError("the tokenizer has no end token, which a conversation's turns need")
     messages, tools = conversation
     template = tokenizer.chat_template or BUILT_IN
+    if tools:  # as transformers chooses
+        template = tokenizer.named_templates.get("tool_use", template)
     variables = dict(messages=messages, tools=tools or None, documents=None)
     request = json.dumps([template, tokenizer.special_token_roles() | variables, parts, SECONDS])
     with _one_at_a_time:

@@ -9,7 +9,7 @@ from typing import Any
 
 from xtrain.config import ModelConfig
 from xtrain.data import Tokenizer
-from xtrain.data.chat import BUILT_IN
+from xtrain.data.template import BUILT_IN
 from xtrain.hub.families import to_theirs
 
 Fields = dict[str, Any]  # of a JSON file
