@@ -167,7 +167,7 @@ def encode(tokenizer: Tokenizer, text: str, continuing: bool = False) -> list[in
     ids = encoding.ids
     for place, token in enumerate(ids):
         if token in special.ids or token == tokenizer.unknown_token:
-            start, stop = encoding.token_to_chars(place)
+            start, stop = encoding.token_to_chars(place) or (0, 0)
             if not special.names.search(text, start, stop):
                 lost = text[start:stop].replace(BREAK, "")
                 raise XtrainError(f"the tokenizer cannot write {lost[:40]!r} as plain text")
