@@ -28,7 +28,7 @@ TINY += " model.width=16 model.context=64 compute.device=cpu compute.precision=f
 @pytest.fixture(autouse=True)
 def files(on_cpu):
     write_talks(Path("a.jsonl"), TALKS)
-    write_talks(Path("b.jsonl"), TALKS[:5])
+    write_talks(Path("b.jsonl"), [talk("z") + messages[1:] for messages in TALKS[:5]])
 
 
 def trainer_with(keys="", **parts):
@@ -81,8 +81,9 @@ def test_bf16_is_packed_too():
 
 
 def test_a_packed_step_is_replayed(cuda):
-    for name in "ab":
-        write_pairs(Path(f"{name}.jsonl"), [("ab", "c"), ("d", "ef"), ("g", "h"), ("", "ijklm")])
+    pairs = [("ab", "c"), ("d", "ef"), ("g", "h"), ("", "ijklm")]
+    write_pairs(Path("a.jsonl"), pairs)
+    write_pairs(Path("b.jsonl"), [(prompt[::-1].upper(), end[::-1]) for prompt, end in pairs])
     keys = "model.family=llama model.context=8 data.tokenizer=char data.pack=true train.batch=1"
     ours, expected = trainer_with(f"{keys} compute.device=cuda"), trainer_with(keys)
     for _ in range(3):
