@@ -16,6 +16,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from xtrain import backend, hooks, nn, optim, parallel, tracing
+from xtrain.autograd import start_gradient
 from xtrain.backend.matmuls import groups_on_device
 from xtrain.backend.types import Array, round_up
 from xtrain.config import Config, OptimConfig, config_to_dict
@@ -152,6 +153,10 @@ class Trainer:
         tokens, total_targets, key = self._draw(self.steps)
         self.optimizer.set_clock(self.steps, **scheduled)
         self.optimizer.raise_if_diverged(every=64)  # a replay skips the optimizer's own check
+        if self.settings.graph:  # a replay overwrites the gradients without calling backward
+            for parameter in self.optimizer.parameters.values():
+                if parameter.grad is not None:
+                    start_gradient(parameter)
         if self._modes.have_changed():
             self.replay.clear()
 

@@ -5,9 +5,10 @@ import pytest
 import torch
 
 import xtrain
-from tests.support.helpers import assert_close, switched
+from tests.support.helpers import assert_close, switched, toy_config, toy_corpus
 from xtrain import backend, nn, optim, tensor
 from xtrain.config import OptimConfig
+from xtrain.trainer import Trainer
 
 both_ways = pytest.mark.parametrize("fused", [True, False], ids=["fused", "plain"])
 # x is (3, 4, 5) and w is (4, 5), both with gradients. Each program leaves its results in `out`.
@@ -175,3 +176,15 @@ def test_a_recomputed_block_may_change_its_input(fused):
     with switched(fused=fused):
         for got, expected in zip(gradients(xtrain.recompute), gradients(lambda x: x), strict=True):
             assert_close(got, expected, 1e-6)
+
+
+@pytest.mark.slow_to_emulate
+def test_gradients_that_are_kept_from_a_trainers_steps_stay(device):
+    trainer, kept, copies = Trainer(toy_config(device), corpus=toy_corpus()), [], []
+    with xtrain.use(trainer.settings):
+        for _ in range(4):
+            trainer.step()
+            kept.append(trainer.model.final_norm.weight.grad)
+            copies.append(kept[-1].tolist())
+        assert [grad.tolist() for grad in kept] == copies and copies[2] != copies[3]
+    assert trainer.replay.captured == (device == "cuda")

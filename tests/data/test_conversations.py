@@ -288,7 +288,7 @@ def test_tools_and_thoughts_are_written_as_in_transformers(name, count, tmp_path
     assert_same_ids(ours, theirs, [messages, messages + messages[1:] * 2], TOOLS)
     assert len(examples_of(ours, messages, tools=TOOLS)) == count
     call = {
-        "qwen": '<think>\nA sum.\n</think>\n\n<call>\n'
+        "qwen": "<think>\nA sum.\n</think>\n\n<call>\n"
         '{"name": "add", "arguments": {"a": 2, "b": 3}}\n</call><|close|>',
         "llama": '{"name": "add", "parameters": {"a": 2, "b": 3}}<|close|>',
         "mistral": '<|body|>[{"name": "add", "arguments": {"a": 2, "b": 3}, "id": "abc123xyz"}]'
