@@ -498,7 +498,7 @@ class Trainer:
         """The corpus with several examples in a sequence, or None if each gets its own."""
         asked, context = self.config.data.pack, self.config.model.context
         packable = Conversations if asked == "auto" else Examples
-        if not asked or not isinstance(self.corpus.train, packable):
+        if not asked or not self.corpus.trains_on(packable):
             return None
         if self.has_own_objective:
             obstacle = "an objective takes each row for one example"

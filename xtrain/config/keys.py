@@ -4,6 +4,7 @@ TOML has no null, so "" and 0 stand for "not set".
 """
 
 import contextlib
+import re
 import tomllib
 from collections.abc import Callable, Mapping
 from typing import Annotated, Any, Literal
@@ -40,8 +41,14 @@ _GROUPS = (
     'a list such as [{params = "blocks.0.*", lr = 1e-4}], of tables with params and any of '
     + ", ".join(GROUP_KEYS)
 )
-_Groups = Annotated[tuple[Any, ...], Meta(description="a list of tables")]
+_Tables = Annotated[tuple[Any, ...], Meta(description="a list of tables")]
 _Table = Annotated[dict[str, Any], Meta(description="a table of TOML values")]
+_CORPUS_KEYS = ("path", "val_path", "val_fraction", "encoding", "sha256", "text_field")
+_WEIGHTED_PATH = r"\s*(.+?):(-?[\d.]+(?:e-?\d+)?)\s*(?:,|\Z)"
+_MIX = (
+    "paths with weights, as in books:3,code:1, or tables with a path and any of weight, "
+    + ", ".join(_CORPUS_KEYS[1:])
+)
 
 
 class DataConfig(Section, kw_only=True):
@@ -54,8 +61,10 @@ class DataConfig(Section, kw_only=True):
     sha256: _Hash = ""
     text_field: str = "text"
     pack: _Auto | bool = "auto"
+    mix: _Tables = ()
 
     def __post_init__(self) -> None:
+        self.mix = _checked_mix(self.mix)
         super().__post_init__()
         self._require(self.path, "path", "a file, folder, glob or URL")
         self._require(self.tokenizer, "tokenizer", '"byte", "char", "bpe" or a tokenizer.json')
@@ -67,6 +76,43 @@ class DataConfig(Section, kw_only=True):
             "a".encode(self.encoding)
         except (LookupError, ValueError):
             self._require(False, "encoding", 'a text encoding, such as "cp1252" or "utf-16"')
+
+    def corpora(self) -> list["DataConfig"]:
+        """Each corpus of `mix` as a section of its own, or else this section alone."""
+        shared = msgspec.structs.asdict(self) | {"mix": (), "sha256": ""}
+        own_keys = [{key: x[key] for key in _CORPUS_KEYS if key in x} for x in self.mix]
+        return [DataConfig(**shared | own) for own in own_keys] or [self]
+
+
+class MixConfig(Section):
+    weight: Annotated[float, Meta(gt=0, le=1e30)] = 1.0
+
+
+def _checked_mix(given: object) -> tuple[dict[str, Any], ...]:
+    """Each value in its key's type. An override is a line of TOML, or `path:weight,path:weight`."""
+    entries = given
+    if isinstance(given, str) and re.fullmatch(f"(?>{_WEIGHTED_PATH})*", given):
+        pairs = re.findall(_WEIGHTED_PATH, given)
+        entries = [{"path": path, "weight": weight} for path, weight in pairs]
+    elif isinstance(given, str):
+        with contextlib.suppress(ValueError, RecursionError):
+            entries = tomllib.loads(f"mix = {given}")["mix"]
+    if not isinstance(entries, list | tuple) or not all(map(_is_corpus, entries)):
+        raise XtrainError(f"data.mix = {show(given)}: expected {_MIX}")
+    checked = []
+    for entry in entries:
+        keys = {key: entry[key] for key in _CORPUS_KEYS if key in entry}
+        try:  # the sections know each key's range
+            data = DataConfig(**keys)
+            weight = MixConfig(entry.get("weight", 1)).weight
+        except XtrainError as error:
+            raise XtrainError(f"data.mix: {str(error).partition('.')[2]}") from None
+        checked.append({key: getattr(data, key) for key in keys} | {"weight": weight})
+    return tuple(checked)
+
+
+def _is_corpus(entry: object) -> bool:
+    return isinstance(entry, dict) and {"path"} <= entry.keys() <= {"weight", *_CORPUS_KEYS}
 
 
 class ModelConfig(Section, kw_only=True):
@@ -159,7 +205,7 @@ class OptimConfig(Section, kw_only=True):
     momentum_warmup: _Steps = 0
     momentum_start: _Share = 0.85
     weight_decay_schedule: Literal["constant", "linear", "lr"] = "constant"
-    groups: _Groups = ()
+    groups: _Tables = ()
 
     def __post_init__(self) -> None:
         self.groups = checked_groups(self.groups, "optim.groups")

@@ -92,6 +92,16 @@ def _globs(text: str) -> list[str]:
     return re.findall(r"""(?:\[[^][]*\]|[^\s,"'])+""", inner)
 
 
+def as_override(tables: Iterable[dict[str, Any]]) -> str:
+    """Tables of text and numbers, as one line of TOML."""
+
+    def inline(table: dict[str, Any]) -> str:
+        pairs = (f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in table.items())
+        return "{" + ",".join(pairs) + "}"
+
+    return f"[{','.join(map(inline, tables))}]"
+
+
 def describe(kind: Any) -> str:
     """What a key of this type accepts, in words."""
     origin, parts = get_origin(kind), get_args(kind)

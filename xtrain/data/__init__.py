@@ -9,6 +9,7 @@ Data flows through the modules in this order:
     streaming, chat     records become token ids, a conversation's by way of its `template`
     shards              the ids are stored in the `cache`, and mapped into memory
     splits, examples    the ids become batches
+    mixture             a batch may take its sequences from several corpora
 
 `corpus` drives that. `replies` goes the other way, from a model's text to a message.
 """

@@ -5,14 +5,17 @@ import os
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import NamedTuple
 
 from xtrain.config import DataConfig
 from xtrain.data import shards
 from xtrain.data.cache import digest
 from xtrain.data.examples import Conversations, Examples, Packed, PackedText, lengths
 from xtrain.data.from_text import TextSplits
+from xtrain.data.mixture import Mixture, members
 from xtrain.data.sources import (
     BUILTIN,
+    Selection,
     are_shards,
     describe_splits,
     download,
@@ -36,40 +39,75 @@ class Corpus:
     sources: tuple[str, ...] = ()  # a line for each split: which files were read, and how
     notes: tuple[str, ...] = ()  # what was left out, cut or changed
     unused: dict[str, str] = field(default_factory=dict, compare=False)  # keys with no effect: why
+    mixed: tuple[tuple[str, "Corpus"], ...] = ()  # with data.mix: each path, and its corpus
 
     def passes(self, steps: int, batch: int, context: int) -> float:
         """The number of epochs: how many times so many steps go over the training split."""
         return self.train.epochs(steps * batch, context)
 
+    def trains_on(self, kind: type[Split]) -> bool:
+        """Whether the training split, or one of those mixed in it, is of this kind."""
+        return any(isinstance(split, kind) for split in members(self.train))
+
     def packed(self, context: int) -> "Corpus":
         """The same examples, several to a sequence. Its batches have four arrays: see `Packed`."""
-        if not isinstance(self.train, Examples):
+        if not self.trains_on(Examples):
             raise XtrainError("only prompts and completions, or conversations, can be packed")
-        val = self.val
-        if isinstance(val, Examples):
-            val = Packed(val, context)
-        elif val is not None:
-            val = PackedText(*val.parts)
-        return replace(self, train=Packed(self.train, context), val=val)
+        val = None if self.val is None else _packed(self.val, context)
+        return replace(self, train=_packed(self.train, context), val=val)
+
+    def describe(self, steps: int, batch: int, context: int) -> list[str]:
+        """The header's lines on the data. Those of a mixture give each share, and its epochs."""
+        seen = f"{len(self.train):,} tokens; {steps:,} steps see {steps * batch * context:,}"
+        if not isinstance(self.train, Mixture):
+            first = f"{seen}, which is {self.passes(steps, batch, context):.2f} epochs"
+            return [first, *self.sources, *self.describe_rows(context)]
+        lines = [f"{seen}, from {len(self.mixed)} corpora"]
+        epochs = self.train.epochs_of_each(steps * batch, context)
+        for i, (path, corpus) in enumerate(self.mixed):
+            split = self.train.splits[i]
+            share = f"{100 * self.train.shares[i]:.3g}%"
+            lines.append(f"{share} from {path}: {len(split):,} tokens, {epochs[i]:.2f} epochs")
+            lines += [f"  {line}" for line in [*corpus.sources, *_describe_rows(split, context)]]
+        return lines
 
     def describe_rows(self, context: int) -> list[str]:
         """A line on how full the training sequences are. Running text fills them, and has none."""
-        if isinstance(self.train, Packed):
-            examples = self.train.examples
-            how = "packed into"
-            sequences = len(self.train.sequences)
-        elif isinstance(self.train, Examples):
-            examples = self.train
-            how = "padded to"
-            sequences = len(examples.rows(context))
-        else:
-            return []
-        cut = examples.count_cut_examples(context)
-        full = lengths(examples.rows(context)).sum() / (sequences * context)
-        return [
-            f"{len(examples.index):,} examples, {cut:,} of them cut, "
-            f"{how} {sequences:,} sequences, {full:.0%} full"
-        ]
+        return [line for split in members(self.train) for line in _describe_rows(split, context)]
+
+
+def _packed(split: Split, context: int) -> Split:
+    if isinstance(split, Mixture):
+        return Mixture([_packed(member, context) for member in split.splits], split.weights)
+    return Packed(split, context) if isinstance(split, Examples) else PackedText(*split.parts)
+
+
+def _describe_rows(split: Split, context: int) -> list[str]:
+    if isinstance(split, Packed):
+        examples = split.examples
+        how = "packed into"
+        sequences = len(split.sequences)
+    elif isinstance(split, Examples):
+        examples = split
+        how = "padded to"
+        sequences = len(examples.rows(context))
+    else:
+        return []
+    cut = examples.count_cut_examples(context)
+    full = lengths(examples.rows(context)).sum() / (sequences * context)
+    return [
+        f"{len(examples.index):,} examples, {cut:,} of them cut, "
+        f"{how} {sequences:,} sequences, {full:.0%} full"
+    ]
+
+
+class _Source(NamedTuple):
+    """One corpus, before it is tokenized."""
+
+    data: DataConfig
+    train: Selection
+    val: Selection
+    text: TextSplits | None  # None for token shards
 
 
 def prepare(data: DataConfig, context: int, tokenizer: Tokenizer | None = None) -> Corpus:
@@ -78,14 +116,40 @@ def prepare(data: DataConfig, context: int, tokenizer: Tokenizer | None = None) 
     try:
         if not tokenizer_given and data.tokenizer not in ("byte", "char", "bpe"):
             tokenizer = _load_tokenizer(data.tokenizer)
-        train, val = train_and_val(data)
-        if are_shards(train.files + val.files):
-            corpus = _from_shards(data, train.files, val.files, tokenizer)
-        else:
-            corpus = _from_text(TextSplits(data, train, val, context), tokenizer)
+        sources = [_find(each, context) for each in data.corpora()]
+        tokenizer = _shared_tokenizer(sources, tokenizer)
+        corpora = [_corpus_of(source, tokenizer, tokenizer_given, context) for source in sources]
     except OSError as error:
-        raise XtrainError(f"cannot read {error.filename or data.path}: {error.strerror}") from None
+        raise XtrainError(f"cannot read {error.filename or 'the data'}: {error.strerror}") from None
+    return _mixed(data, corpora) if data.mix else corpora[0]
 
+
+def _find(data: DataConfig, context: int) -> _Source:
+    train, val = train_and_val(data)
+    if are_shards(train.files + val.files):
+        return _Source(data, train, val, None)
+    for files in (train.files, val.files):
+        if files and are_shards(files):
+            raise XtrainError(f"{files[0]} is a token shard, which cannot be mixed with text files")
+    return _Source(data, train, val, TextSplits(data, train, val, context))
+
+
+def _shared_tokenizer(sources: list[_Source], tokenizer: Tokenizer | None) -> Tokenizer:
+    """Shards decide it, since they cannot be made again. Otherwise it is made from all the text."""
+    texts = [source.text for source in sources if source.text]
+    for text in texts:
+        text.also_held_out = [other for other in texts if other is not text]
+    for data, train, val, _ in (source for source in sources if not source.text):
+        tokenizer = _choose_tokenizer(data, train.files + val.files, tokenizer)
+    return tokenizer or texts[0].tokenizer()
+
+
+def _corpus_of(source: _Source, tokenizer: Tokenizer, is_given: bool, context: int) -> Corpus:
+    data, train, val, text = source
+    if text:
+        corpus = _from_text(text, tokenizer)
+    else:
+        corpus = _from_shards(data, train.files, val.files, tokenizer)
     _check_size(corpus.train, context, f"the training split of {data.path}")
     if corpus.val is not None:
         name = data.val_path or f"the validation split of {data.path}"
@@ -94,8 +158,43 @@ def prepare(data: DataConfig, context: int, tokenizer: Tokenizer | None = None) 
     if isinstance(corpus.train, Conversations) or isinstance(corpus.val, Conversations):
         corpus = _with_template(corpus)
     notes = (*train.notes, *val.notes, *corpus.notes, *_notes_on_examples(corpus, context))
-    unused = _unused_keys(data, tokenizer_given, bool(val.files)) | corpus.unused
+    unused = _unused_keys(data, is_given, bool(val.files)) | corpus.unused
     return replace(corpus, notes=tuple(dict.fromkeys(notes)), unused=unused)
+
+
+def _mixed(data: DataConfig, corpora: list[Corpus]) -> Corpus:
+    weights = [entry["weight"] for entry in data.mix]
+    mixed = tuple(zip([entry["path"] for entry in data.mix], corpora, strict=True))
+    train = Mixture([corpus.train for corpus in corpora], weights)
+
+    # Corpora that have one val_path have one validation split, which counts once.
+    val_splits: dict[object, Split] = {}
+    val_weights: dict[object, float] = {}
+    for index, (each, corpus) in enumerate(zip(data.corpora(), corpora, strict=True)):
+        if corpus.val is not None:
+            key = each.val_path or index
+            val_splits.setdefault(key, corpus.val)
+            val_weights[key] = val_weights.get(key, 0) + weights[index]
+    val = Mixture([*val_splits.values()], [*val_weights.values()]) if val_splits else None
+
+    templates = {corpus.tokenizer.chat_template: corpus.tokenizer for corpus in corpora}
+    if len(templates.keys() - {""}) > 1:
+        raise XtrainError("data.mix has shards that were made with different chat templates")
+    first = corpora[0]
+    unused = {
+        key: why for key, why in first.unused.items() if all(key in x.unused for x in corpora)
+    }
+    return Corpus(
+        tokenizer=templates[max(templates)],  # the one with a template, if there is one
+        train=train,
+        val=val,
+        fingerprint=digest([corpus.fingerprint for corpus in corpora], train.shares),
+        folder=first.folder,
+        sources=tuple(line for corpus in corpora for line in corpus.sources),
+        notes=tuple(f"{path}: {note}" for path, corpus in mixed for note in corpus.notes),
+        unused=unused | dict.fromkeys(["data.path", "data.sha256"], "data.mix names the corpora"),
+        mixed=mixed,
+    )
 
 
 def _load_tokenizer(source: str) -> Tokenizer:
@@ -108,11 +207,7 @@ def _load_tokenizer(source: str) -> Tokenizer:
     return Tokenizer.from_file(path)
 
 
-def _from_text(text: TextSplits, tokenizer: Tokenizer | None) -> Corpus:
-    for files in (text.train.files, text.val.files):
-        if files and are_shards(files):
-            raise XtrainError(f"{files[0]} is a token shard, which cannot be mixed with text files")
-    tokenizer = tokenizer or text.tokenizer()
+def _from_text(text: TextSplits, tokenizer: Tokenizer) -> Corpus:
     files = text.shard_files(tokenizer)
     try:
         corpus = _open(tokenizer, files[:1], files[1:], val_fraction=0)
@@ -123,9 +218,8 @@ def _from_text(text: TextSplits, tokenizer: Tokenizer | None) -> Corpus:
 
 
 def _from_shards(
-    data: DataConfig, train_files: list[Path], val_files: list[Path], tokenizer: Tokenizer | None
+    data: DataConfig, train_files: list[Path], val_files: list[Path], tokenizer: Tokenizer
 ) -> Corpus:
-    tokenizer = _choose_tokenizer(data, train_files + val_files, tokenizer)
     corpus = _open(tokenizer, train_files, val_files, data.val_fraction)
     notes = []
     if isinstance(corpus.train, Conversations):

@@ -197,12 +197,19 @@ class Packed(Split):
 
 
 class PackedText(Split):
-    """Running text as the validation split of a run that packs. Each window is one document."""
+    """Running text in a run that packs. Each sequence is one document."""
+
+    def batch(self, seed: int, step: int, batch: int, context: int) -> Batch:
+        return _one_document_each(*super().batch(seed, step, batch, context))
 
     def windows(self, context: int, limit: int = 0) -> Batch:
-        inputs, targets = super().windows(context, limit)
-        positions = np.tile(np.arange(context, dtype=np.int32), (len(inputs), 1))
-        return inputs, targets, positions, np.zeros_like(inputs)
+        return _one_document_each(*super().windows(context, limit))
+
+
+def _one_document_each(inputs: np.ndarray, targets: np.ndarray) -> Batch:
+    rows, context = inputs.shape
+    positions = np.tile(np.arange(context, dtype=np.int32), (rows, 1))
+    return inputs, targets, positions, np.zeros_like(inputs)
 
 
 def pack(rows: np.ndarray, context: int) -> tuple[np.ndarray, np.ndarray]:

@@ -97,7 +97,7 @@ def shuffled_rows(seed: int, step: int, batch: int, count: int) -> list[int]:
     return chosen
 
 
-@lru_cache(maxsize=2)  # a batch may lie across the end of an epoch
+@lru_cache(maxsize=64)  # each corpus of a mixture is in an epoch of its own
 def _epoch_order(seed: int, epoch: int, count: int) -> np.ndarray:
     return random_uint64(seed, epoch, count).argsort(kind="stable")
 

@@ -21,8 +21,14 @@ from xtrain.errors import XtrainError
 from xtrain.run import folder
 
 SEED, CUSTOM, SOURCE = "train.seed", "from Python", "source"
-_TOKENIZER_KEYS = "data.tokenizer", "data.vocab_size", "data.path", "model.init"
-_VALIDATION_KEYS = "data.path", "data.val_path", "data.val_fraction", "train.eval_tokens"
+_TOKENIZER_KEYS = "data.tokenizer", "data.vocab_size", "data.path", "data.mix", "model.init"
+_VALIDATION_KEYS = (
+    "data.path",
+    "data.mix",
+    "data.val_path",
+    "data.val_fraction",
+    "train.eval_tokens",
+)
 _COLUMNS = {
     "steps": ",.0f", "tokens": ",.0f", "loss": ".4f", "val loss": ".4f", "best val loss": ".4f",
     "bits/byte": ".4f", "best bits/byte": ".4f", "tokens/s": ",.0f", "seconds": ",.1f",

@@ -17,6 +17,7 @@ from xtrain.config import Config, OptimConfig
 from xtrain.config.keys import GROUP_KEYS
 from xtrain.data import chat_prompt
 from xtrain.data.examples import Conversations
+from xtrain.data.mixture import members
 from xtrain.generate import generate
 from xtrain.optim import Optimizer
 from xtrain.optim.groups import Group
@@ -54,9 +55,7 @@ def _on_terminal() -> bool:
 def describe(trainer: Trainer, more_remarks: Sequence[str] = ()) -> list[str]:
     config, settings, model = trainer.config, trainer.settings, trainer.config.model
     parameters = sum(math.prod(p.shape) for p in trainer.model.parameters())
-    tokens = config.train.steps * config.train.batch * model.context
-    corpus = trainer.data
-    epochs = corpus.passes(config.train.steps, config.train.batch, model.context)
+    data, *more_data = trainer.data.describe(config.train.steps, config.train.batch, model.context)
     frozen = sum(math.prod(p.shape) for p in trainer.model.parameters() if not p.requires_grad)
     if not trainer.has_stock_model and (settings.attention, settings.device) != ("auto", "cpu"):
         attention = settings.attention  # its heads need not be the config's, so each call decides
@@ -74,9 +73,8 @@ def describe(trainer: Trainer, more_remarks: Sequence[str] = ()) -> list[str]:
         + f"vocabulary {trainer.corpus.tokenizer.vocab_size:,}"
         + (f", from {model.init}" if model.init else ""),
         *(f"source   {file}, sha256 {digest[:12]}" for file, digest in sources.items()),
-        f"data     {len(trainer.corpus.train):,} tokens; {config.train.steps:,} steps see "
-        f"{tokens:,}, which is {epochs:.2f} epochs",
-        *(f"         {line}" for line in [*corpus.sources, *corpus.describe_rows(model.context)]),
+        f"data     {data}",
+        *(f"         {line}" for line in more_data),
         f"compute  {settings.device}, {settings.precision}, {kernels}, "
         f"{'fused' if settings.fused else 'unfused'}, {'graph' if settings.graph else 'no graph'}",
     ]
@@ -236,11 +234,12 @@ class Report(contextlib.ExitStack):
     def _before_a_reply(self) -> list[int]:
         """In a run on conversations: `train.prompt` as a user's turn, or else one from the data."""
         corpus, prompt = self.trainer.corpus, self.config.train.prompt
-        if not isinstance(corpus.train, Conversations):
+        if not corpus.trains_on(Conversations):
             return []
         if prompt:
             return chat_prompt(corpus.tokenizer, [{"role": "user", "content": prompt}]).tolist()
-        split = corpus.val if isinstance(corpus.val, Conversations) else corpus.train
+        splits = [*members(corpus.val), *members(corpus.train)]
+        split = next(split for split in splits if isinstance(split, Conversations))
         return split.first_prompt()[-self.config.model.context :].tolist()
 
     def finish(self) -> None:
@@ -257,7 +256,7 @@ class Report(contextlib.ExitStack):
             say(f"Nothing to train: the run has already reached train.steps = {steps}.")
         else:
             self.sample()
-        use = "chat" if isinstance(self.trainer.corpus.train, Conversations) else "sample"
+        use = "chat" if self.trainer.corpus.trains_on(Conversations) else "sample"
         say(f"The curves are in {path / folder.PLOT}. To {use}, or to train for longer:")
         more = min(2 * steps, 10**9)
         again += f" train.steps={more}"

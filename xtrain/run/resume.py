@@ -11,7 +11,7 @@ from xtrain.checkpoint import BEST, LAST, Checkpoint, Groups
 from xtrain.config import Config, apply_overrides, config_from_dict, config_to_dict, load_config
 from xtrain.config.family import file_of
 from xtrain.config.loading import parse_overrides
-from xtrain.config.parsing import read_toml
+from xtrain.config.parsing import as_override, read_toml
 from xtrain.data.cache import digest
 from xtrain.data.sources import BUILTIN, find_files, is_url
 from xtrain.errors import XtrainError
@@ -102,14 +102,27 @@ def anchored(config: Config) -> Config:
     """Make paths absolute, so that the run continues from any working directory."""
     changes = []
     for key, value in _paths(config).items():
-        if os.path.exists(path := os.path.expanduser(value)) or key == "compute.tuning":
+        if key in _DATA:
+            changes.append(f"{key}={_absolute(value)}")
+        elif os.path.exists(path := os.path.expanduser(value)) or key == "compute.tuning":
             changes.append(f"{key}={os.path.abspath(path)}")
-        elif key in _DATA and not is_url(path):  # a glob, but not by the brackets of where we are
-            pattern = os.path.join(glob.escape(os.getcwd()), path)
-            changes.append(f"{key}={os.path.normpath(pattern)}")
+    mix = [
+        entry | {key: _absolute(path) for key, path in _paths_in(entry).items()}
+        for entry in config.data.mix
+    ]
+    changes.append(f"data.mix={as_override(mix)}")
     if file := file_of(family := config.model.family):
         changes.append(f"model.family={file}:{family.rpartition(':')[2]}")
     return apply_overrides(config, changes)
+
+
+def _absolute(source: str) -> str:
+    if is_url(source):
+        return source
+    if os.path.exists(path := os.path.expanduser(source)):
+        return os.path.abspath(path)
+    # It is a glob, but not by the brackets of where we are.
+    return os.path.normpath(os.path.join(glob.escape(os.getcwd()), path))
 
 
 def path_digests(config: Config, saved: bool, skip: Collection[str]) -> dict[str, str]:
@@ -122,20 +135,35 @@ def path_digests(config: Config, saved: bool, skip: Collection[str]) -> dict[str
     for key, value in _paths(config).items():
         if key in skip or (saved and key in _AT_START):
             continue
-        if key in _DATA and not is_url(value):
-            files = find_files(value, key)
-        else:  # a tuning file gets replaced, and a URL or a hub name is no file at all
-            file = os.path.dirname(value) if key == "compute.tuning" else value
-            files = [Path(file if os.path.exists(file) else os.path.expanduser("~"))]
-        inodes = [file.stat().st_ino for file in files if file.exists()]
-        found[f"{key}={value}"] = digest(key, value, inodes)
+        found[f"{key}={value}"] = digest(key, value, _inodes(key, value))
+    paths = [path for entry in config.data.mix for path in _paths_in(entry).values()]
+    if paths and "data.mix" not in skip:  # its weights are free to change
+        inodes = [_inodes("data.mix", path) for path in paths]
+        found[f"data.mix={as_override(config.data.mix)}"] = digest("data.mix", paths, inodes)
     return found
+
+
+def _inodes(key: str, value: str) -> list[int]:
+    if key in (*_DATA, "data.mix") and not is_url(value):
+        files = find_files(value, key)
+    else:  # a tuning file gets replaced, and a URL or a hub name is no file at all
+        file = os.path.dirname(value) if key == "compute.tuning" else value
+        files = [Path(file if os.path.exists(file) else os.path.expanduser("~"))]
+    return [file.stat().st_ino for file in files if file.exists()]
+
+
+def _paths_in(entry: dict[str, Any]) -> dict[str, str]:
+    """Of one corpus in data.mix."""
+    keys = [key for key in ("path", "val_path") if entry.get(key, "") not in ("", BUILTIN)]
+    return {key: entry[key] for key in keys}
 
 
 def _paths(config: Config) -> dict[str, str]:
     """The keys that name something which does not come with xtrain."""
     ours = dict.fromkeys(_DATA, (BUILTIN,)) | {"data.tokenizer": ("byte", "char", "bpe")}
     values = _flat(config)
+    if config.data.mix:
+        values["data.path"] = ""  # it is not read
     return {key: values[key] for key in _PATHS if values[key] not in ("", *ours.get(key, ()))}
 
 

@@ -32,7 +32,7 @@ from xtrain.trainer import Trainer
 from xtrain.user_model import interface, permission, saving
 from xtrain.user_model.permission import ORIGIN
 
-_CORPUS_KEYS = "data.path", "data.val_path", "data.tokenizer"
+_CORPUS_KEYS = "data.path", "data.val_path", "data.mix", "data.tokenizer"
 _NOTHING_TO_ADAPT = (
     "model.lora without model.init: unless the model loads weights of its own, the adapters train "
     "over random ones that stay frozen, and learn little. Name a model to tune as model.init"
@@ -114,7 +114,8 @@ class Run(contextlib.ExitStack):
     def _check_place(self, config: Config) -> None:
         with_base = bool(config.model.lora or config.model.freeze)
         folder.check_new(self.folder if config.run.dir else self.folder / "new", with_base)
-        if os.path.abspath(self.folder) in (config.data.path, config.data.val_path):
+        data_paths = [path for data in config.data.corpora() for path in (data.path, data.val_path)]
+        if os.path.abspath(self.folder) in data_paths:
             raise XtrainError(f"run.dir = {config.run.dir!r} is the data's folder. Choose another")
 
     def _build(self, config: Config, before: Config | None = None, **more: Any) -> None:
@@ -201,7 +202,7 @@ class Run(contextlib.ExitStack):
         needed = {*origin.custom_parts, *(saved.custom_parts if saved else [])}
         for part in needed - set(self.custom_parts):
             replaced = {
-                "corpus": "data.path" in named,
+                "corpus": "data.path" in named or "data.mix" in named,
                 "model": not config.model.is_stock and "model.family" in named,
             }
             if not replaced.get(part):

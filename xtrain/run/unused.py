@@ -42,7 +42,7 @@ def _rules(trainer: Trainer, asked: Config, parts: Collection[str]) -> Iterator[
     """The first rule that names a key gives its reason."""
     model, train = trainer.config.model, trainer.config.train
     data_keys = " ".join(f"data.{key}" for key in DataConfig.__struct_fields__ if key != "pack")
-    yield not isinstance(trainer.corpus.train, Examples), "the data is running text", "data.pack"
+    yield not trainer.corpus.trains_on(Examples), "the data is running text", "data.pack"
     yield "corpus" in parts, "the corpus comes from Python", data_keys
     yield from ((True, why, key) for key, why in trainer.corpus.unused.items())
 
