@@ -36,7 +36,7 @@ from xtrain.split_check import SplitCheck, batch_of, validation_sums
 from xtrain.step import train_step
 from xtrain.tensor import Tensor, tensor
 from xtrain.tuning import lora
-from xtrain.tuning.freeze import building_on_host, freeze
+from xtrain.tuning.freeze import building_on_host, freeze, unlearnable_tokens
 from xtrain.user_model import interface, probe, saving
 
 __all__ = ["Trainer"]
@@ -481,6 +481,8 @@ class Trainer:
         if self.world.size > 1 and not self._builds_stock_model:
             self.world.copy_weights_of_first(model)
         freeze(model, config)
+        if start and (config.lora or config.freeze):
+            self._refuse_unlearnable_tokens(model, start)
         if self._probes:
             vocab = self.corpus.tokenizer.vocab_size
             self.world.first(lambda: probe.require_causal(model, vocab, config.context))
@@ -493,6 +495,18 @@ class Trainer:
         if self.settings.precision == "fp8" and not any(map(fp8.gains, model.parameters())):
             self.remarks.append("no layer is large enough to gain from FP8, so all work in bf16")
         return model
+
+    def _refuse_unlearnable_tokens(self, model: nn.Module, start: Pretrained) -> None:
+        tokenizer = self.corpus.tokenizer
+        taught = self.corpus.added_targets(self.config.model.context)
+        rivals = np.setdiff1d(np.arange(tokenizer.vocab_size), tokenizer.end_tokens)
+        if tokens := unlearnable_tokens(model, start.weights, taught, rivals):
+            raise XtrainError(
+                f"the model could never learn to write {tokenizer.decode(tokens[:1])}, as the data "
+                "asks: pretraining left that token's row like those of unused tokens, and this run "
+                "freezes it. Start from an instruction-tuned model, or train the embedding and the "
+                "head too: set model.lora=0, and leave them out of model.freeze"
+            )
 
     def _pack(self) -> Corpus | None:
         """The corpus with several examples in a sequence, or None if each gets its own."""

@@ -11,9 +11,17 @@ import pytest
 
 from data import make_task
 from tests.support.data import foreign_tokenizer, write_records
-from tests.support.folders import CONTEXT, their_greedy, their_logits, their_model
+from tests.support.folders import (
+    CONTEXT,
+    name_another_end,
+    their_greedy,
+    their_logits,
+    their_model,
+    their_nats,
+)
 from tests.support.runs import ROOT, TEXT
 from tests.support.tasks import BYTES, Bigram, one_by_one, questions
+from xtrain.data import Tokenizer
 from xtrain.evaluate import evaluate
 from xtrain.pretrained import load_model
 from xtrain.scoring import Ending
@@ -201,3 +209,21 @@ def test_the_command(models, tmp_path):
     [file] = (tmp_path / "out").rglob("results*.json")
     theirs = json.loads(file.read_text())["results"]["ours"]
     assert_agree(theirs, evaluate(*models.ours, path, context=40))
+
+
+def test_a_request_has_one_score_whatever_stands_beside_it():
+    tokenizer = Tokenizer.train_bpe(["was un happy, unable " * 9], 275)
+    ours = harness.XtrainLM(Bigram(tokenizer.vocab_size).eval(), tokenizer, 20)
+    requests = [SimpleNamespace(args=("was un", choice)) for choice in (" happy", "able")]
+    with pytest.warns(UserWarning, match="inside a token"):
+        together = ours.loglikelihood(requests)
+    assert together[0] == pytest.approx(ours.loglikelihood(requests[:1])[0])
+
+
+def test_an_empty_context_is_the_bos_token_that_the_model_names(tmp_path):
+    theirs = their_model(tmp_path)
+    name_another_end(tmp_path, named=256)
+    (tmp_path / "tokenizer_config.json").write_text('{"bos_token": "<|turn|>"}')
+    ours = harness.XtrainLM.create_from_arg_string(f"pretrained={tmp_path}", {"batch_size": 1})
+    [(score, _)] = ours.loglikelihood([SimpleNamespace(args=("", "ab"))])
+    assert score == pytest.approx(-their_nats(theirs, [255, *b"ab"], 9).sum().item(), abs=1e-4)

@@ -7,6 +7,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+
 from xtrain.config import DataConfig
 from xtrain.data import shards
 from xtrain.data.cache import digest
@@ -48,6 +50,15 @@ class Corpus:
     def trains_on(self, kind: type[Split]) -> bool:
         """Whether the training split, or one of those mixed in it, is of this kind."""
         return any(isinstance(split, kind) for split in members(self.train))
+
+    def added_targets(self, context: int) -> list[int]:
+        """The added tokens, such as the end of a turn, that the first examples teach."""
+        added = set(self.tokenizer.backend.get_added_tokens_decoder())
+        targets: set[int] = set()
+        for split in members(self.train):
+            if isinstance(split, Examples):
+                targets.update(np.unique(split.windows(context, limit=1 << 20)[1]).tolist())
+        return sorted(added & targets)
 
     def packed(self, context: int) -> "Corpus":
         """The same examples, several to a sequence. Its batches have four arrays: see `Packed`."""

@@ -19,6 +19,10 @@ from xtrain.optim.groups import matching
 from xtrain.tensor import Tensor
 from xtrain.tuning import lora
 
+# A row's distance from its nearest neighbour, as a share of the usual distance. In GPT-2 and
+# SmolLM2 it is at most 0.06 for unused tokens, and at least 0.13 for those that end a turn.
+UNTRAINED = 0.08
+
 
 def freeze(model: nn.Module, config: ModelConfig) -> None:
     """Call this before the optimizer is made, which then keeps no state for frozen weights.
@@ -41,6 +45,29 @@ def freeze(model: nn.Module, config: ModelConfig) -> None:
     if config.freeze and len(frozen) == len(model.parameters()):
         raise XtrainError(f"model.freeze = {list(config.freeze)} leaves no parameter to train")
     nn.keep_half_copies(frozen)
+
+
+def unlearnable_tokens(
+    model: nn.Module, weights: dict[str, np.ndarray], tokens: list[int], rivals: np.ndarray
+) -> list[int]:
+    """Those of the `tokens` that the model can never prefer to one of the `rivals`.
+
+    Tokens that pretraining never saw have nearly the same row in the head. While those rows are
+    frozen, they get nearly the same logit, whatever the layers before the head learn.
+    """
+    name = "head.weight" if "head.weight" in weights else "token_embedding.weight"
+    trained = {name for name, p in model.named_parameters() if p.requires_grad}
+    if name not in weights or trained & {name, "head.lora_b"}:
+        return []
+    rows = weights[name]  # (vocabulary, width)
+    squares = np.einsum("vc,vc->v", rows, rows)
+    found = []
+    for token in tokens:
+        distances = np.sqrt(np.abs(squares - 2 * (rows @ rows[token]) + squares[token]))
+        nearest = distances[rivals[rivals != token]].min(initial=np.inf)
+        if nearest <= UNTRAINED * np.median(distances):
+            found.append(token)
+    return found
 
 
 def _freeze_weight(name: str, parameter: nn.Parameter) -> None:
