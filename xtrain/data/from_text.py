@@ -171,21 +171,26 @@ class TextSplits:
         return kind, islice(self.train.records(), start, stop)
 
     def _character_tokenizer(self) -> Tokenizer:
-        train, val = self._surveys
-        kinds = {self.train.kind, self.val.kind}
-        alphabet = train.alphabet | val.alphabet
+        corpora = [self, *self.also_held_out]
+        surveys = [survey for text in corpora for survey in text._surveys]
+        kinds = {reader.kind for text in corpora for reader in (text.train, text.val)}
+        alphabet = set().union(*(survey.alphabet for survey in surveys))
         if CONVERSATIONS in kinds:  # a chat may use a role that the corpus does not
             alphabet.update(as_text([{"role": role, "content": ""} for role in ROLES]))
         has_examples = kinds != {DOCUMENTS}
-        several_documents = max(train.documents, val.documents) > 1
+        several_documents = max(survey.documents for survey in surveys) > 1
         return Tokenizer.from_characters(alphabet, end_of_text=has_examples or several_documents)
 
     def _bpe_tokenizer(self) -> Tokenizer:
-        survey, _ = self._surveys
-        training_bytes = survey.bytes * (1 - self.val_fraction)
-        _, records = self._records("train")
-        texts = (text for record in records for text in record.texts)
-        excerpts = list(sample_evenly(texts, BPE_SAMPLE_BYTES / training_bytes))
+        """Each corpus of a mixture may fill an equal part of the sample."""
+        corpora = [self, *self.also_held_out]
+        excerpts: list[str] = []
+        for corpus in corpora:
+            survey, _ = corpus._surveys
+            training_bytes = survey.bytes * (1 - corpus.val_fraction)
+            _, records = corpus._records("train")
+            texts = (text for record in records for text in record.texts)
+            excerpts += sample_evenly(texts, BPE_SAMPLE_BYTES / len(corpora) / training_bytes)
         return Tokenizer.train_bpe(limit_different_words(excerpts), self.data.vocab_size)
 
     def _write_shards(self, folder: Path, tokenizer: Tokenizer) -> None:
