@@ -17,7 +17,7 @@ _KEYS = [f"{name}.{key}" for name, kind in types_of(Config).items() for key in t
 _OPTIONS = "model.options."
 # A stored config.toml may lack these, and still be whole.
 OPTIONAL_KEYS = {"optim.groups", "optim.momentum_start", "optim.momentum_warmup"}
-OPTIONAL_KEYS |= {"optim.weight_decay_schedule"}
+OPTIONAL_KEYS |= {"optim.weight_decay_schedule", "data.mix"}
 
 
 def load_config(source: str | Path, overrides: Sequence[str] = ()) -> Config:
@@ -65,6 +65,8 @@ def config_to_toml(config: Config) -> str:
     sections = config_to_dict(config)
     if not config.optim.groups:  # after `groups = []`, TOML allows no `[[optim.groups]]`
         del sections["optim"]["groups"]
+    if not config.data.mix:
+        del sections["data"]["mix"]
     return tomli_w.dumps(sections)
 
 
