@@ -39,7 +39,8 @@ def read_config(file: Path, saved: Config, overrides: Sequence[str]) -> Config:
 def lost_keys(file: Path) -> list[str]:
     """Those that a run's config.toml lacks."""
     sections = read_toml(file)
-    places = (key.split(".") for key in _flat(Config()) if key != "optim.groups")
+    lists = ("optim.groups", "data.mix")  # these are written only if they have entries
+    places = (key.split(".") for key in _flat(Config()) if key not in lists)
     return [f"{name}.{key}" for name, key in places if key not in sections.get(name, {})]
 
 
