@@ -90,13 +90,10 @@ class MixConfig(Section):
 
 def _checked_mix(given: object) -> tuple[dict[str, Any], ...]:
     """Each value in its key's type. An override is a line of TOML, or `path:weight,path:weight`."""
-    entries = given
+    entries = _from_toml(given)
     if isinstance(given, str) and re.fullmatch(f"(?>{_WEIGHTED_PATH})*", given):
         pairs = re.findall(_WEIGHTED_PATH, given)
         entries = [{"path": path, "weight": weight} for path, weight in pairs]
-    elif isinstance(given, str):
-        with contextlib.suppress(ValueError, RecursionError):
-            entries = tomllib.loads(f"mix = {given}")["mix"]
     if not isinstance(entries, list | tuple) or not all(map(_is_corpus, entries)):
         raise XtrainError(f"data.mix = {show(given)}: expected {_MIX}")
     checked = []
@@ -109,6 +106,14 @@ def _checked_mix(given: object) -> tuple[dict[str, Any], ...]:
             raise XtrainError(f"data.mix: {str(error).partition('.')[2]}") from None
         checked.append({key: getattr(data, key) for key in keys} | {"weight": weight})
     return tuple(checked)
+
+
+def _from_toml(value: object) -> object:
+    """An override gives a list of tables as a line of TOML. Anything else is left as it is."""
+    if isinstance(value, str):
+        with contextlib.suppress(ValueError, RecursionError):
+            return tomllib.loads(f"tables = {value or []}")["tables"]
+    return value
 
 
 def _is_corpus(entry: object) -> bool:
@@ -222,9 +227,7 @@ def checked_groups(
 ) -> tuple[dict[str, Any], ...]:
     """Parameter groups, each value in its key's type. An override gives them as a line of TOML."""
     given = groups
-    if isinstance(groups, str):
-        with contextlib.suppress(ValueError, RecursionError):
-            groups = tomllib.loads(f"groups = {groups or []}")["groups"]
+    groups = _from_toml(groups)
     if not isinstance(groups, list | tuple) or not all(map(_is_group, groups)):
         raise XtrainError(f"{where} = {show(given)}: expected {_GROUPS}")
     checked = []
