@@ -467,12 +467,11 @@ class Trainer:
 
     def _build_model(self, factory: build.Factory, start: Pretrained | None) -> nn.Module:
         config = self.config.model
-        construct = functools.partial(build.construct, factory, config)
         with building_on_host(bool(config.lora or config.freeze)):
             if self._probes:
-                model, random_tensors = saving.build_checked(construct, config)
+                model, random_tensors = saving.build_checked(factory, config)
             else:
-                model, random_tensors = construct(), []
+                model, random_tensors = build.construct(factory, config), []
         if start:
             if change := interface.changed_sources(model, start.sources):
                 self.remarks.append(change)

@@ -33,6 +33,7 @@ def factory_for(name: str) -> Factory:
         vars(model)["_sources"] = found.sources
         return model
 
+    vars(build)["family"] = name
     return build
 
 

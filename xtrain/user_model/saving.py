@@ -6,7 +6,7 @@ build the model twice and compare. A random tensor becomes a buffer, and the res
 
 import contextlib
 import random
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from xtrain import forward_pass, nn
 from xtrain.autograd import no_grad
 from xtrain.config import ModelConfig
 from xtrain.errors import XtrainError
+from xtrain.models.build import Factory, construct, factory_for
 from xtrain.nn.parameter import Buffer, copy_of, placement
 from xtrain.tensor import Tensor, tensor
 from xtrain.user_model import probe
@@ -26,36 +27,58 @@ SMALL = 1 << 22  # weights. A model with fewer is built again in a few hundredth
 # ---- What it depends on ----
 
 
-def build_checked(build: Build, config: ModelConfig) -> tuple[nn.Module, list[str]]:
-    """`build()`, and the names of what is random in it, for `make_buffers`.
+def build_checked(factory: Factory, config: ModelConfig) -> tuple[nn.Module, list[str]]:
+    """The model, and the names of what is random in it, for `make_buffers`.
 
-    The model that is returned is built last, in case `build` keeps what it makes.
+    The model that is returned is built last, in case `factory` keeps what it makes.
     """
-    sketch = None
-    # Blank weights that never leave the host cost nothing, however many they are.
-    with contextlib.suppress(Exception), probe.global_generators_restored():
-        np.random.seed()  # or it would draw just what the model is about to draw
-        random.seed()
-        with forward_pass.seeded(1), nn.blank_weights(), placement.using(lambda _: None):
-            sketch = build()
-    if sketch is None:
-        return build(), []
-    if sum(p.numel() for p in sketch.parameters()) < SMALL:
+
+    def build() -> nn.Module:
+        """As another process would, which runs the class's file again."""
+        is_named = getattr(factory, "family", None) == config.family
+        return construct(factory_for(config.family) if is_named else factory, config)
+
+    weights, constants = _sketch(build)
+    if weights < SMALL:
         names = _find_random(build, config)
-        return build(), names
-    model = build()
-    return model, _find_random(build, config) if _differences(sketch, model) else []
+        return construct(factory, config), names
+    model = construct(factory, config)
+    return model, _find_random(build, config) if _differing(constants, _unsaved(model)) else []
+
+
+def _sketch(build: Build) -> tuple[int, dict[str, object]]:
+    """A model's number of weights, and what it does not save.
+
+    Blank weights that stay on the host cost nothing, but an `__init__` may want them on the GPU.
+    """
+    for place in (lambda _: None, placement.get()):
+        with _on_trial(), forward_pass.seeded(1), nn.blank_weights(), placement.using(place):
+            np.random.seed()  # or it would draw just what the model is about to draw
+            random.seed()
+            model = build()
+            return sum(p.numel() for p in model.parameters()), _unsaved(model)
+    return 0, {}
+
+
+@contextlib.contextmanager
+def _on_trial() -> Iterator[None]:
+    """If a model fails here, its real build or its first step will show how."""
+    with (
+        contextlib.suppress(Exception),
+        probe.global_generators_restored(),
+        np.errstate(all="ignore"),
+    ):
+        yield
 
 
 def _find_random(build: Build, config: ModelConfig) -> list[str]:
     names, problem = [], ""
-    # If the model fails here, the first step will show how.
-    with contextlib.suppress(Exception), probe.global_generators_restored():
+    with _on_trial():
         with forward_pass.seeded(1):
             first = build()
         with forward_pass.seeded(2):
             second = build()
-            names = list(_differences(first, second))
+            names = _differences(first, second)
             make_buffers(first, names)
             make_buffers(second, names)
             problem = _random_arrays(first, second) or _other_logits(first, second, config)
@@ -94,8 +117,9 @@ def load_weights(model: nn.Module, weights: dict[str, np.ndarray], config: Model
 
 
 def _random_arrays(first: nn.Module, second: nn.Module) -> str:
-    differences = _differences(first, second)
-    names = [name for name, x in differences.items() if isinstance(x, Buffer | np.ndarray)]
+    """A global one need not be the model's, so that is left to `_other_logits`."""
+    held = dict(first.named(np.ndarray)) | dict(first.named_buffers())
+    names = [name for name in _differences(first, second) if name in held]
     return f"{_listed(names)} is random and is not saved" if names else ""
 
 
@@ -104,34 +128,43 @@ def _other_logits(trained: nn.Module, reopened: nn.Module, config: ModelConfig) 
     if has_only_our_code(trained) or trained is reopened:
         return ""
     ids = np.random.default_rng(0).integers(0, config.vocab_size, min(config.context, 8))
-    with probe.without_fp8(), no_grad(), np.errstate(all="ignore"):
+    with probe.without_fp8(), no_grad():
         trained.train()(tensor(np.stack([ids, ids[::-1]])))
-        names = list(_differences(trained, reopened))
+        names = _differences(trained, reopened)
         with probe.weights_disturbed(trained):
             reopened.load_state_dict(trained.state_dict())
             expected, again = (trained.eval()(tensor(ids[None])).numpy()[0] for _ in range(2))
         is_repeatable = np.array_equal(expected, again)  # or it draws in `forward`, as it may
         if not is_repeatable or probe.agree(expected, probe.logits_alone(reopened, ids)):
             return ""
-    suspects = _listed(names) or "a value outside its modules' attributes"
+    attributes = [name for name in names if not name.startswith("the global")]
+    suspects = _listed(attributes or names) or "a value outside its modules' attributes"
     return f"the logits depend on {suspects}, which is random or changes, and is not saved"
 
 
-def _differences(first: nn.Module, second: nn.Module) -> dict[str, object]:
-    """The tensors, arrays and numbers that are not saved, and that the two do not agree on."""
-    saved = {id(x) for x in first.saved_tensors().values()}
-    others = dict(nn.walk(second))
+def _unsaved(model: nn.Module) -> dict[str, object]:
+    """The tensors, arrays and numbers that it holds and does not save, and its file's arrays."""
+    saved = {id(x) for x in model.saved_tensors().values()}
     found = {}
-    for name, x in nn.walk(first):
+    for name, x in nn.walk(model):
         is_data = isinstance(x, Tensor | np.ndarray | np.number | int | float)
-        is_saved = id(x) in saved or name.endswith(("training", "extra_loss"))
-        if is_data and not is_saved and name in others and not _equal(x, others[name]):
+        if is_data and id(x) not in saved and not name.endswith(("training", "extra_loss")):
             found[name] = x
+    for name, x in getattr(type(model).forward, "__globals__", {}).items():
+        if isinstance(x, Tensor | np.ndarray):
+            found[f"the global {name}"] = x
     return found
 
 
-def _equal(a: object, b: object) -> bool:
-    return a is b or np.asarray(a).tobytes() == np.asarray(b).tobytes()
+def _differences(first: nn.Module, second: nn.Module) -> list[str]:
+    return _differing(_unsaved(first), _unsaved(second))
+
+
+def _differing(first: dict[str, object], second: dict[str, object]) -> list[str]:
+    def equal(a: object, b: object) -> bool:
+        return a is b or np.asarray(a).tobytes() == np.asarray(b).tobytes()
+
+    return [name for name, x in first.items() if name in second and not equal(x, second[name])]
 
 
 def _listed(names: list[str]) -> str:
