@@ -11,12 +11,12 @@ from xtrain.backend.types import Shape, float32
 from xtrain.context import Variable
 
 CHUNK = 1 << 18  # elements
-_blank = Variable("blank_weights", False)
+blank = Variable("blank_weights", False)
 
 
 def normal(shape: Shape, std: float) -> np.ndarray:
     """Like NumPy's `rng.normal(0, std, shape)`, in float32, and seeded by `manual_seed`."""
-    if _blank.get():
+    if blank.get():
         return np.zeros(shape, float32)
     # Each chunk has its own generator, so that threads can share the work.
     values = np.empty(math.prod(shape), float32)
@@ -35,4 +35,4 @@ def normal(shape: Shape, std: float) -> np.ndarray:
 
 def blank_weights() -> contextlib.AbstractContextManager[None]:
     """`normal` gives zeros, which is quicker for weights that are about to be loaded."""
-    return _blank.using(True)
+    return blank.using(True)

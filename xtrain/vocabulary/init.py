@@ -1,13 +1,16 @@
 """`nn.init`: each function overwrites a tensor, and returns it. `manual_seed` seeds them."""
 
+import functools
 import math
 import statistics
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from xtrain import forward_pass, nn
-from xtrain.autograd import no_grad
+from xtrain.autograd import Function, no_grad
+from xtrain.nn.initial import blank
 from xtrain.tensor import Tensor
 from xtrain.tensor import tensor as from_host
 
@@ -24,6 +27,16 @@ def _set(tensor: Tensor, values: ArrayLike) -> Tensor:
 
 def _generator() -> np.random.Generator:
     return np.random.default_rng(forward_pass.current().random.seeds.spawn(1)[0])
+
+
+def _unless_blank(function: Function) -> Function:
+    """Inside `nn.blank_weights()` nobody wants the values, and they take seconds to draw."""
+
+    @functools.wraps(function)
+    def call(tensor: Tensor, *args: Any, **options: Any) -> Tensor:
+        return tensor if blank.get() else function(tensor, *args, **options)
+
+    return call  # type: ignore[return-value]
 
 
 def constant_(tensor: Tensor, val: float) -> Tensor:
@@ -43,14 +56,17 @@ def eye_(tensor: Tensor) -> Tensor:
     return _set(tensor, np.eye(rows, columns))
 
 
+@_unless_blank
 def normal_(tensor: Tensor, mean: float = 0.0, std: float = 1.0) -> Tensor:
     return _set(tensor, mean + nn.normal(tensor.shape, std))
 
 
+@_unless_blank
 def uniform_(tensor: Tensor, a: float = 0.0, b: float = 1.0) -> Tensor:
     return _set(tensor, a + (b - a) * _generator().random(tensor.shape, np.float32))
 
 
+@_unless_blank
 def trunc_normal_(
     tensor: Tensor, mean: float = 0.0, std: float = 1.0, a: float = -2.0, b: float = 2.0
 ) -> Tensor:
@@ -66,6 +82,7 @@ def trunc_normal_(
     return _set(tensor, values.reshape(tensor.shape))
 
 
+@_unless_blank
 def orthogonal_(tensor: Tensor, gain: float = 1.0) -> Tensor:
     rows, columns = len(tensor), tensor.numel() // len(tensor)
     q, r = np.linalg.qr(_generator().standard_normal((max(rows, columns), min(rows, columns))))
