@@ -146,6 +146,6 @@ def test_a_real_model(tmp_path, capsys, name):
 
 def test_a_rotary_models_context_grows_and_the_export_says_so(tmp_path, text):
     their_model(tmp_path / "start")
-    tune(tmp_path / "start", text, tmp_path / "run", "model.context=96", "train.steps=1")
+    tune(tmp_path / "start", text, tmp_path / "run", "model.context=82", "train.steps=1")
     export(tmp_path / "run", tmp_path / "out")
-    assert transformers.AutoConfig.from_pretrained(tmp_path / "out").max_position_embeddings == 96
+    assert transformers.AutoConfig.from_pretrained(tmp_path / "out").max_position_embeddings == 82
