@@ -71,7 +71,7 @@ def test_an_evaluation_before_the_first_step_is_cut_too(device, free):
     assert trainer.evaluate() == pytest.approx(expected) and sizes(trainer) == [2, 2]
 
 
-def test_a_model_of_your_own_is_sized_as_itself_and_called_only_to_train():
+def test_a_model_of_your_own_is_sized_as_itself_and_not_called_to_size_it():
     calls = []
 
     class Counted(Hungry):
@@ -80,6 +80,7 @@ def test_a_model_of_your_own_is_sized_as_itself_and_called_only_to_train():
             return super().forward(ids)
 
     trainer = make(build=Counted, model=dict(width=8192, layers=1000))
+    calls.clear()  # of the probe
     trainer.step()
     assert calls == [(4, 8)] and trainer.memory.peak < 5 * Hungry.appetite
 
@@ -106,6 +107,7 @@ def test_a_try_that_fails_leaves_no_trace(experts, device):
 
         model = dict(dropout=0.2, experts=experts)
         trainer = make(device, build, model=model, train=dict(accumulate=accumulate))
+        calls.clear()  # of the probe
         lines = [trainer.step() or trainer.metrics() for _ in range(3)]
         return sizes(trainer), lines, trainer.model.state_dict() | trainer.optimizer.state_dict()
 
