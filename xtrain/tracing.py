@@ -157,8 +157,8 @@ class _Tracer(Observer):
                 self.of_a_gradient = origin
 
 
-def _peak(x: Array | float, formula: Callable[[Value], Value]) -> float:
-    """The formula's largest value. Only that one number leaves the device."""
+def _peak(x: Array, formula: Callable[[Value], Value]) -> float:
+    """The formula's largest value, for an array or a number. Only that leaves the device."""
     if not is_array(x):
         return float(formula(x))
     if x.size == 0 or x.dtype.kind in "iub":

@@ -2,12 +2,14 @@
 
 import inspect
 import math
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import xtrain
 from tests.support.helpers import assert_same_bits, toy_config, toy_corpus
+from tests.support.runs import command
 from xtrain import XtrainError, nn, ops, tensor, tracing
 from xtrain.trainer import Trainer
 
@@ -98,6 +100,29 @@ def test_a_replayed_step_that_is_noticed_late(cuda):
         trainer.step()
     message = message_of(trainer.metrics)
     assert trainer.replay.captured and "at step 4" in message and line_of(logarithm) in message
+
+
+@pytest.mark.parametrize("precision, recompute", [("bf16", True), ("fp16", False)])
+def test_in_mixed_precision(precision, recompute):
+    trainer = failing_trainer(logarithm, compute={"precision": precision})
+    if recompute:
+        xtrain.recompute(trainer.model)
+    assert line_of(logarithm) in message_of(trainer.metrics)
+
+
+@pytest.mark.slow
+def test_rank_0_names_a_nan_that_only_rank_1_met(on_cpu, ranks):
+    Path("mine.py").write_text("""
+from xtrain import forward_pass
+from xtrain.models import GPT2
+
+class Mine(GPT2):
+    def forward(self, ids):
+        shift = -9 if forward_pass.current().random.first_sequence else 9
+        return (super().forward(ids) + shift).log()
+""")
+    result = command("tiny.toml", "model.family=mine.py:Mine", **ranks(2))
+    assert result.returncode and result.stderr.count("mine.py:8: `return (super()") == 1
 
 
 def test_an_objectives_line_is_named():

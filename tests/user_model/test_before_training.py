@@ -147,7 +147,7 @@ def test_a_port_from_pytorch_is_not_refused(kind):
 
 
 @pytest.mark.parametrize("base", [pytest.param(GPT2, marks=pytest.mark.slow), Llama])
-@pytest.mark.parametrize("keys", [{"experts": 4}, {"window": 3, "dropout": 0.1}, {"lora": 2}])
+@pytest.mark.parametrize("keys", [{"experts": 4}, {"window": 3, "dropout": 0.1, "lora": 2}])
 def test_a_probed_model_trains_to_the_bits_of_one_that_is_not(base, keys):
     class Mine(base):
         def forward(self, ids, cache=None):

@@ -67,7 +67,7 @@ def _find_leak(model: nn.Module, vocab: int, length: int) -> tuple[int, int] | N
         other = ids.copy()
         other[start:stop] = (ids[start:stop] + rng.integers(1, vocab, stop - start)) % vocab
         before, after = (logits_alone(model, x)[:start, :vocab] for x in (ids, other))
-        return ~_close(before, after, tolerance).all(axis=1)
+        return np.count_nonzero(~_close(before, after, tolerance), axis=1) > 0
 
     # Most models give the very same bits, in any precision. So they need no kernel in fp32.
     ids, cut = rng.integers(0, vocab, length), length // 2 | 1  # odd, so inside any chunk
