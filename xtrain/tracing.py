@@ -8,10 +8,10 @@ that read it hand the note on, and only a note that reaches the loss or a weight
 import dataclasses
 import inspect
 import linecache
+import types
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from types import FrameType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -51,7 +51,7 @@ class Observer:
         pass
 
 
-def frames() -> Iterator[FrameType]:
+def frames() -> Iterator[types.FrameType]:
     frame = inspect.currentframe()
     while frame is not None:
         yield frame
@@ -122,18 +122,39 @@ class _Tracer(Observer):
 
     def saw_forward(self, op: Op, operands: Sequence[Any], results: Sequence[Array]) -> None:
         inputs = [x for x in trees.leaves(list(operands)) if is_array(x) or isinstance(x, float)]
-        is_large = any(_is_large(x) for x in inputs) or name_of(op) == "exp"
-        call = _Origin(name_of(op), self.source(), np.nan, overflowed=is_large)
-        self._calls[op] = call._replace(direction="backward")
+        call = self._call(name_of(op), inputs)
+        # A NaN that only an `extra_loss` sees first shows in this op's backward.
+        self._calls[op] = self._note(call, inputs, results) or call._replace(direction="backward")
+
+    def timing(self, package: Any) -> Any:
+        """A cast is not an op, and nor is a copy: each is a formula of one array."""
+
+        def apply_formula(formula: Any, args: Sequence[Any], outs: Any, unless: Array) -> None:
+            package.apply_formula(formula, args, outs, unless)
+            if len(args) == 1 and writes.running_op.get() is None:
+                self._note(self._call("a cast", args), args, outs)
+
+        return types.SimpleNamespace(**vars(package) | {"apply_formula": apply_formula})
+
+    def _call(self, name: str, inputs: Sequence[Array]) -> _Origin:
+        overflowed = name == "exp" or any(map(_is_large, inputs))
+        return _Origin(name, self.source(), np.nan, overflowed=overflowed)
+
+    def _note(
+        self, call: _Origin, inputs: Sequence[Array], results: Sequence[Array]
+    ) -> _Origin | None:
+        """Give the results their notes. Returns one that is not of a mask, if there is any."""
+        fault = None
         for result in results:
             if (value := _worst(result)) is not None:
                 origin = self._blame(call._replace(value=value), inputs)
                 memory = writes.memory_of(result)
                 self._of_memory[id(memory)] = weakref.ref(memory), origin
-                if not origin.was_given:  # a NaN that only an `extra_loss` sees shows in backward
-                    self._calls[op] = origin
+                if not origin.was_given:
+                    fault = origin
+        return fault
 
-    def _blame(self, call: _Origin, inputs: list[Array | float]) -> _Origin:
+    def _blame(self, call: _Origin, inputs: Sequence[Array]) -> _Origin:
         """The origin of an op's result, which is not finite."""
         origins = [
             self.origin_of(x) or call._replace(value=value, was_given=True)
@@ -163,8 +184,9 @@ def _peak(x: Array, formula: Callable[[Value], Value]) -> float:
         return float(formula(x))
     if x.size == 0 or x.dtype.kind in "iub":
         return 0
-    values = backend.elementwise(formula, x, dtype=float32).reshape(-1)
-    return float(backend.to_numpy(backend.reduce("max", values, (0,))))
+    with backend.using(dataclasses.replace(backend.current(), profiler=None)):
+        values = backend.elementwise(formula, x, dtype=float32).reshape(-1)
+        return float(backend.to_numpy(backend.reduce("max", values, (0,))))
 
 
 def _worst(x: Array | float) -> float | None:

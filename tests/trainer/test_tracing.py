@@ -110,6 +110,17 @@ def test_in_mixed_precision(precision, recompute):
     assert line_of(logarithm) in message_of(trainer.metrics)
 
 
+def test_a_nan_is_followed_through_writes_in_place():
+    def fault(x, shift):
+        part = (x + shift).log()[..., :4]
+        y = x * 1
+        y[..., 4:] = part
+        y += 1
+        return y
+
+    assert line_of(fault) in message_of(failing_trainer(fault).metrics)
+
+
 @pytest.mark.slow
 def test_rank_0_names_a_nan_that_only_rank_1_met(on_cpu, ranks):
     Path("mine.py").write_text("""
