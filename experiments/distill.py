@@ -19,6 +19,7 @@ from xtrain.trainer import Trainer
 
 TEMPERATURE = 2.0  # above 1, it brings out what the teacher thinks of the unlikely tokens
 KEYS = "data.tokenizer=byte model.context=64 train.steps=300 train.eval_every=100"
+KEYS += " train.eval_tokens=8192 train.sample_tokens=0"
 TEACHER, STUDENT = "model.layers=2 model.width=128", "model.layers=1 model.width=64"
 
 
@@ -52,8 +53,7 @@ def main(argv: list[str] | None = None) -> Trainer:
     args = parser.parse_intermixed_args(argv)
 
     def config_of(size: str) -> Config:
-        keys = [*KEYS.split(), "train.sample_tokens=0", *size.split(), *args.keys]
-        return xtrain.load_config("quickstart", keys)
+        return xtrain.load_config("quickstart", [*KEYS.split(), *size.split(), *args.keys])
 
     if not args.teacher:
         start_or_continue(config_of(TEACHER), args.out / "teacher")
