@@ -88,15 +88,18 @@ def validation_sums(
         with no_grad(), nn.Evaluating(model), ForwardPass(batch):
             return objective.terms(model, batch, scalars_over)
 
-    scalars_over = {}
+    # The training batches may be unsplit, or all alike, and so have shown nothing about scalars.
+    scalars_over = dict(objective.scalars_over)
     if len(parts) > 1 and np.ptp(counts := target_counts(tokens)) > 0:
         pair = most_unlike(parts, counts)
         found = [terms(rows, {}) for rows in pair]
-        if scalars := [name for name, term in found[0].items() if term.is_scalar]:
-            found.append(terms(slice(pair[0].start, pair[1].stop), {}))
-        for name in scalars:
-            error = errors([x[name].value.item() for x in found], scalar_weights(counts, pair))
-            scalars_over[name] = min(error, key=error.__getitem__)
+        scalars = [name for name, term in found[0].items() if term.is_scalar]
+        with contextlib.suppress(MemoryError):
+            if scalars:
+                found.append(terms(slice(pair[0].start, pair[1].stop), {}))
+            for name in scalars:
+                error = errors([x[name].value.item() for x in found], scalar_weights(counts, pair))
+                scalars_over[name] = min(error, key=error.__getitem__)
     return [term.on_host(name) for rows in own for name, term in terms(rows, scalars_over).items()]
 
 
