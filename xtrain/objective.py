@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from xtrain import backend, hooks, nn, ops
-from xtrain.backend.types import Array, Value, float32
+from xtrain.backend.types import Array, Destination, Value, float32
 from xtrain.errors import XtrainError
 from xtrain.forward_pass import Batch, current
 from xtrain.tensor import Tensor
@@ -183,7 +183,10 @@ class Objective:
             all_reduce(x)
         losses = [term for name, term in self._terms if name == "loss"]
         if losses and losses[0].over == WEIGHTS:
-            weight = sum((term.size for term in losses), start=Tensor(backend.full((), 0))).array
+            weight = backend.full((), 0)
+            for term in losses:
+                assert isinstance(term.size, Tensor)
+                backend.deposit(term.size.array, Destination(weight, add=True))
             if all_reduce:
                 all_reduce(weight)
             backend.elementwise(_reweighted, x, total_targets, weight, out=x)

@@ -19,6 +19,7 @@ from xtrain.backend import hardware
 from xtrain.backend.cpu import measuring
 from xtrain.backend.types import Array, Destination, is_integer
 from xtrain.errors import XtrainError
+from xtrain.nn.parameter import Buffer, Parameter
 from xtrain.tensor import Tensor
 
 T = TypeVar("T")
@@ -183,7 +184,9 @@ class World:
 
     def copy_weights_of_first(self, model: nn.Module) -> None:
         """A model may draw its initial values from a generator that we have not seeded."""
-        for x in [*model.parameters(), *(buffer for _, buffer in model.named_buffers())]:
+        tensors: dict[str, Parameter | Buffer] = dict(model.named_parameters())
+        tensors.update(model.named_buffers())
+        for x in tensors.values():
             values = self.comm.bcast(x.numpy() if self.rank == 0 else None)
             if self.rank > 0:
                 x.assign(values)

@@ -233,8 +233,8 @@ def _family_of(model: nn.Module, config: ModelConfig) -> tuple[str, Factory]:
     """The `model.family` that builds it, or "" if there is none, and what does the building."""
     kind = type(model)
     if interface.sources_of(model):  # it was built from that key
-        file, name = file_of(config.family), config.family.rpartition(":")[2]
-        return f"{file}:{name}" if file else config.family, factory_for(config.family)
+        path, name = file_of(config.family), config.family.rpartition(":")[2]
+        return f"{path}:{name}" if path else config.family, factory_for(config.family)
     for name, stock in FAMILIES.items():
         if kind is stock:
             return name, stock
