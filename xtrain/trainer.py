@@ -30,6 +30,7 @@ from xtrain.models.experts import Experts
 from xtrain.objective import Function, Objective, Sum, means
 from xtrain.ops import fp8
 from xtrain.optim.base import diverged
+from xtrain.optim.roles import hidden_matrices
 from xtrain.pretrained import Pretrained, read_model
 from xtrain.scoring import Scorer
 from xtrain.split_check import SplitCheck, batch_of, validation_sums
@@ -102,6 +103,7 @@ class Trainer:
                 self.model = self._build_model(factory, start)
                 make_optimizer = optimizer or optim.BY_NAME[self.config.optim.name]
                 self.optimizer = make_optimizer(self.model, self.config.optim)
+                self._show_uses_to_muon()
                 if groups:
                     optim.set_groups(self.optimizer, groups)
             self._parameter_watch = saving.ParameterWatch(self.model)
@@ -506,6 +508,14 @@ class Trainer:
                 "freezes it. Start from an instruction-tuned model, or train the embedding and the "
                 "head too: set model.lora=0, and leave them out of model.freeze"
             )
+
+    def _show_uses_to_muon(self) -> None:
+        def choose() -> set[str]:
+            uses = probe.uses_of_matrices(self.model, self.config.model.context)
+            return hidden_matrices(self.model, uses)
+
+        if self.optimizer.for_the_rest:
+            self.optimizer.set_hidden(self.world.first(choose))
 
     def _pack(self) -> Corpus | None:
         """The corpus with several examples in a sequence, or None if each gets its own."""

@@ -76,7 +76,8 @@ def kernels():
     )
 
     adamw = xtrain.optim.AdamW(xtrain.nn.Embedding(V, C))
-    adamw.set_clock(1, 1e-3)
+    adamw.flat_grads()
+    adamw.step()  # so that the bias correction has a step to count
     backend.elementwise(lambda x: x, x[0], out=adamw.grads.reshape(V, C))
     yield Kernel("gradient norm", 4 * V * C, lambda: backend.reduce("squares", adamw.grads, (0,)))
     yield Kernel("AdamW", 30 * V * C, lambda: adamw.update(one))

@@ -528,6 +528,21 @@ def test_muon_takes_the_stock_blocks_matrices(keys):
         assert (f"momentum.{name}" in optimizer.state_dict()) == is_hidden, name
 
 
+@pytest.mark.slow_to_emulate
+def test_a_trainer_sees_what_bare_matrices_are_for(device):
+    class Bare(nn.Module):
+        def __init__(self, config):
+            shapes = dict(a=(65, 8), b=(8, 8), c=(8, 16), d=(8, 16), e=(65, 8))
+            vars(self).update({k: nn.Parameter(nn.normal(x, 0.1)) for k, x in shapes.items()})
+
+        def forward(self, ids):
+            x = self.a[ids] + self.b[: ids.shape[1]]
+            return ops.linear(ops.relu(x @ self.c), self.d) @ self.e.T
+
+    state = make(device, dict(name="muon"), model=Bare).optimizer.state_dict()
+    assert {key for key in state if "momentum" in key} == {"momentum.c", "momentum.d"}
+
+
 def test_a_stored_run_keeps_its_own_choice():
     """A release that went by names gave `wte` to Muon, and might have given `up` to AdamW."""
     groups = [dict(params="wte", optimizer="muon"), dict(params="up", optimizer="adamw")]

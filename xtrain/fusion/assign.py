@@ -17,13 +17,19 @@ from xtrain.tensor import Tensor
 
 def assign(pairs: Pairs, blocked: Array) -> bool | None:
     """The lazy values that have the first one's shape share the kernel. The rest are copied."""
-    lazy = [x for _, x in pairs if _is_pointwise(lazy_op(x, ChainedOp))]
-    if not lazy:
+    fused: list[tuple[Array, LazyOp]] = []
+    others = []
+    for target, x in pairs:
+        op = lazy_op(x, ChainedOp)
+        if op and _is_pointwise(op) and (not fused or op.shape == fused[0][1].shape):
+            fused.append((target, op))
+        else:
+            others.append((target, x))
+    if not fused:
         return None
-    targets, shape = [y for y, _ in pairs], lazy[0].shape
-    is_fused = [x.shape == shape and any(x is other for other in lazy) for _, x in pairs]
-    fused = [(y, x.op) for (y, x), yes in zip(pairs, is_fused, strict=True) if yes]
-    copied = read([pair for pair, yes in zip(pairs, is_fused, strict=True) if not yes], targets)
+    targets = [target for target, _ in pairs]
+    copied = read(others, targets)
+    # Reading the others may have run some of these, which are then inputs of the kernel.
     _write(fused, targets, blocked)
     for target, values in copied:
         backend.elementwise(lambda x: x, values, out=target, unless=blocked)

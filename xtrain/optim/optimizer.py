@@ -200,6 +200,12 @@ class Optimizer(FormulaOptimizer):
         self._table = schedule.Table(treatment for _, treatment in self.buckets)
         self._table.write(self._numbers_for)
 
+    def set_hidden(self, names: set[str]) -> None:
+        """Choose the hidden matrices otherwise than `roles.py` did. The state starts anew."""
+        if names != self.hidden:
+            self.hidden = names
+            self._make_buckets()
+
     def regroup(self) -> None:
         """Let other groups take effect. A parameter keeps the state that its new rule has too."""
         groups = [*self.given_groups, *self.config.groups]
@@ -242,9 +248,7 @@ class Optimizer(FormulaOptimizer):
                 hidden.add(name)
             elif stored == theirs != ours:
                 hidden.discard(name)
-        if hidden != self.hidden:
-            self.hidden = hidden
-            self._make_buckets()
+        self.set_hidden(hidden)
 
     def _state_views(self) -> dict[str, Array]:
         views = self.own_state_views()

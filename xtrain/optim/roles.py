@@ -2,33 +2,51 @@
 
 Muon suits only those. A table is read a row at a time, and each row of the head or of a router
 scores one choice, so their rows are independent and are better left to AdamW. They are recognised
-by the model's structure, and never by their names.
+by the model's structure, and never by their names. What a bare `Parameter` is for shows only in
+use, so a trainer also watches one forward pass.
 """
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from xtrain import nn
 from xtrain.backend.types import round_up
 from xtrain.tensor import Tensor
 
 
-def hidden_matrices(model: nn.Module) -> set[str]:
-    modules = model.modules()
-    tables = {vars(m).get("weight") for m in modules if isinstance(m, nn.Embedding)} - {None}
-    layers = [m for m in modules if isinstance(m, nn.Linear) and "weight" in vars(m)]
-    in_blocks = {p for block in _blocks(model, tables) for p in block.parameters()}
-    in_layers = {p for layer in layers for p in layer.parameters()}
-    if tables or layers or in_blocks:
-        # Where the matmuls are layers or lie in blocks, a bare matrix is a table or the head.
-        tables |= set(_matrices(model)) - in_blocks - in_layers
+class Uses(NamedTuple):
+    """What a forward pass did with the parameters."""
 
-    others = set(tables)
+    looked_up: set[Tensor]  # ids picked their rows
+    multiplied: set[Tensor]  # by a matmul whose result is not as wide as the logits
+    head: set[Tensor]  # by the last matmul whose result is
+
+
+def hidden_matrices(model: nn.Module, uses: Uses | None = None) -> set[str]:
+    modules = model.modules()
+    embeddings = [m for m in modules if isinstance(m, nn.Embedding)]
+    tables: set[Tensor] = {p for embedding in embeddings for p in _matrices(embedding)}
+    layers = [m for m in modules if isinstance(m, nn.Linear) and "weight" in vars(m)]
+    in_blocks: set[Tensor] = {p for block in _blocks(model, tables) for p in block.parameters()}
+    loose = bare_matrices(model) - in_blocks
+    if uses:
+        tables |= uses.looked_up | (loose - uses.multiplied)
+    elif tables or layers or in_blocks:  # where the matmuls are elsewhere, these must be tables
+        tables |= loose
+
+    others = tables | uses.head if uses else set(tables)
     for layer in _heads(layers, tables, in_blocks):
         others.update(layer.parameters())  # with its LoRA adapter
     for module in modules:
         others.update(_routers(module))
     hidden = set(_matrices(model)) - others
     return {name for name, p in model.named_parameters() if p in hidden}
+
+
+def bare_matrices(model: nn.Module) -> set[Tensor]:
+    """Those that belong to no `Linear` or `Embedding`."""
+    layers = [m for m in model.modules() if isinstance(m, nn.Linear | nn.Embedding)]
+    return set(_matrices(model)) - {p for layer in layers for p in layer.parameters()}
 
 
 def _matrices(module: nn.Module) -> list[Tensor]:

@@ -11,16 +11,24 @@ import copy
 import dataclasses
 import random
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
 from xtrain import backend, forward_pass, nn, trees
-from xtrain.autograd import no_grad
+from xtrain.autograd import Op, no_grad
+from xtrain.backend.strides import Layout
+from xtrain.backend.types import Array, is_array
 from xtrain.errors import XtrainError
 from xtrain.forward_pass import Batch, ForwardPass
 from xtrain.models.cache import FromTheStart, KVCache
+from xtrain.ops.grouped import GroupedLinear
+from xtrain.ops.matmuls import Linear, MatMul
+from xtrain.ops.views import Embedding
+from xtrain.optim.roles import Uses, bare_matrices
 from xtrain.tensor import Tensor, tensor
+from xtrain.tracing import Observer
 from xtrain.user_model.interface import has_only_our_code, is_causal, logits_with_cache
 
 # From a model and ids (ROWS, T) to the logits (N, V) that are expected, and those that it gave.
@@ -172,6 +180,43 @@ def _cached(model: nn.Module, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     expected.append(uncached[:1, -1])
     found.append(logits_with_cache(model, tensor(ids[:1, half:]), cache).numpy())
     return np.concatenate(expected), np.concatenate([logits[:, -1] for logits in found])
+
+
+# ---- What does it do with its matrices? ----
+
+
+def uses_of_matrices(model: nn.Module, context: int) -> Uses | None:
+    """For Muon's choice. None if the model's structure says it all, or if it cannot be run."""
+    if has_only_our_code(model) or not bare_matrices(model):
+        return None
+    for length in sorted({min(context, 8), context}):  # some models take only whole sequences
+        watcher = _MatrixWatcher(model)
+        with _in_fp32(), contextlib.suppress(Exception):  # the first step will show a failure
+            settings = dataclasses.replace(backend.current(), fused=False, profiler=watcher)
+            with backend.using(settings):
+                width = logits_alone(model, np.zeros(length, int)).shape[-1]
+            multiplied = {p for p, outputs in watcher.matmuls if outputs != width}
+            head = [p for p, outputs in watcher.matmuls if outputs == width][-1:]
+            return Uses(watcher.looked_up, multiplied, set(head))
+    return None
+
+
+class _MatrixWatcher(Observer):
+    def __init__(self, model: nn.Module) -> None:
+        self.bounds = {p: Layout.of(p.array).bounds() for p in model.parameters() if p.ndim > 1}
+        self.looked_up: set[Tensor] = set()
+        self.matmuls: list[tuple[Tensor, int]] = []  # each parameter, and its result's width
+
+    def saw_forward(self, op: Op, operands: Sequence[Any], results: Sequence[Array]) -> None:
+        if not isinstance(op, Embedding | Linear | MatMul | GroupedLinear):
+            return
+        addresses = [Layout.of(x).address for x in operands if is_array(x)]
+        for p, (start, stop) in self.bounds.items():
+            if any(start <= address < stop for address in addresses):  # it, or a view of it
+                if isinstance(op, Embedding):
+                    self.looked_up.add(p)
+                else:
+                    self.matmuls.append((p, results[0].shape[-1]))
 
 
 # ---- Running a trial ----
