@@ -123,7 +123,7 @@ def conv1d(
 ) -> Tensor:
     """x (B, in, T) and weight (out, in / groups, K) give (B, out, T'): a sum of K shifted copies.
 
-    It is depthwise if `groups` is the number of channels, and then all of it is one fused pass.
+    It is depthwise if `groups` is the number of channels, and then that sum is one fused pass.
     """
     if isinstance(padding, str):
         raise ValueError(f"padding is a number of positions here, not {padding!r}")
@@ -135,8 +135,8 @@ def conv1d(
         raise ValueError(f"cannot convolve {x.shape} with {weight.shape} in {groups} groups")
 
     x = x.mT  # (B, T, in), which is how a transformer has it in memory
-    if padding:
-        x = pad(x, (0, 0, padding, padding))
+    if padding:  # the clone stores it once, or fusion would pad again for each of the shifts
+        x = pad(x, (0, 0, padding, padding)).clone()
     shifted = [x[..., k * dilation : k * dilation + length : stride, :] for k in range(taps)]
     if group_size == 1 and outputs == groups:
         rows = weight[:, 0].T.clone()  # (K, out)
