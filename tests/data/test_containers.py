@@ -11,8 +11,10 @@ import tracemalloc
 import pytest
 
 from tests.support.data import json_lines, load, prose
-from xtrain.data import formats
+from tests.support.tasks import Bigram, questions
+from xtrain.data import Tokenizer, formats
 from xtrain.errors import XtrainError
+from xtrain.evaluate import evaluate
 
 if sys.version_info >= (3, 14):
     from compression import zstd
@@ -68,6 +70,15 @@ def test_compressed_files_are_read_whole_or_refused(suffix, write):
     for damaged in (joined[:-9], joined[:20] + bytes(20) + joined[40:]):
         with pytest.raises(XtrainError, match=rf"cannot read .*b\.csv\.{suffix}"):
             load(write(f"b.csv.{suffix}", damaged))
+
+
+@pytest.mark.parametrize("name", CONTAINERS)
+def test_a_text_and_a_task_score_the_same_in_every_container(name, write):
+    model, tokenizer = Bigram(257).eval(), Tokenizer.from_bytes()
+    for records in (KINDS["documents"][:3], questions(4)):
+        paths = write("lines.jsonl", json_lines(records)), write(name, CONTAINERS[name](records))
+        expected, found = (evaluate(model, tokenizer, path, context=200) for path in paths)
+        assert found == expected
 
 
 def test_an_array_is_streamed_wherever_its_blocks_end(write):

@@ -23,6 +23,7 @@ from xtrain.data import chat_prompt
 from xtrain.errors import XtrainError
 from xtrain.export import export, main
 from xtrain.pretrained import read_model
+from xtrain.train import train
 
 pytestmark = pytest.mark.usefixtures("on_cpu", "no_plot")
 ONE_STEP = "data.val_fraction=0", "train.steps=1"
@@ -121,6 +122,10 @@ def test_what_an_adapter_cannot_express_is_refused():
     tune("", "text.txt", "new", *ONE_STEP, "model.lora=2", "model.layers=1", "data.tokenizer=byte")
     with pytest.raises(XtrainError, match="no model.init"):
         export("new", "out", adapter=True)
+    tune("base", "text.txt", "run", *ONE_STEP, "model.lora=2")
+    train("run", "train.steps=2", callback=lambda t: t.model.final_norm.weight.assign(2))
+    with pytest.raises(XtrainError, match="also trained final_norm.weight"):
+        export("run", "out", adapter=True)
     assert not Path("out").exists()
 
 
