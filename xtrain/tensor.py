@@ -132,12 +132,12 @@ class Tensor:
         writes.before_write(writes.memory_in(self.array))
         if isinstance(self.array, np.ndarray):  # NumPy announces none of its own writes
             writes.note(self.array, writes.handed_out)
-        return self.array
+        return xtrain.ops.with_tensor_methods(self.array, self)
 
     @data.setter
     def data(self, array: Array) -> None:
         # By way of the getter, since the caller can still write to this array.
-        self.array = (array if isinstance(array, Tensor) else Tensor(array)).data
+        self.array = Tensor(getattr(array, "array", array)).data.array
 
     def tolist(self) -> Any:
         return self.numpy().tolist()

@@ -129,7 +129,8 @@ def test_a_buffer_changes_in_place_under_any_name(device):
         buffer *= 2
     assert module.mean.tolist() == [8, 8] and module.calls.item() == 6
     x = module.mean
-    x += module.gain
+    with pytest.warns(UserWarning, match="passes no gradient"):
+        x += module.gain
     x.sum().backward()
     assert module.gain.grad.tolist() == [1, 1] and module.mean.tolist() == [9, 10]
 
@@ -186,3 +187,14 @@ def test_habits_from_pytorch_work_or_say_what_does():
         x.transpose(0, 2)
     with pytest.raises(TypeError, match="integer ids"):
         nn.Embedding(4, 2)(xtrain.arange(2) / 1)
+
+
+def test_a_gradient_that_stops_at_a_buffer_is_warned_of(recwarn):
+    module = Centred()
+    module.mean = module.gain.detach() * 2
+    with xtrain.no_grad():
+        module.mean = module.gain
+    assert not recwarn
+    with pytest.warns(UserWarning, match="passes no gradient"):
+        module.mean = module.gain * 3
+    assert module.mean.tolist() == [3, 6]

@@ -182,3 +182,32 @@ assert einsum is ops.einsum is F.einsum and xtrain.cat is ops.cat is F.cat
     assert {"roll", "cat", "gradcheck"} <= set(dir(xtrain)) and "ModuleDict" in dir(nn)
     with pytest.raises(AttributeError, match="docs/ops.md.*'logsigmoid'"):
         _ = ops.log_sigmoid
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_data_has_the_methods_of_a_tensor(device, precision):
+    def results(library, after_building):
+        layer, other = library.nn.Linear(3, 2), library.nn.Linear(3, 2)
+        after_building(layer)  # an optimizer keeps a 16-bit copy, which must follow
+        other.weight.data.fill_(4)
+        layer.weight.data.normal_(mean=2.0, std=0.0)
+        layer.weight.data[0].zero_()
+        layer.weight.data.mul_(0.5).add_(other.weight.data, alpha=0.25)
+        layer.bias.data.copy_(library.tensor([1.0, -1.0]))
+        layer.bias.data = layer.bias.data
+        (y := layer(library.ones(1, 3))).sum().backward()
+        layer.weight.grad.data.clamp_(max=0.5)
+        return y.tolist(), layer.weight.grad.tolist(), layer.weight.data.clone().tolist()
+
+    with switched(precision=precision):
+        assert results(xtrain, xtrain.optim.AdamW) == results(torch, lambda layer: None)
+
+
+def test_data_is_still_an_array_on_the_cpu():
+    weight = nn.Parameter([[1.0, 2.0], [3.0, 4.0]])
+    array = weight.array
+    weight.data *= 2
+    np.copyto(weight.data[0], 0)
+    weight.data.reshape(-1)[3] = 1
+    assert weight.array is array and weight.tolist() == [[0, 0], [6, 1]]
+    assert type(weight.data + 1) is np.ndarray and type(weight.data.sum()) is np.float32

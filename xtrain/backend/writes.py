@@ -52,9 +52,11 @@ gradients: MemorySet = MemorySet()  # it holds a leaf's gradient, which backward
 
 
 def memory_of(x: Array) -> Memory:
-    if isinstance(x, np.ndarray):
-        return x.base if isinstance(x.base, np.ndarray) else x
-    return getattr(x, "block", x)
+    if not isinstance(x, np.ndarray):
+        return getattr(x, "block", x)
+    while isinstance(x.base, np.ndarray):
+        x = x.base
+    return x
 
 
 def memory_in(tree: object) -> list[Memory]:

@@ -1,5 +1,6 @@
 """The two kinds of tensor that a module owns: parameters are trained, and buffers are not."""
 
+import warnings
 from collections.abc import Callable, Iterable
 from typing import Self
 
@@ -7,6 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from xtrain import backend
+from xtrain.autograd import grad_enabled
 from xtrain.backend.types import HALVES, Array, Destination, float32
 from xtrain.context import Variable
 from xtrain.tensor import Tensor
@@ -62,6 +64,7 @@ class Buffer(Tensor):
         if isinstance(values, Tensor):
             if np.broadcast_shapes(values.shape, self.shape) != self.shape:
                 raise ValueError(f"shape {values.shape} does not fit a buffer of {self.shape}")
+            _warn_of_lost_gradient(values)
             # By way of a copy, since the values may be a view of this very array.
             backend.deposit(copy_of(values), Destination(self.array))
         elif isinstance(values, int | float | np.number):
@@ -91,8 +94,18 @@ class Buffer(Tensor):
 
     def update_(self, result: Tensor) -> Tensor:
         """For `buffer += x` and its kin. A gradient stays with the result, which is returned."""
+        _warn_of_lost_gradient(result)
         super().update_(result.detach())
         return result if result.requires_grad else self
+
+
+def _warn_of_lost_gradient(values: Tensor) -> None:
+    if values.requires_grad and grad_enabled.get():
+        warnings.warn(
+            "a buffer passes no gradient on to the tensor that it was given, unlike PyTorch's. If "
+            "none is wanted, detach that tensor; otherwise compute with it, and not with the buffer",
+            stacklevel=3,
+        )
 
 
 def copy_of(x: Tensor) -> Array:

@@ -67,7 +67,9 @@ from xtrain.ops.shapes import (
 from xtrain.ops.views import embedding, permute, reshape, split, transpose
 
 pow = power
-__getattr__, __dir__ = on_demand(__name__, "xtrain.vocabulary")
+__getattr__, __dir__ = on_demand(
+    __name__, "xtrain.vocabulary", with_tensor_methods="xtrain.vocabulary.data"
+)
 
 __all__ = [
     "abs", "add", "amax", "arange", "argmax", "attention", "bernoulli", "cat", "chunk", "clamp",
