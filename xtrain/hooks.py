@@ -35,7 +35,7 @@ def require_functions(**hooks: object) -> None:
 
 def checked_schedule(returned: object, step: int) -> dict[str, float]:
     """A schedule gives a learning rate, or a dict with that and more."""
-    given = returned if isinstance(returned, Mapping) else {"lr": returned}
+    given: Mapping[str, Any] = returned if isinstance(returned, Mapping) else {"lr": returned}
     limits = {"lr": 1e30, "weight_decay": 1e30, "momentum": 1}
 
     def is_valid(key: str, value: object) -> bool:

@@ -79,8 +79,8 @@ class DataConfig(Section, kw_only=True):
 
     def corpora(self) -> list["DataConfig"]:
         """Each corpus of `mix` as a section of its own, or else this section alone."""
-        shared = msgspec.structs.asdict(self) | {"mix": (), "sha256": ""}
-        own_keys = [{key: x[key] for key in _CORPUS_KEYS if key in x} for x in self.mix]
+        shared: dict[str, Any] = msgspec.structs.asdict(self) | {"mix": (), "sha256": ""}
+        own_keys: list[Any] = [{key: x[key] for key in _CORPUS_KEYS if key in x} for x in self.mix]
         return [DataConfig(**shared | own) for own in own_keys] or [self]
 
 

@@ -268,7 +268,7 @@ def _hashes(records: Iterable[Record]) -> Iterator[tuple[str, np.uint64]]:
 
 def _is_among(value: np.uint64, ascending: np.ndarray) -> bool:
     place = ascending.searchsorted(value)
-    return place < len(ascending) and bool(ascending[place] == value)
+    return bool(place < len(ascending) and ascending[place] == value)
 
 
 def _between(records: Iterable[Record], start: int, stop: int) -> Iterator[Record]:

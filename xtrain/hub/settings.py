@@ -122,7 +122,7 @@ def _listed(ids: object) -> list[int]:
 
 def tokenizer_fields(config: ModelConfig, tokenizer: Tokenizer) -> Fields:
     """tokenizer_config.json."""
-    settings = {
+    settings: dict[str, Any] = {
         # A model's own class would rebuild the tokenizer, rather than take the JSON as it is.
         "tokenizer_class": "PreTrainedTokenizerFast",
         "eos_token": None,

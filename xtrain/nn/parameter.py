@@ -103,7 +103,7 @@ def _warn_of_lost_gradient(values: Tensor) -> None:
     if values.requires_grad and grad_enabled.get():
         warnings.warn(
             "a buffer passes no gradient on to the tensor that it was given, unlike PyTorch's. If "
-            "none is wanted, detach that tensor; otherwise compute with it, and not with the buffer",
+            "none is wanted, detach that tensor; otherwise compute with it, not with the buffer",
             stacklevel=3,
         )
 

@@ -139,13 +139,13 @@ def _is_whole_number(x: Operand) -> bool:
 
 
 def add(a: Operand, b: Operand, *, alpha: Operand | None = None) -> Tensor:
-    return pointwise(ADD, a, b if alpha is None else b * alpha)
+    return pointwise(ADD, a, b if alpha is None else multiply(b, alpha))
 
 
 def subtract(a: Operand, b: Operand, *, alpha: Operand | None = None) -> Tensor:
     if type_of(a) == bool_ and type_of(b) == bool_:
         raise TypeError("bools cannot be subtracted; use `^`, or `.long()` to count with them")
-    return pointwise(SUBTRACT, a, b if alpha is None else b * alpha)
+    return pointwise(SUBTRACT, a, b if alpha is None else multiply(b, alpha))
 
 
 def negative(x: Tensor) -> Tensor:

@@ -36,10 +36,10 @@ def index(x: Tensor, key: Any) -> Tensor:
 
 def split_key(x: Tensor, key: Any) -> tuple[Tensor, Indices]:
     """The view that the key's integers and slices give, and the key's arrays for that view."""
-    items = key if isinstance(key, tuple) else (key,)
-    if all(map(_is_basic, items)):
-        return views.basic_index(x, items), ()
-    items = [item if _is_basic(item) else _as_array(item) for item in items]
+    given = key if isinstance(key, tuple) else (key,)
+    if all(map(_is_basic, given)):
+        return views.basic_index(x, given), ()
+    items = [item if _is_basic(item) else _as_array(item) for item in given]
     unnamed = x.ndim - sum(map(_axes_taken, items))
     if unnamed < 0 or sum(item is ... for item in items) > 1:
         raise IndexError(f'too many indices, or more than one "...", for shape {x.shape}')

@@ -23,10 +23,7 @@ class _TensorMethods:
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or "_owner" not in vars(self):
             raise AttributeError(f"an array has no attribute {name!r}; `detach()` gives a tensor")
-        found = getattr(_as_tensor(self), name)
-        if not callable(found):
-            return found
-        return lambda *args, **options: found(*map(_as_tensor, args), **options)
+        return getattr(link(self._owner, Tensor(self.array), passes_gradient=False), name)
 
     def __getitem__(self, key: Any) -> Any:
         if "_owner" not in vars(self):
@@ -39,21 +36,17 @@ class _TensorMethods:
         return result if result is self else np.asarray(result)[() if is_scalar else ...]
 
 
-def _as_tensor(x: Any) -> Any:
-    if isinstance(x, _TensorMethods) and "_owner" in vars(x):
-        return link(x._owner, Tensor(x.array), passes_gradient=False)
-    return x
-
-
 @functools.cache
 def _subclass(plain: type) -> Any:
     return type(plain.__name__, (_TensorMethods, plain), {})
 
 
 def with_tensor_methods(array: Array, owner: Tensor) -> Array:
-    kind = type(array) if isinstance(array, _TensorMethods) else _subclass(type(array))
+    kind: Any = type(array)
+    if not isinstance(array, _TensorMethods):
+        kind = _subclass(kind)
     if isinstance(array, np.ndarray):
-        view = array.view(kind)
+        view: Array = array.view(kind)
     else:
         view = object.__new__(kind)
         vars(view).update(vars(array))
