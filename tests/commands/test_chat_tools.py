@@ -72,6 +72,18 @@ def test_a_call_that_cannot_be_read_stays_as_it_was_written(monkeypatch):
     assert len(conversation.open_calls[0]["id"]) == 9  # which this template insists on
 
 
+def test_a_call_that_is_not_json_still_gets_its_result(monkeypatch):
+    in_tags = '"<f=" + call.function.name + ">" ~ call.function.arguments | dictsort'
+    template = WITH_TOOLS["qwen"].replace("call.function | tojson", in_tags)
+    model, tokenizer = load_model(folder_with(template, Path("base"), SIZES))
+    prompts, replies = zip(*prompts_and_replies(tokenizer, errand(True)), strict=True)
+    given = scripted(monkeypatch, replies)
+    conversation = chat.Chat(model, tokenizer, "Be brief.", TOOLS)
+    for line in "2+3?", "5", "Thanks":
+        "".join(conversation.reply(line))
+    assert given == list(prompts)
+
+
 def test_tools_that_are_broken_or_have_no_place_are_refused():
     folder = folder_with(HEADED, Path("base"))
     with pytest.raises(XtrainError, match="leaves out the 'tools'"):
@@ -88,7 +100,9 @@ def test_a_tuned_model_writes_them_back_here_and_in_transformers(name, monkeypat
     write_records("a.jsonl", [{"messages": messages, "tools": TOOLS}])
     keys = "data.path=a.jsonl data.val_fraction=0 model.context=320 run.dir=run train.steps=150"
     keys += " train.batch=2 train.sample_tokens=0 optim.name=adamw optim.lr=5e-3 optim.warmup=5"
-    train("tiny.toml", f"model.init={base}", *keys.split())
+    train(
+        "tiny.toml", f"model.init={base}", *keys.split(), "model.dropout=0", "optim.decay_steps=150"
+    )
     tokenizer = load_model("run")[1]
     taught = [tokenizer.decode(ids[:-1]) for _, ids in prompts_and_replies(tokenizer, messages)]
     assert '"add"' in taught[0] and ("A sum." in taught[0]) == (name == "qwen")

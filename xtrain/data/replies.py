@@ -19,6 +19,7 @@ _THOUGHT = "SampleThought"
 _NAME = "SampleName"
 _ID = "SampleId1"
 _ARGUMENTS = {"sample": 1}
+_ANY_NAME = r"(?P<name>[\w.-]+)"
 
 
 class ReplyParser:
@@ -35,24 +36,28 @@ class ReplyParser:
         _, sample = self._split_off_thought(self._sample(content=_CONTENT))
         self.before_content, _, self.after_content = sample.partition(_CONTENT)
 
-        self.call = None  # matches a call up to its arguments
+        self.first_call = None  # matches as far as the name
+        self.json_call = None  # matches from the name up to the arguments, if those are JSON
         call = {"id": _ID, "function": {"name": _NAME, "arguments": _ARGUMENTS}}
         _, sample = self._split_off_thought(self._sample(tool_calls=[call]))
-        arguments = re.escape(json.dumps(_ARGUMENTS))
-        if found := re.match(f"(.*){_NAME}(.+){arguments}(.*)", sample, re.DOTALL):
-            opening, middle, closing = found.groups()
-            call_start = rf"(?P<name>[\w.-]+){_loose(middle)}(?=\{{)"
-            self.first_call = re.compile(_loose(opening) + call_start)
-            self.call = re.compile(call_start)
-            self.call_id = re.compile(_loose("".join(closing.partition(_ID)[:2])))
-            self.needs_id = not self._sample(tool_calls=[{"function": call["function"]}])
+        opening, has_name, rest = sample.partition(_NAME)
+        if has_name:
+            self.first_call = re.compile(_loose(opening) + _ANY_NAME + _loose(rest[:1]))
+        middle, has_json, closing = rest.partition(json.dumps(_ARGUMENTS))
+        if has_json:
+            self.json_call = re.compile(rf"{_ANY_NAME}{_loose(middle)}(?=\{{)")
+        self.call_id = re.compile(_loose("".join(closing.partition(_ID)[:2])))
+        self.needs_id = not self._sample(tool_calls=[{"function": call["function"]}])
 
     def parse(self, text: str, has_special_tokens: bool) -> Message:
         thought, text = self._split_off_thought(text)
         message: Message = {"role": "assistant"}
         if thought.strip():
             message["reasoning_content"] = thought
-        if self.call and (first := self.first_call.search(text)):
+        if self.first_call and not self.json_call:  # the names can be read, and so be answered
+            names = [found["name"] for found in self.first_call.finditer(text)]
+            message["calls_in_content"] = [{"function": {"name": name}} for name in names]
+        elif self.first_call and (first := self.first_call.search(text)):
             calls = self._calls(text, first.start("name"))
             if calls and self._sample(tool_calls=calls):  # Llama's template takes only one
                 message["tool_calls"] = calls
@@ -71,9 +76,9 @@ class ReplyParser:
         return (found[1], text[found.end() :]) if found else ("", text)
 
     def _calls(self, text: str, at: int) -> Tools:
-        assert self.call
+        assert self.json_call
         calls: Tools = []
-        while found := self.call.search(text, at):
+        while found := self.json_call.search(text, at):
             try:
                 arguments, at = json.JSONDecoder().raw_decode(text, found.end())
             except (ValueError, RecursionError):
