@@ -76,6 +76,7 @@ ALIKE = {
     ],
     "reasoning": [
         *(reply_with(**{key: "so"}) for key in ("reasoning_content", "thinking", "reasoning")),
+        {"instruction": "a", "output": "b", "reasoning": "so"},
         reply_with(content=[{"type": "thinking", "thinking": "so"}, {"type": "text", "text": "b"}]),
     ],
     "context": [
@@ -134,6 +135,7 @@ def test_shapes_may_mix_and_stand_in_a_table(tmp_path):
         (reply_with(content=[{"type": "image_url"}]), 'message 2: .* of type "image_url"'),
         (reply_with(tool_calls=[CALL | {"arguments": "{a"}]), "message 2: .*'arguments' is"),
         (reply_with(content="a b " * 5_000_000), "message 2 has 20,000,036 characters"),
+        (reply_with(tool_calls=[CALL | {"name": ""}]), "message 2: .*'name' is empty"),
         (ALPACA | {"history": ["Hi"]}, "'history' is"),
         (ALPACA | {"output": 4}, "'output' is 4"),
         ({"question": "a"}, "has no 'text'.*'conversations', or 'instruction' and 'output'"),
@@ -166,8 +168,18 @@ def test_copies_of_the_last_records_and_of_documents_are_left_out(write, tmp_pat
     assert text_of(load(documents, val_path=write("c.txt", long))) == "trained on"
 
 
-def test_training_on_copies_alone_is_refused(tmp_path):
+def test_a_copy_of_the_document_that_is_cut_is_left_out(write):
+    text = "0123456789" * 4 + "abcdefghij"
+    write("set/a.txt", text)
+    corpus = load(write("set/b.txt", text).parent)
+    assert (text_of(corpus), text_of(corpus, "val")) == (text[:40], text[40:])
+
+
+def test_copies_alone_are_never_both_trained_and_validated_on(tmp_path):
     pairs = [("a", "1"), ("b", "2")]
     val = write_pairs(tmp_path / "b.jsonl", pairs[::-1])
     with pytest.raises(XtrainError, match="every record of .* is also a validation record"):
         load(write_pairs(tmp_path / "a.jsonl", pairs), val_path=val)
+    repeats = load(write_pairs(tmp_path / "c.jsonl", pairs * 10))
+    assert repeats.val is None and len(repeats.train.index) == 20
+    assert "nothing is held out" in repeats.notes[0]

@@ -6,12 +6,14 @@ Text is split before it is tokenized, so that every tokenizer is judged on the s
 import hashlib
 import json
 import re
+import sys
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import groupby, islice
 from operator import attrgetter
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -30,6 +32,7 @@ from xtrain.errors import XtrainError
 READING = 3  # raise it when the same files would give other tokens: the cache then starts afresh
 BPE_SAMPLE_BYTES = 8 << 20
 BPE_WORD_BYTES = 1 << 20  # of different words. The trainer needs a hundred bytes for each
+_ONLY_REPEATS = "only repeats"
 _EXCERPT = 4096  # characters
 _WORD = re.compile(r"[^\W\d_]+|\d+|\s+|(?:[^\w\s]|_)+")  # letters, digits, spaces or punctuation
 
@@ -55,11 +58,19 @@ class TextSplits:
         self.context = context
         self.train = _reader(data, train, val)
         self.val = _reader(data, val, train)
-        self.val_fraction = 0.0 if val.files else data.val_fraction
-        self.names = ["train", "val"] if val.files or self.val_fraction else ["train"]
+        self._asked_fraction = 0.0 if val.files else data.val_fraction
         self.also_held_out: list[TextSplits] = []  # the other corpora of a mixture
         files = identify(train.files), identify(val.files)
-        self.files_key = (READING, *files, data.encoding, data.text_field, self.val_fraction)
+        self.files_key = (READING, *files, data.encoding, data.text_field, self._asked_fraction)
+
+    @property
+    def val_fraction(self) -> float:
+        """A corpus that only repeats a few records has none to spare."""
+        return 0.0 if _ONLY_REPEATS in self._facts else self._asked_fraction
+
+    @property
+    def names(self) -> list[str]:
+        return ["train", "val"] if self.val.files or self.val_fraction else ["train"]
 
     @property
     def _key(self) -> tuple:
@@ -98,19 +109,24 @@ class TextSplits:
         key: tuple = (shards.FORMAT, self._key, tokenizer.fingerprint, tokenizer.end_tokens)
         if tokenizer.chat_template not in ("", BUILT_IN):
             key += (tokenizer.chat_template, tokenizer.special_token_roles())
-        if self._has_conversations():
+        if CONVERSATIONS in self._facts:
             # The context decides how many earlier turns a prompt holds.
             key += (self.context, tokenizer.named_templates.get("tool_use"))
         return key
 
-    def _has_conversations(self) -> bool:
-        """This too is cached, so that a later run reads no text."""
+    @cached_property
+    def _facts(self) -> set[str]:
+        """What the other keys depend on. It too is cached, so that a later run reads no text."""
 
         def write(folder: Path) -> None:
             if CONVERSATIONS in (self.train.kind, self.val.kind):
                 (folder / CONVERSATIONS).touch()
+            if self._asked_fraction and self._cut:
+                compared = self._compared(self._own_hashes, self._cut)
+                if all(is_copy for _, is_copy in compared):
+                    (folder / _ONLY_REPEATS).touch()
 
-        return (cached("kinds", self.files_key, write) / CONVERSATIONS).exists()
+        return {path.name for path in cached("facts", self.files_key, write).iterdir()}
 
     @cached_property
     def _surveys(self) -> tuple[Survey, Survey]:
@@ -123,52 +139,55 @@ class TextSplits:
 
     def _records(self, name: str) -> tuple[str, Iterator[Record]]:
         """The kind and the records of the split "train" or "val"."""
-        kind, records = self._records_with_copies(name)
-        if name == "train" and not self._only_copies:
+        reader = self.val if name == "val" and not self.val_fraction else self.train
+        records = reader.records()
+        if self.val_fraction:
+            start, stop = (0, self._cut) if name == "train" else (self._cut, sys.maxsize)
+            between = _between if reader.kind == DOCUMENTS else islice
+            records = between(records, start, stop)
+        if name == "train":
             records = (record for record in records if record.where not in self._copies)
-        return kind, records
+        return reader.kind, records
 
     @cached_property
+    def _cut(self) -> int:
+        """Running text is cut at a character, while an example stays whole."""
+        survey, _ = self._surveys
+        total = survey.characters if self.train.kind == DOCUMENTS else survey.documents
+        return training_size(total, self._asked_fraction)
+
+    @cached_property
+    def _own_hashes(self) -> np.ndarray:
+        reader, cut = (self.train, self._cut) if self._asked_fraction else (self.val, 0)
+        return np.fromiter((x.hash for x in _hashed(reader) if x.stop > cut), np.uint64)
+
     def validation_hashes(self) -> np.ndarray:
-        _, records = self._records_with_copies("val")
-        return np.fromiter((hashed for _, hashed in _hashes(records)), np.uint64)
+        """Of each example that is for validation, and of each document that is, even in part."""
+        return self._own_hashes if "val" in self.names else np.zeros(0, np.uint64)
 
     @cached_property
     def _copies(self) -> set[str]:
         """The `where` of each training record that equals a validation record."""
         texts = (self, *self.also_held_out)
-        held_out = np.unique(np.concatenate([text.validation_hashes for text in texts]))
+        held_out = np.concatenate([text.validation_hashes() for text in texts])
         if len(held_out) == 0:
             return set()
-        _, records = self._records_with_copies("train")
-        return {where for where, hashed in _hashes(records) if _is_among(hashed, held_out)}
-
-    @cached_property
-    def _only_copies(self) -> bool:
-        """As in a file that repeats a few records, which are meant to be learnt by heart."""
-        _, records = self._records_with_copies("train")
-        if not self._copies or any(record.where not in self._copies for record in records):
-            return False
-        if not self.val_fraction:
+        cut = self._cut if self.val_fraction else sys.maxsize
+        copies = {where for where, is_copy in self._compared(held_out, cut) if is_copy}
+        if copies and all(is_copy for _, is_copy in self._compared(held_out, cut)):
             raise XtrainError(
                 f"every record of {self.data.path} is also a validation record, so none is left "
                 'to train on. Validate on other text, or set data.val_path="" data.val_fraction=0'
             )
-        return True
+        return copies
 
-    def _records_with_copies(self, name: str) -> tuple[str, Iterator[Record]]:
-        if not self.val_fraction:
-            reader = self.train if name == "train" else self.val
-            return reader.kind, reader.records()
-        # Running text is cut at a character, while an example stays whole.
-        survey, _ = self._surveys
-        kind = self.train.kind
-        total = survey.characters if kind == DOCUMENTS else survey.documents
-        cut = training_size(total, self.val_fraction)
-        start, stop = (0, cut) if name == "train" else (cut, total)
-        if kind == DOCUMENTS:
-            return kind, _between(self.train.records(), start, stop)
-        return kind, islice(self.train.records(), start, stop)
+    def _compared(self, held_out: np.ndarray, cut: int) -> Iterator[tuple[str, bool]]:
+        """For each record before the cut: its `where`, and whether its hash is held out."""
+        held_out = np.sort(held_out)
+        for where, start, stop, value in _hashed(self.train):
+            if start >= cut:
+                return
+            yield where, stop <= cut and _is_among(value, held_out)  # one that is cut is no copy
 
     def _character_tokenizer(self) -> Tokenizer:
         corpora = [self, *self.also_held_out]
@@ -225,9 +244,9 @@ class TextSplits:
         if garbled := train.garbled() + val.garbled():
             encoding = self.data.encoding
             notes.append(f"read as {encoding}, which garbles their UTF-8: {named(garbled)}")
-        if self._only_copies:
-            notes.append("the validation records repeat all the others, so they test nothing")
-        elif self._copies:
+        if _ONLY_REPEATS in self._facts:
+            notes.append("nothing is held out, since the last records repeat all the others")
+        if self._copies:
             notes.append(f"left out, as copies of validation records: {len(self._copies):,}")
         notes += _note_on_changes(tokenizer, _first_text(train))
         unused = {}
@@ -254,16 +273,27 @@ def _survey(reader: Reader, with_alphabet: bool) -> Survey:
     return survey
 
 
-def _hashes(records: Iterable[Record]) -> Iterator[tuple[str, np.uint64]]:
-    """Each document's or example's `where`, and a hash of what it says, in whichever shape."""
-    for where, parts in groupby(records, key=attrgetter("where")):
+class _Hashed(NamedTuple):
+    """A whole document or example. `start` and `stop` count characters, or examples."""
+
+    where: str
+    start: int
+    stop: int
+    hash: np.uint64  # of what it says, in whichever shape
+
+
+def _hashed(reader: Reader) -> Iterator[_Hashed]:
+    stop = 0
+    for where, parts in groupby(reader.records(), key=attrgetter("where")):
+        start = stop
         content = hashlib.blake2b(digest_size=8)
         for _, texts, conversation in parts:
+            stop += len(texts[0]) if reader.kind == DOCUMENTS else 1
             if conversation.messages:
                 content.update(json.dumps(conversation, sort_keys=True).encode())
             else:
                 content.update("\0".join(texts).encode())
-        yield where, np.uint64(int.from_bytes(content.digest()))
+        yield _Hashed(where, start, stop, np.uint64(int.from_bytes(content.digest())))
 
 
 def _is_among(value: np.uint64, ascending: np.ndarray) -> bool:

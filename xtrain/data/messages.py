@@ -61,6 +61,7 @@ def _from_alpaca(fields: Fields, reply_key: str) -> list:
     messages = []
     for asked, answered in [*history, (question, string(fields, reply_key))]:
         messages += [{"role": "user", "content": asked}, {"role": "assistant", "content": answered}]
+    messages[-1] |= {key: fields[key] for key in REASONING if key in fields}
     return messages
 
 
@@ -158,7 +159,7 @@ def _message(given: object) -> Message:
     _rename(message, "tool_calls", ("function_call",))
     _rename(message, "weight", _WEIGHTS)
 
-    name = string(message, "role").lower()
+    name = string(message, "role").strip().lower()
     if name not in _ROLE_OF:
         expected = ", ".join(ROLES)
         raise XtrainError(f"it has the unknown role {show(name)}, expected one of {expected}")
@@ -172,6 +173,8 @@ def _message(given: object) -> Message:
     if "tool_calls" in message:
         message["tool_calls"] = _tool_calls(message["tool_calls"])
         message.setdefault("content", "")
+    if "content" not in message:
+        raise XtrainError(f"it {lacks(present(given), 'content')}")
     string(message, "content")
     if message.get("reasoning_content"):
         message |= dict.fromkeys(REASONING, string(message, "reasoning_content"))
@@ -277,7 +280,8 @@ def _functions(given: object) -> Tools:
             entry = {"type": "function", "function": bare}
         if not isinstance(entry, dict) or not isinstance(entry["function"], dict):
             raise XtrainError(f"it holds {show(entry)}, expected a JSON object with a 'name'")
-        string(entry["function"], "name")
+        if not string(entry["function"], "name"):
+            raise XtrainError("a 'name' is empty")
         entries.append(present(entry) | {"function": present(entry["function"])})
     return entries
 

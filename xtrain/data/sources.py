@@ -308,10 +308,7 @@ def _keep_apart(train: Selection, val: Selection) -> None:
     train.leave_out(shared, "held out by data.val_path")
     if are_shards(train.files):  # they are large, and mostly of one size: too slow to compare
         return
-    copies = _copies(train.files, val.files)
-    if len(copies) == len(train.files):
-        train.notes.append("the held-out text is a copy of the training text, so it tests nothing")
-    train.leave_out(copies, "copies of held-out files")
+    train.leave_out(_copies(train.files, val.files), "copies of held-out files")
 
 
 def _copies(files: list[Path], originals: list[Path]) -> set[Path]:
