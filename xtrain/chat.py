@@ -58,7 +58,8 @@ class Chat:
         """The tool calls of the last reply that have no result yet."""
         for results, message in enumerate(reversed(self.messages)):
             if message["role"] != "tool":
-                return message.get("tool_calls", message.get("calls_in_content", []))[results:]
+                calls = message.get("tool_calls") or message.get("calls_in_content") or []
+                return calls[results:]
         return []
 
     def reply(self, message: str, role: str | None = None) -> Iterator[str]:

@@ -333,6 +333,19 @@ def test_a_token_never_spans_the_end_of_a_prompt(plain):
         assert np.array_equal(ids[: turns[0, 0]], chat_prompt(tokenizer, messages[:count]))
 
 
+@pytest.mark.parametrize("style", ["prepend", "first", "always", "byte level"])
+@pytest.mark.parametrize("gap", ["", " ", "\n"])
+def test_every_prompt_has_the_ids_that_a_chat_gives(style, gap):
+    tokenizer = foreign_tokenizer(style)
+    tokenizer.end_of_text = tokenizer.vocab["</s>"]
+    tokenizer.chat_template = EACH("TEXT", f"<turn>a{gap}{{{{ m.content }}}}</s>{gap}.")
+    tokenizer.chat_template += f"{{% if add_generation_prompt %}}<turn>a{gap}{{% endif %}}"
+    messages = talk(*["cat", "c", " ", " cat", "</s>", "\nc <s>"] * 2)
+    examples = examples_of(tokenizer, messages)
+    prompts = [ids[:first].tolist() for ids, turns in examples for first, _ in turns]
+    assert prompts == [chat_prompt(tokenizer, messages[:i]).tolist() for i in range(1, 12, 2)]
+
+
 def test_a_template_that_numbers_its_turns(plain):
     template = EACH("TEXT", "{{ loop.index }}<|body|>{{ m.content }}<|close|>")
     template += "{{ (messages | length + 1) ~ '<|body|>' if add_generation_prompt }}"

@@ -134,7 +134,7 @@ def test_shapes_may_mix_and_stand_in_a_table(tmp_path):
         (reply_with(thinking="a", reasoning="b"), "message 2: 'reasoning' differs"),
         (reply_with(content=[{"type": "image_url"}]), 'message 2: .* of type "image_url"'),
         (reply_with(tool_calls=[CALL | {"arguments": "{a"}]), "message 2: .*'arguments' is"),
-        (reply_with(content="a b " * 5_000_000), "message 2 has 20,000,036 characters"),
+        (reply_with(content="a b " * 5_000_000), "message 2 has 20,000,036 bytes"),
         (reply_with(tool_calls=[CALL | {"name": ""}]), "message 2: .*'name' is empty"),
         (ALPACA | {"history": ["Hi"]}, "'history' is"),
         (ALPACA | {"output": 4}, "'output' is 4"),

@@ -24,7 +24,7 @@ import numpy as np
 
 from xtrain.data.messages import (
     BREAK,
-    MAX_CHARACTERS,
+    MAX_BYTES,
     Conversation,
     Message,
     Messages,
@@ -95,7 +95,8 @@ class Writer:
         ids = cache(lambda start: encode(self.tokenizer, text(start)))
 
         def fits(start: int) -> bool:
-            return len(text(start)) <= MAX_CHARACTERS and len(ids(start)) <= longest
+            size = len(text(start).encode(errors="replace"))
+            return size <= MAX_BYTES and len(ids(start)) <= longest
 
         reach = 1  # it doubles, because usually few turns have to go
         while reach < len(starts) and not fits(starts[reach - 1]):

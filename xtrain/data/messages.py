@@ -23,7 +23,7 @@ ROLES = {
     "tool": ("tool", "function", "observation", "ipython", "function_response", "tool_response"),
 }
 REASONING = ("reasoning_content", "thinking", "reasoning")  # one field, which templates read by any
-MAX_CHARACTERS = 1 << 20  # in a message. The tokenizer needs some hundred bytes for each
+MAX_BYTES = 1 << 20  # in a message. The tokenizer needs some hundred times as much memory
 BREAK = "\ufdd0"  # Unicode keeps this for a program's own use, and `template.py` uses it
 _NOT_A_CHARACTER = re.compile(f"[{BREAK}\ud800-\udfff]")  # that, and lone surrogates
 _ROLE_OF = {name: role for role, names in ROLES.items() for name in names}
@@ -231,10 +231,10 @@ def _check_characters(value: Message | Tools) -> None:
     if isinstance(value, dict):  # its reasoning counts once
         value = {key: x for key, x in value.items() if key not in REASONING[1:]}
     text = json.dumps(value, ensure_ascii=False, default=_not_json)
-    if len(text) > MAX_CHARACTERS:
-        raise XtrainError(f"it has {len(text):,} characters, and the limit is {MAX_CHARACTERS:,}")
     if found := _NOT_A_CHARACTER.search(text):
         raise XtrainError(f"it holds {found[0]!a}, which is not a character")
+    if (size := len(text.encode())) > MAX_BYTES:
+        raise XtrainError(f"it has {size:,} bytes, and the limit is {MAX_BYTES:,}")
 
 
 def _not_json(value: object) -> None:

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 import tokenizers
 
-from xtrain.data.messages import BREAK, MAX_CHARACTERS, Conversation
+from xtrain.data.messages import BREAK, MAX_BYTES, Conversation
 from xtrain.data.tokenizer import Tokenizer, library_errors
 from xtrain.errors import XtrainError
 
@@ -34,6 +34,7 @@ BUILT_IN = """\
 {{- "Assistant:\\n" if add_generation_prompt -}}
 """
 SECONDS = 3.0  # to render one conversation. A real template needs a thousandth of that
+MAX_TURN_BYTES = 2 * MAX_BYTES  # of a reply and the messages that lead up to it
 _one_at_a_time = threading.Lock()
 
 
@@ -151,10 +152,8 @@ def _unescaping(backend: tokenizers.Tokenizer, special: frozenset[int]) -> token
 
 def encode(tokenizer: Tokenizer, text: str, continuing: bool = False) -> list[int]:
     """The template alone says how a text begins. With `continuing`, it goes on from other text."""
-    if len(text) > 2 * MAX_CHARACTERS:
-        raise XtrainError(
-            f"a turn has {len(text):,} characters, and the limit is {2 * MAX_CHARACTERS:,}"
-        )
+    if (size := len(text.encode(errors="replace"))) > MAX_TURN_BYTES:
+        raise XtrainError(f"a turn has {size:,} bytes, and the limit is {MAX_TURN_BYTES:,}")
     special = special_tokens(tokenizer)
     backend = tokenizer.continuing.backend if continuing else tokenizer.backend
     with library_errors("cannot tokenize the conversation"):
