@@ -1,4 +1,7 @@
-"""Which tensors are views of one another. In-place operations need to know."""
+"""Which tensors are views of one another. In-place operations need to know.
+
+A `Family` is an alias set: a tensor and its views. A tensor's `kinship` is its place in one.
+"""
 
 import weakref
 from typing import Any, NamedTuple

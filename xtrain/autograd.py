@@ -229,8 +229,8 @@ def _first_gradient(root: Tensor, grad: Tensor | None) -> Array:
                 f"backward() needs a scalar or a gradient, and the shape is {root.shape}"
             )
         return backend.one().reshape(root.shape) if root.ndim else backend.one()
-    # The caller's own gradient may be a leaf's, as in `x.backward(p.grad)`, and backward adds to
-    # those. Otherwise a view is enough, so that `_send` cannot take it for a destination.
+    # In effect this is `grad.array`. It is copied if backward may add to it, as in
+    # `x.backward(p.grad)`. Otherwise it is a new view, since `_send` compares by identity.
     return grad.array.copy() if writes.is_gradient(grad.array) else grad.array[...]
 
 
@@ -246,12 +246,15 @@ _gradient_families: weakref.WeakValueDictionary[int, Family] = weakref.WeakValue
 
 
 def start_gradient(leaf: Tensor) -> Array:
-    """Give a leaf a new `grad`, and return its array, which is still to be filled."""
+    """Give a leaf a new `grad`, and return its array, which is still to be filled.
+
+    A first reading needs no more than that, and can go on at `_unbroadcast`.
+    """
     leaf.grad, buffer = None, leaf.grad_buffer
     if buffer is None:
         buffer = backend.empty(leaf.shape, leaf.dtype)
     elif family := _gradient_families.get(id(buffer)):
-        for kept in family.alive():  # somebody has kept the last gradient, which moves out
+        for kept in family.alive():  # whoever still holds the last gradient gets a copy of it
             kept.array = backend.clone(kept.array)
     writes.note(buffer, writes.gradients)
     leaf.grad = Tensor(buffer)

@@ -48,6 +48,8 @@ class Batch(NamedTuple):
     def split(self, parts: int) -> list["Batch"]:
         """Micro-batches for gradient accumulation, whose sizes differ by one at most."""
         whole, size = self.with_totals(), len(self.inputs)
+        if not 1 <= parts <= size:
+            raise ValueError(f"cannot split {size} sequences into {parts} micro-batches")
         return [whole._rows(size * i // parts, size * (i + 1) // parts) for i in range(parts)]
 
     def _rows(self, start: int, stop: int) -> "Batch":
@@ -62,13 +64,18 @@ class Batch(NamedTuple):
 
 def check_totals(micro_batches: Sequence[Batch]) -> None:
     """Micro-batches that each divided by their own counts would add up to too large a loss."""
-    if len(micro_batches) > 1 and any(batch.total_targets is None for batch in micro_batches):
+    lacking = [x.total_targets is None or x.total_sequences is None for x in micro_batches]
+    if len(micro_batches) > 1 and any(lacking):
         raise ValueError("several micro-batches need the whole batch's totals: use `batch.split`")
 
 
 @dataclasses.dataclass
 class Generator:
-    """Random numbers that depend on the seed alone: not on the device, the threads or the ranks."""
+    """Random numbers that depend on the seed alone: not on the device, the threads or the ranks.
+
+    A first reading needs only this: `next_mask` gives each dropout a mask of its own. The
+    arithmetic keeps the masks the same however the batch is split.
+    """
 
     seeds: np.random.SeedSequence  # for initial weights
     key: Array = None  # for dropout and `ops/random.py`, or None to take one from `seeds`
@@ -103,7 +110,8 @@ class Generator:
         """
         self.draws += 1
         first = 0
-        if shape and shape[0] in itertools.accumulate(self.batch_shape, operator.mul):
+        counts = itertools.accumulate(self.batch_shape, operator.mul)  # B, then B * T
+        if shape and shape[0] in counts:
             first = self.first_sequence * math.prod(shape) // max(self.batch_shape[0], 1)
         return self._key(), self.draws, first
 

@@ -18,7 +18,7 @@ def next_token_loss(model: nn.Module, batch: Batch, vocab: int = 0) -> Tensor:
     If `vocab` is given, only so many columns of the logits are real tokens, and the rest padding.
     """
     logits = model(batch.inputs)  # (B, T, V)
-    # `final` promises that backward follows with the loss unscaled, which saves memory.
+    # `final` promises that backward comes next and starts at this loss, which saves memory.
     return ops.cross_entropy(logits, batch.targets, batch.total_targets, vocab, final=True)
 
 
@@ -30,12 +30,12 @@ def train_step(
     loss_scaler: LossScaler | None = None,
     all_reduce: Callable[[Array], None] | None = None,
 ) -> Tensor:
-    """Update the model once, and return the loss. Give it `[batch]` or `batch.split(n)`."""
-    check_totals(micro_batches)
+    """Update the model once, and return the objective's loss. Pass `[batch]` or `batch.split(n)`."""
+    check_totals(micro_batches)  # each must know the whole batch's count of targets
     optimizer.zero_grad()
     losses = []
     for batch in micro_batches:  # their gradients add up
-        if loss_scaler:  # for fp16: smaller totals to divide by make the loss and gradients larger
+        if loss_scaler:  # for fp16: divide by less than that count, so that gradients are larger
             batch = loss_scaler.scale(batch)
         with ForwardPass(batch, model.modules()) as forward:  # dropout finds its key here
             loss = objective(model, batch)
@@ -48,5 +48,5 @@ def train_step(
         all_reduce(loss.array)
     if loss_scaler:
         return loss_scaler.step(optimizer, loss)
-    optimizer.step(loss.array)  # it only checks that the loss is finite
+    optimizer.step(loss.array)  # clip and update. It takes the loss only to detect divergence
     return loss

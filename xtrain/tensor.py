@@ -1,7 +1,7 @@
 """A Tensor is an array on the current device, and an edge that says where its gradient goes.
 
-Read as far as `Tensor.item`, and then the function `tensor` at the end. The methods in between call
-the functions of `xtrain.ops`.
+Read `Edge`, `Tensor` as far as `item`, and the function `tensor` after the class. The other methods
+call the functions of `xtrain.ops`, and so do `_op`, `_in_place` and `to`, which you can skip.
 """
 
 from __future__ import annotations
@@ -77,8 +77,9 @@ class Tensor:
         self.array = data
         self.requires_grad = requires_grad or edge is not None
         self.grad: Tensor | None = None
-        self.origin = edge  # to the op that made it, like PyTorch's `grad_fn`. None for a leaf
-        self.kinship: Any = None  # with its views, once it has any. See `aliases.py`
+        # Like PyTorch's `grad_fn`: the edge to the op that made it. A cast keeps its source's edge.
+        self.origin = edge  # None for a leaf
+        self.kinship: Any = None  # an `aliases.Kinship`, once it has views
         # An optimizer points these two into its flat buffers.
         self.grad_buffer: Array = None  # where backward writes this leaf's gradient
         self.half_copy: Array = None  # its values in bf16 or fp16, for mixed precision

@@ -8,7 +8,7 @@ CONTAINERS = (list, tuple, dict)
 
 def children(container: list | tuple | dict) -> Iterable[tuple[Any, Any]]:
     """Each item with its key or index."""
-    # Not `container.items()`: a subclass, such as a model's options, would take that for a read.
+    # `dict.items` bypasses a subclass's own method: a model's options note which keys were read.
     return dict.items(container) if isinstance(container, dict) else enumerate(container)
 
 

@@ -107,7 +107,8 @@ def reduce(
 ) -> Array:
     """The "sum", the "max" or the sum of "squares" over `axes`, which are dropped.
 
-    Floats give float32. The sum of integers or bools is int64, and their maximum has their type.
+    Floats give float32, and float64 stays float64. The sum of integers or bools is int64, and their
+    maximum has their type.
     """
     if kind not in ("sum", "max", "squares"):
         raise ValueError(f'a reduction is "sum", "max" or "squares", not {kind!r}')

@@ -53,7 +53,7 @@ def weight_gradients(
     dy: Array, x: Array, dweight: Destination | None, dbias: Destination | None
 ) -> None:
     """A linear layer's two parameter gradients: dy.T @ x, and the sum of dy's rows."""
-    # `alongside(f, *args)` is `f(*args)`. A GPU runs it on the SMs that the matmul leaves idle.
+    # `alongside(f, *args)` is `f(*args)`. A GPU runs it on the cores that the matmul leaves idle.
     with overlap() as alongside:
         if dweight:
             matmul(dy.T, x, dweight.array, beta=dweight.add)  # (out, N) @ (N, in)

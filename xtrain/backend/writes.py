@@ -137,9 +137,9 @@ def is_gradient(x: object) -> bool:
     return id(memory_of(x)) in gradients
 
 
-def note(x: Array, kind: MemorySet) -> None:
+def note(x: Array, table: MemorySet) -> None:
     """Add an array's memory to `handed_out` or to `gradients`."""
-    kind[id(memory_of(x))] = memory_of(x)
+    table[id(memory_of(x))] = memory_of(x)
 
 
 # ---- Lazy ops, which only fusion makes ----

@@ -28,7 +28,7 @@ class Linear(Module):
         self.in_features, self.out_features = in_features, out_features
         self.weight = Parameter(normal((out_features, in_features), std))
         self.bias = Parameter(np.zeros(out_features)) if bias else None
-        self.to(device, dtype)
+        self.to(device, dtype)  # this only checks them: there is one device, and one type
 
     def forward(self, x: Tensor) -> Tensor:
         return ops.linear(x, self.weight, self.bias)
@@ -49,7 +49,7 @@ class Embedding(Module):
         device: str | None = None,
         dtype: DTypeLike | None = None,
     ) -> None:
-        if isinstance(padding_idx, float | np.floating):  # which is no index, so it means `std`
+        if isinstance(padding_idx, float | np.floating):  # the call was (rows, width, std)
             std = padding_idx
             padding_idx = None
         self.num_embeddings, self.embedding_dim = num_embeddings, embedding_dim
@@ -86,7 +86,7 @@ class LayerNorm(Module):
         device: str | None = None,
         dtype: DTypeLike | None = None,
     ) -> None:
-        if isinstance(eps, bool):  # which is no eps, so the arguments are (width, bias, eps)
+        if isinstance(eps, bool):  # the call was (width, bias, eps). A first reading can skip this
             bias = eps
             eps = 1e-5
             if not isinstance(elementwise_affine, bool):

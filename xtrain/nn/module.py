@@ -66,7 +66,7 @@ class Module:
     def eval(self) -> Self:
         return self.train(False)
 
-    # ---- More of PyTorch's methods, which a first reading can skip ----
+    # ---- More of PyTorch's methods. A first reading can go on at the function `walk` ----
 
     def named_modules(self) -> Iterator[tuple[str, "Module"]]:
         return self.named(Module)
@@ -242,7 +242,10 @@ def _held(container: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
 
 
 class ParameterIterator(list):
-    """A list that also answers PyTorch's idiom `next(model.parameters())`."""
+    """A list that also answers PyTorch's idiom `next(model.parameters())`.
+
+    As with an iterator, `next` removes the item.
+    """
 
     def __next__(self) -> Parameter:
         if not self:

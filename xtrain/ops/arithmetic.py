@@ -21,7 +21,8 @@ class Rule(NamedTuple):
     operands `a`, `b` and `c` (or `x`, if there is just one), and the result `y`. So
     `lambda grad, b:` saves only the second operand, and `lambda grad, y:` only the result.
 
-    `exact` is the value where no operand is a float. Without one, integers give float32.
+    `exact` is the formula for operands that are all integers or bools. Without one, they give
+    float32.
     """
 
     name: str
@@ -62,7 +63,10 @@ _INDEX_OF = {"x": 0, "a": 0, "b": 1, "c": 2, "y": -1}
 
 
 def reads(gradient: Formula) -> list[int]:
-    """Where in `[*operands, result]` a gradient's arguments after `grad` are found."""
+    """Where in `[*operands, result]` a gradient's arguments after `grad` are found.
+
+    It goes by the names of the lambda's parameters: (grad, b, y) gives [1, -1].
+    """
     code = gradient.__code__
     return [_INDEX_OF[name] for name in code.co_varnames[1 : code.co_argcount]]
 

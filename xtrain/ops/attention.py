@@ -1,5 +1,6 @@
 """Attention: softmax(q @ k.T / √size) @ v, for each head of each sequence.
 
+B counts sequences, T queries and S keys, and `size` is the head dimension.
 q is (B, T, heads, size). k and v are (B, S, kv_heads, size), where S is T unless they come from a
 KV cache. With fewer key-value heads than query heads, neighbouring query heads share one, which is
 called grouped-query attention.
@@ -45,7 +46,8 @@ class Options(NamedTuple):
     window: int = 0  # unless 0, i sees j only if |i - j| < window
     documents: Array = None  # ids (B, T): i sees j only if theirs are equal
     positions: Tensor | None = None  # (T,) or (B, T): query t has i = positions[t], and not t
-    bias: Tensor | None = None  # added to the scores. If set, it already hides what the others hide
+    # Added to the scores. If set, it already includes the causal, window and document masks.
+    bias: Tensor | None = None
     dropout: Mask | None = None  # on the attention weights
 
     def for_kernel(self) -> AttentionParams:

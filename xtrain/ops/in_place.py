@@ -14,7 +14,7 @@ from xtrain import backend
 from xtrain.aliases import kinship_of
 from xtrain.autograd import Op, fusable, grad_enabled
 from xtrain.backend import writes
-from xtrain.backend.strides import Layout
+from xtrain.backend.strides import Layout  # where an array's elements lie in memory
 from xtrain.backend.types import Array, Destination, bool_, is_float
 from xtrain.ops.indexing import index_put, split_key
 from xtrain.tensor import Tensor, tensor
@@ -101,7 +101,7 @@ def update(x: Tensor, result: Tensor) -> Tensor:
     if result.shape != x.shape:
         raise ValueError(f"a result of shape {result.shape} does not fit in place in {x.shape}")
     loses_fractions = is_float(result.dtype) and not is_float(x.dtype)
-    if loses_fractions or x.dtype == bool_ != result.dtype:
+    if loses_fractions or (x.dtype == bool_ and result.dtype != bool_):
         raise TypeError(f"a result of type {result.dtype} does not fit in place in {x.dtype}")
     return copy_(x, result)
 

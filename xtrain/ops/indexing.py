@@ -101,7 +101,11 @@ def _check_mask(mask: Tensor, axes: Shape) -> None:
 
 class _Rows:
     """Any such index picks rows of a matrix. The indexed axes count its rows, and the others its
-    columns."""
+    columns.
+
+    For x of shape (A, B, C) and `x[:, ids]`, the matrix is (B, A * C), and the result is
+    (A, *ids.shape, C).
+    """
 
     def __init__(self, shape: Shape, indices: Indices) -> None:
         given = {axis: ids for axis, ids in enumerate(indices) if ids is not None}
@@ -110,7 +114,8 @@ class _Rows:
         self.indexed_shape = tuple(shape[axis] for axis in given)
         self.row_shape = tuple(shape[axis] for axis in others)
         self.ids = _row_numbers(list(given.values()), self.indexed_shape)
-        # The indices' axes take the place of the indexed ones, or go first if a slice parts those.
+        # NumPy's rule: if the indexed axes are adjacent, the indices' axes take their place, and
+        # otherwise they go first. `before` has the number of unindexed axes ahead of each.
         before = {sum(other < axis for other in others) for axis in given if given[axis].ndim}
         self.place = before.pop() if len(before) == 1 else 0
 
@@ -146,7 +151,8 @@ def _permuted(x: Tensor, order: list[int]) -> Tensor:
 
 
 def _row_numbers(indices: list[Tensor], sizes: Shape) -> Tensor:
-    """A negative index counts from the end. One out of range gives a row that does not exist."""
+    """A negative index counts from the end. One out of range gives the row after the last, which
+    is then the index that the error names."""
 
     def formula(*ids: Any) -> Any:
         row, fits = 0, True

@@ -1,4 +1,7 @@
-"""Cross-entropy: minus the log of the probability that the model gave to the right token."""
+"""Cross-entropy: minus the log of the probability that the model gave to the right token.
+
+Read `token_losses` and `mean_loss` first. `cross_entropy` only sorts out its arguments.
+"""
 
 import math
 
@@ -29,14 +32,15 @@ def cross_entropy(
     """The summed loss of logits (..., V), divided by `count`.
 
     The targets are ids (...), or probabilities (N, V). An id of -1 is ignored, and so is
-    `ignore_index`, which is -100 unless it is given.
+    `ignore_index`: by default -100, or with `final` no other id.
 
     By default `count` is the number of targets that are not ignored. With `reduction` "sum" nothing
     is divided, and "none" gives each target's own loss. Columns from `vocab` on only pad the
     vocabulary, and have no probability.
 
-    Two promises let the fused version save memory, and mean nothing here. `overwrite`: the logits
-    will not be read again. `final`: `backward` comes next, and this loss's gradient will be 1.
+    Two promises let the fused version save memory. `overwrite`: the logits will not be read again.
+    `final`: `backward` comes next, and this loss's gradient will be 1. Either one also says that
+    the classes are on the last axis.
     """
     if count is None and not (vocab or overwrite or final):  # so PyTorch could take this call too
         logits = _classes_last(logits, targets)

@@ -1,4 +1,7 @@
-"""LayerNorm and RMSNorm, from basic ops."""
+"""LayerNorm and RMSNorm, from basic ops.
+
+Read `standardize` and `_norm`. The rest accepts two orders of arguments, ours and PyTorch's.
+"""
 
 from collections.abc import Sequence
 from typing import Any

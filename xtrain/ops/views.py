@@ -54,8 +54,8 @@ class Slice(Op):
 
 def sections(sizes: Sequence[int], axis: int) -> list[tuple[slice, ...]]:
     """The index of each of the consecutive parts of these sizes along an axis."""
-    edges = itertools.pairwise(itertools.accumulate(sizes, initial=0))
-    return [(slice(None),) * axis + (slice(start, stop),) for start, stop in edges]
+    bounds = itertools.pairwise(itertools.accumulate(sizes, initial=0))
+    return [(slice(None),) * axis + (slice(start, stop),) for start, stop in bounds]
 
 
 class Split(Op):

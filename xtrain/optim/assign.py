@@ -66,9 +66,11 @@ class Undo:
     def paused(self) -> Iterator[None]:
         """For writes that heed `blocked` themselves."""
         was_active, self.is_active = self.is_active, False
-        yield
-        if was_active:
-            self.__enter__()
+        try:
+            yield
+        finally:
+            if was_active:
+                self.__enter__()
 
     # What `backend/writes.py` asks of a reader.
 

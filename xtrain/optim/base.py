@@ -46,7 +46,9 @@ class BaseOptimizer:
 
     def flat_grads(self) -> Array:
         """All the gradients in one array, with zeros for parameters that backward did not reach."""
-        if all(p.grad is None for p in self.parameters.values()):  # the caller will write them
+        if all(p.grad is None for p in self.parameters.values()):
+            # No backward has run, so the caller means to fill the array. Zero it, and count every
+            # parameter as having a gradient.
             self.flat.gather_grads()
             self.flat.count_as_reached(self.parameters)
         return self.flat.gather_grads()
@@ -70,7 +72,7 @@ class BaseOptimizer:
         scale = self._count_and_clip(loss, skipped)
         self.steps_begun += 1
         self.blocked = self.failed_at if unless is None else unless
-        with no_grad(), self.flat.steady():
+        with no_grad(), self.flat.steady():  # `steady` matters only to fusion
             self.run_update(scale)
 
     def follow_config(self) -> None:

@@ -15,10 +15,10 @@ from xtrain.optim.assign import Undo, assign
 from xtrain.optim.flat import ALIGNMENT, FlatParameters
 from xtrain.tensor import Tensor
 
-Layout = Literal["each", "flat", "stacked"]
+RuleLayout = Literal["each", "flat", "stacked"]
 
 
-def what_must_match(layout: Layout, parameter: Tensor) -> Hashable:
+def what_must_match(layout: RuleLayout, parameter: Tensor) -> Hashable:
     """Neighbours can share a bucket if this is equal for them."""
     if layout not in ("each", "flat", "stacked"):
         raise XtrainError(f'layout = {layout!r}: expected "each", "flat" or "stacked"')
@@ -41,8 +41,10 @@ class State(dict[str, Tensor]):
         self._arrays, self._blocked, self._undo = arrays, blocked, undo
 
     def write_with(self, x: Tensor) -> Tensor:
-        """Returns x. This changes only the speed: the state is stored now, in the pass over memory
-        that computes x. Otherwise it would be put aside until the rule returns."""
+        """Compute x and store the state in one pass over memory, and return x's values.
+
+        Only the speed changes: the state would otherwise be stored when the rule returns.
+        """
         result = backend.empty(x.shape, x.dtype)
         self.write([(result, x)])
         return Tensor(result)
@@ -72,14 +74,14 @@ class Bucket:
         self,
         flat: FlatParameters,
         names: list[str],
-        layout: Layout,
+        layout: RuleLayout,
         init_state: Callable[[Tensor], dict[str, Tensor]],
     ) -> None:
         self.flat, self.names, self.layout = flat, names, layout
         # Where each parameter starts and stops along the first axis of a vector or a stack.
         sizes = [self._view(flat.weights, [name]).shape[:1] or (1,) for name in names]
-        edges = itertools.pairwise(itertools.accumulate((n for (n,) in sizes), initial=0))
-        self.edges = dict(zip(names, edges, strict=True))
+        bounds = itertools.pairwise(itertools.accumulate((n for (n,) in sizes), initial=0))
+        self.bounds = dict(zip(names, bounds, strict=True))
 
         weight = Tensor(self._view(flat.weights, names))
         with no_grad():
@@ -132,7 +134,7 @@ class Bucket:
     def _part(self, state: Array, names: Sequence[str]) -> Array:
         if self.layout == "each":
             return state
-        return state[self.edges[names[0]][0] : self.edges[names[-1]][1]]
+        return state[self.bounds[names[0]][0] : self.bounds[names[-1]][1]]
 
     def _check_state(self, kind: str, x: object, shape: Shape) -> None:
         """It must be clear which part of the state is which parameter's."""

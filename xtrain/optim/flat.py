@@ -25,8 +25,8 @@ class FlatParameters:
         self.parameters = parameters
         self.index = {name: i for i, name in enumerate(parameters)}
         sizes = [round_up(p.numel(), ALIGNMENT) for p in parameters.values()]
-        edges = itertools.pairwise(itertools.accumulate(sizes, initial=0))
-        self.spans = {name: slice(*edge) for name, edge in zip(parameters, edges, strict=True)}
+        bounds = itertools.pairwise(itertools.accumulate(sizes, initial=0))
+        self.spans = {name: slice(*pair) for name, pair in zip(parameters, bounds, strict=True)}
         self.weights = backend.full((sum(sizes),), 0)
         self._message = backend.full((sum(sizes) + len(sizes),), 0)  # see `sum_over_ranks`
         self.grads = self._message[: sum(sizes)]
@@ -80,12 +80,12 @@ class FlatParameters:
             backend.deposit(0.0, Destination(self.grads[self.span(names)]))
         return self.grads
 
-    # ---- A first reading can stop here ----
-
     def unreached(self) -> list[list[str]]:
-        """The parameters that backward did not reach, as runs of neighbours."""
+        """The unused parameters, which backward did not reach, as runs of neighbours."""
         runs = itertools.groupby(self.parameters, lambda name: self.parameters[name].grad is None)
         return [list(names) for is_unreached, names in runs if is_unreached]
+
+    # ---- A first reading can stop here ----
 
     def count_as_reached(self, names: Iterable[str]) -> None:
         for name in names:
@@ -112,14 +112,14 @@ class FlatParameters:
         """Backward and `.data` write without announcing it, so fusion distrusts these arrays.
         During an update nothing does, and ops on them may be lazy."""
         noted = [
-            (x, kind)
+            (x, table)
             for x in (self.weights, self.grads)
-            for kind in (writes.gradients, writes.handed_out)
-            if kind.pop(id(writes.memory_of(x)), None) is not None
+            for table in (writes.gradients, writes.handed_out)
+            if table.pop(id(writes.memory_of(x)), None) is not None
         ]
         try:
             yield
         finally:
-            for x, kind in noted:
+            for x, table in noted:
                 writes.announce(x)  # a lazy op that is still alive runs now
-                writes.note(x, kind)
+                writes.note(x, table)

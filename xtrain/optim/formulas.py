@@ -1,7 +1,8 @@
-"""The layer beneath rules: a subclass writes `update` itself, as formulas over the flat arrays.
+"""For a subclass that overrides `update` and not `rule`, which the stock optimizers do not.
 
-It makes state with `new_state`, and changes it and the weights with `apply`. The engine cannot see
-into such an `update`, so it mends afterwards whatever that did not know about.
+It makes state with `new_state`, and writes it and the weights with `apply`, as formulas over the
+flat arrays. Afterwards the engine restores the parameters that had no gradient, undoes a blocked
+step, and applies the groups' learning rates.
 """
 
 import itertools
@@ -99,7 +100,8 @@ class FormulaOptimizer(BaseOptimizer):
         spans = [self.span(names) for names in self.flat.unreached()]
         unreached = [x[span] for x in [*arrays, half] if x is not None for span in spans]
         old_values = [copy_of(Tensor(x)) for x in unreached]
-        with Undo(arrays, self.blocked) as self.undo:
+        self.undo = Undo(arrays, self.blocked)
+        with self.undo:
             if self.groups and not has_rule:
                 self._update_groups(scale)
             else:

@@ -30,7 +30,8 @@ class Muon(Optimizer):
         nesterov = grad + hyper.momentum * (momentum - grad)
         if backend.current().dtype == bfloat16:  # unlike fp16, it holds the smallest gradients
             nesterov = nesterov.to(bfloat16)
-        direction = Tensor(orthogonalize(state.write_with(nesterov).array)).to(float32)
+        nesterov = state.write_with(nesterov)  # for speed only
+        direction = Tensor(orthogonalize(nesterov.array)).to(float32)
         _, rows, columns = weight.shape
         stretch = math.sqrt(max(1, rows / columns))  # a tall matrix would otherwise move less
         return weight - hyper.lr * (stretch * direction + hyper.weight_decay * weight)
@@ -39,7 +40,9 @@ class Muon(Optimizer):
 def orthogonalize(x: Array) -> Array:
     """Five Newton-Schulz steps on a stack of matrices: x = a x + (b G + c G²) x, with G = x x.T.
 
-    Each maps a singular value s to a s + b s³ + c s⁵, which carries (0, 1] to about 0.7 to 1.2.
+    Each maps a singular value s to a s + b s³ + c s⁵. Together they carry any s between about
+    0.002 and 1 to between 0.7 and 1.2.
+
     Like an op's forward it works on arrays, which spares a CPU the bookkeeping of forty small ops.
     """
     a, b, c = 3.4445, -4.7750, 2.0315
@@ -48,7 +51,7 @@ def orthogonalize(x: Array) -> Array:
     index = backend.arange(min(x.shape[1:]))
     for _ in range(5):
         gram = backend.matmul(x, x.swapaxes(1, 2)) if wide else backend.matmul(x.swapaxes(1, 2), x)
-        factor = backend.elementwise(
+        factor = backend.elementwise(  # b G + a I. The next matmul adds c G²
             lambda g, i, j: b * g + a * (i == j), gram, index[:, None], index, dtype=x.dtype
         )
         backend.matmul(gram, gram, factor, alpha=c, beta=1)

@@ -21,7 +21,7 @@ from xtrain.nn import Module
 from xtrain.nn.module import check_shapes
 from xtrain.optim import groups as grouping
 from xtrain.optim import schedule
-from xtrain.optim.buckets import Bucket, Layout, State, what_must_match
+from xtrain.optim.buckets import Bucket, RuleLayout, State, what_must_match
 from xtrain.optim.formulas import FormulaOptimizer
 from xtrain.optim.groups import Group
 from xtrain.optim.reach import MissedSteps
@@ -45,17 +45,19 @@ class Hyper(NamedTuple):
 class Treatment(NamedTuple):
     """All that decides how a parameter is updated."""
 
-    kind: Any  # the class of optimizer whose rule it gets
+    optimizer_class: type["Optimizer"]  # whose rule it gets
     group: Group
     decays: bool  # unless its group says otherwise
 
 
+# On a first reading, take `FormulaOptimizer` for `BaseOptimizer`. What it adds serves only the
+# subclasses that write their own `update`.
 class Optimizer(FormulaOptimizer):
     """A subclass writes `rule`, and `init_state` if it has state."""
 
     # What `rule` gets as its weight: "each" parameter in turn; many as one "flat" vector, which
     # suits a pointwise rule; or matrices of one shape "stacked" as (count, rows, columns).
-    layout: ClassVar[Layout] = "each"
+    layout: ClassVar[RuleLayout] = "each"
     # With this, the rule is only for hidden matrices, and this optimizer takes everything else.
     for_the_rest: ClassVar[type["Optimizer"] | None] = None
 
@@ -90,24 +92,28 @@ class Optimizer(FormulaOptimizer):
         self.given_groups: Sequence[Mapping[str, Any]] = ()  # by `set_groups`
         self._known_config = copy.deepcopy(config)  # to notice if somebody changes it
         self._scheduled = schedule.Scheduled(0, config.lr)
-        self._missed = MissedSteps(self.flat)
-        self._lenders: dict[Any, Optimizer] = {}
+        self._missed = MissedSteps(self.flat)  # for parameters that get no gradient in some step
+        self._lenders: dict[type, Optimizer] = {}  # other classes, whose rules some groups use
         self._has_loaded = False
         self._make_buckets()
 
     # ---- The update ----
 
     def update(self, scale: Array) -> None:
-        """Apply the rules. Clipping has chosen `scale`, by which the gradients are multiplied."""
+        """Apply the rules. Clipping has chosen `scale`, by which the gradients are multiplied.
+
+        Plain AdamW has two buckets: the matrices, which decay, and the vectors. `rule` is then
+        `self.rule`, and the inner loop runs once, over the whole bucket.
+        """
         for bucket, treatment in self.buckets:
-            rule = self._optimizer_of(treatment.kind).rule
-            scheduled = [Tensor(x) for x in self._table.row(treatment)]
+            rule = self._optimizer_of(treatment.optimizer_class).rule
+            scheduled = [Tensor(x) for x in self._table.row(treatment)]  # lr, decay and momentum
             betas = treatment.group.betas or self.config.betas
-            eps = treatment.group.eps or self.config.eps
+            eps = self.config.eps if treatment.group.eps is None else treatment.group.eps
             for names, step in self._missed.reached(bucket.names, self.update_number):
                 lr, decay, momentum, step = (read_only(x, _SHARED) for x in (*scheduled, step))
                 hyper = Hyper(lr, decay, momentum, step, betas, eps)
-                with self.undo.paused():  # a bucket heeds `blocked` itself
+                with self.undo.paused():  # a bucket needs no undo: it writes nothing if blocked
                     bucket.update(names, rule, scale, hyper, self.blocked)
 
     def run_update(self, scale: Array) -> None:
@@ -153,52 +159,56 @@ class Optimizer(FormulaOptimizer):
     def _numbers_for(self, treatment: Treatment) -> tuple[float, float, float]:
         """This step's learning rate, weight decay and momentum."""
         group, now = treatment.group, self._scheduled
-        peak_lr = self._optimizer_of(treatment.kind).peak_lr() if group.lr is None else group.lr
+        peak_lr = group.lr
+        if peak_lr is None:
+            peak_lr = self._optimizer_of(treatment.optimizer_class).peak_lr()
         lr = now.lr if peak_lr == self.config.lr else now.lr * self.multiple_of(peak_lr)
         weight_decay = 0.0
         if treatment.decays or group.weight_decay is not None:
             weight_decay = schedule.weight_decay(self.config, now, group.weight_decay)
         return lr, weight_decay, schedule.momentum(self.config, now, group.momentum)
 
-    # ---- Which rule each parameter gets. A first reading can stop here ----
+    # ---- Which rule each parameter gets ----
 
     def treatment(self, name: str) -> Treatment:
         group = self.groups.get(name, Group())
-        kind = group.optimizer or type(self)
+        optimizer_class = group.optimizer or type(self)
         if self.for_the_rest and not group.optimizer and name not in self.hidden:
-            kind = self.for_the_rest
+            optimizer_class = self.for_the_rest
         # Only matrices decay: not biases, nor the gains of norms.
-        return Treatment(kind, group, decays=self.parameters[name].ndim > 1)
+        return Treatment(optimizer_class, group, decays=self.parameters[name].ndim > 1)
 
-    def _optimizer_of(self, kind: Any) -> "Optimizer":
+    def _optimizer_of(self, optimizer_class: type["Optimizer"]) -> "Optimizer":
         """Another class only lends its rule, so it is made for a model with no parameters."""
-        if kind is type(self):
+        if optimizer_class is type(self):
             return self
-        if kind not in self._lenders:
-            lender = kind(Module(), replace(self.config, groups=()))
+        if optimizer_class not in self._lenders:
+            lender = optimizer_class(Module(), replace(self.config, groups=()))
             if type(lender).update is not Optimizer.update:
                 raise lender.needs_rule("be a group's optimizer")
             lender.config = self.config
-            self._lenders[kind] = lender
-        return self._lenders[kind]
+            self._lenders[optimizer_class] = lender
+        return self._lenders[optimizer_class]
 
     def _make_buckets(self) -> None:
         """Neighbours that are treated alike share a bucket, which has new state."""
 
         def key(name: str) -> tuple[Treatment, Hashable]:
             treatment = self.treatment(name)
-            layout = self._optimizer_of(treatment.kind).layout
+            layout = self._optimizer_of(treatment.optimizer_class).layout
             return treatment, what_must_match(layout, self.parameters[name])
 
         self.buckets: list[tuple[Bucket, Treatment]] = []
         for (treatment, _), names in itertools.groupby(
             self.parameters if self.has_rule else (), key
         ):
-            owner = self._optimizer_of(treatment.kind)
+            owner = self._optimizer_of(treatment.optimizer_class)
             bucket = Bucket(self.flat, list(names), owner.layout, owner.init_state)
             self.buckets.append((bucket, treatment))
         self._table = schedule.Table(treatment for _, treatment in self.buckets)
         self._table.write(self._numbers_for)
+
+    # ---- Changes to that choice. A first reading can stop here ----
 
     def set_hidden(self, names: set[str]) -> None:
         """Choose the hidden matrices otherwise than `roles.py` did. The state starts anew."""

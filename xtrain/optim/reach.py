@@ -1,4 +1,4 @@
-"""A parameter that backward does not reach is left alone, and that step does not count for it."""
+"""Unused parameters: one that backward does not reach is left alone, and misses that step."""
 
 import itertools
 from collections.abc import Iterator, Mapping
@@ -16,14 +16,14 @@ KEY = "missed_steps"  # in a checkpoint. It has the counts in the order of the p
 
 class MissedSteps:
     """How many updates each parameter has missed. A replay must count too, so the counts are on
-    the device. The host knows only which parameters have equal counts."""
+    the device. The host knows only which parameters have missed the same steps."""
 
     def __init__(self, flat: FlatParameters) -> None:
         self.flat = flat
         self.counts = backend.full((len(flat.parameters),), 0)
         self.is_unreached = backend.full(self.counts.shape, 0)  # in this step
         self._is_unreached = [False] * len(flat.parameters)  # the same on the host
-        self._histories = [0] * len(flat.parameters)  # equal for equal counts, and 0 for none
+        self._histories = [0] * len(flat.parameters)  # labels: equal ones mean equal counts
 
     def count(self, blocked: Array) -> None:
         is_unreached = [p.grad is None for p in self.flat.parameters.values()]
@@ -36,6 +36,7 @@ class MissedSteps:
         if any(is_unreached):
             counts = self.counts
             backend.elementwise(np.add, counts, self.is_unreached, out=counts, unless=blocked)
+            # Each distinct pair (old label, missed now) gets a new label. 0 is for none missed.
             numbers = {(0, False): 0}
             pairs = zip(self._histories, is_unreached, strict=True)
             self._histories = [numbers.setdefault(pair, len(numbers)) for pair in pairs]

@@ -28,18 +28,19 @@ def hidden_matrices(model: nn.Module, uses: Uses | None = None) -> set[str]:
     tables: set[Tensor] = {p for embedding in embeddings for p in _matrices(embedding)}
     layers = [m for m in modules if isinstance(m, nn.Linear) and "weight" in vars(m)]
     in_blocks: set[Tensor] = {p for block in _blocks(model, tables) for p in block.parameters()}
-    loose = bare_matrices(model) - in_blocks
+    bare_outside_blocks = bare_matrices(model) - in_blocks
     if uses:
-        tables |= uses.looked_up | (loose - uses.multiplied)
-    elif tables or layers or in_blocks:  # where the matmuls are elsewhere, these must be tables
-        tables |= loose
+        tables |= uses.looked_up | (bare_outside_blocks - uses.multiplied)
+    elif tables or layers or in_blocks:
+        # With no pass to go by, a bare matrix outside the blocks is taken for an embedding table.
+        tables |= bare_outside_blocks
 
-    others = tables | uses.head if uses else set(tables)
+    not_hidden = (tables | uses.head) if uses else set(tables)
     for layer in _heads(layers, tables, in_blocks):
-        others.update(layer.parameters())  # with its LoRA adapter
+        not_hidden.update(layer.parameters())  # with its LoRA adapter
     for module in modules:
-        others.update(_routers(module))
-    hidden = set(_matrices(model)) - others
+        not_hidden.update(_routers(module))
+    hidden = set(_matrices(model)) - not_hidden
     return {name for name, p in model.named_parameters() if p in hidden}
 
 
@@ -72,16 +73,16 @@ def _heads(
 ) -> Iterator[nn.Linear]:
     """A head is outside the blocks, and has an output for each row of a table, give or take the
     padding. Or it is the last layer, and nothing could read its outputs, as in a classifier."""
-    entries = {table.shape[0] for table in tables}
-    padded = {round_up(count, 64) for count in entries}
-    read = {table.shape[-1] for table in tables} | {_shape(layer)[1] for layer in layers}
+    table_lengths = {table.shape[0] for table in tables}
+    padded = {round_up(count, 64) for count in table_lengths}
+    input_widths = {table.shape[-1] for table in tables} | {_shape(layer)[1] for layer in layers}
     outside = [layer for layer in layers if vars(layer)["weight"] not in in_blocks]
     for layer in outside if tables else []:
         outputs = _shape(layer)[0]
         if layer is outside[-1]:
-            is_head = outputs in entries or outputs not in read
+            is_head = outputs in table_lengths or outputs not in input_widths
         else:
-            is_head = round_up(outputs, 64) in padded and outputs not in read
+            is_head = round_up(outputs, 64) in padded and outputs not in input_widths
         if is_head:
             yield layer
 

@@ -1,6 +1,8 @@
 """The learning rate, momentum and weight decay of each step.
 
-A trainer gives the learning rate to `optimizer.set_clock`, which works out the other two.
+`train_step` alone keeps `config.lr`. To follow the schedule, call
+`optimizer.set_clock(step, learning_rate(config, step))` before each step, as the trainer does. That
+works out the other two.
 """
 
 import math

@@ -76,7 +76,8 @@ def _rules(trainer: Trainer, asked: Config, parts: Collection[str]) -> Iterator[
 
 def _of_the_optimizer(trainer: Trainer, parts: Collection[str]) -> Iterator[_Rule]:
     config, optimizer = trainer.config.optim, trainer.optimizer
-    kinds = {optimizer.treatment(name).kind for name in optimizer.parameters} | {type(optimizer)}
+    kinds = {optimizer.treatment(name).optimizer_class for name in optimizer.parameters}
+    kinds.add(type(optimizer))
     warmup = "optim.momentum_warmup optim.momentum_start"
     yield "optimizer" in parts, "the optimizer comes from Python", "optim.name"
     yield kinds == {optim.AdamW}, "the optimizer is AdamW", f"optim.muon_lr optim.momentum {warmup}"

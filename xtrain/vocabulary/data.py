@@ -49,6 +49,6 @@ def with_tensor_methods(array: Array, owner: Tensor) -> Array:
         view: Array = array.view(kind)
     else:
         view = object.__new__(kind)
-        vars(view).update(vars(array))
+        view.__dict__.update(vars(array))
     view.array, view._owner = array, owner
     return view

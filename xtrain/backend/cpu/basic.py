@@ -1,6 +1,7 @@
 """Formulas, reductions, matmuls and row lookups in NumPy.
 
 16-bit floats are emulated as on a GPU: widened, worked on in float32, and rounded once.
+On a first reading, take `apply_formula` for `outs[...] = formula(*args)`, and go on at `reduce`.
 """
 
 import math
