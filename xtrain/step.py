@@ -30,7 +30,7 @@ def train_step(
     loss_scaler: LossScaler | None = None,
     all_reduce: Callable[[Array], None] | None = None,
 ) -> Tensor:
-    """Update the model once, and return the objective's loss. Pass `[batch]` or `batch.split(n)`."""
+    """Update the model once on `[batch]` or `batch.split(n)`, and return the objective's loss."""
     check_totals(micro_batches)  # each must know the whole batch's count of targets
     optimizer.zero_grad()
     losses = []
