@@ -73,7 +73,7 @@ def read_task(
 def _fields(record: dict[str, Any]) -> tuple[str, list[str], int]:
     def require(fine: bool, name: str, expected: str) -> None:
         if not fine:
-            found = json.dumps(record[name], ensure_ascii=False)[:60]
+            found = json.dumps(record[name], ensure_ascii=False, default=repr)[:60]
             raise XtrainError(f"{name!r} is {found}, expected {expected}")
 
     answer_key = next((key for key in ANSWER_KEYS if key in record), "answer")

@@ -7,6 +7,7 @@ import json
 import lzma
 import sys
 import tracemalloc
+from pathlib import Path
 
 import pytest
 
@@ -15,6 +16,7 @@ from tests.support.tasks import Bigram, questions
 from xtrain.data import Tokenizer, formats
 from xtrain.errors import XtrainError
 from xtrain.evaluate import evaluate
+from xtrain.tasks import read_task
 
 if sys.version_info >= (3, 14):
     from compression import zstd
@@ -35,6 +37,7 @@ CONTAINERS = {
     "array.json": json.dumps,
     "indented.json": lambda records: json.dumps(records, indent=2, ensure_ascii=False),
     "objects.jsonl": lambda records: "\r\n".join(json.dumps(x, indent=1) for x in records),
+    "wrapped.json": lambda records: json.dumps({"version": "1", "data": records}),
     "rows.parquet": parquet,
 }
 TEXTS = [prose(12, seed) + ' "}], [{' for seed in range(20)]
@@ -99,6 +102,7 @@ def test_an_array_is_streamed_wherever_its_blocks_end(write):
         ('{\n"text": "a"\n}\n{\n"text": "b', r"record 2 \(line 4\): .*Unterminated"),
         ('[{"text": "a"}, {"story": "b"}]', r"record 2 \(line 1\) has no 'text'"),
         ('[{"text": "a\\ud83d b"}]', "record 1 .* half a character"),
+        ('{\n"data": [{"text": "a"}, {"story": "b"}]}', "a.json, record 2 has no 'text'"),
         ('[[{"text": "a"}]]', "record 1 .* found an array"),
         ('[{"text": "a"},\n', "line 2: the file ends before its array does"),
         (b"PAR1 and nothing more", "from row 1 on"),
@@ -107,6 +111,17 @@ def test_an_array_is_streamed_wherever_its_blocks_end(write):
 def test_a_broken_record_is_located(content, message, write):
     with pytest.raises(XtrainError, match=message):
         load(write("a.json", content))
+
+
+@pytest.mark.parametrize("records", [[{"text": "a", "data": [{}]}], [{"data": [{}]}] * 2])
+def test_a_record_with_a_data_field_is_no_wrapper(records, write):
+    assert list(fields_in(write("a.json", json_lines(records)))) == records
+
+
+def test_a_task_with_a_value_that_json_lacks_is_refused(write):
+    path = write("a.parquet", parquet([{"prompt": b"a", "choices": ["b", "c"], "answer": 0}]))
+    with pytest.raises(XtrainError, match="row 1: 'prompt' is .*, expected a string"):
+        read_task([Path(path)], Tokenizer.from_bytes(), context=8)
 
 
 def test_parquet_gives_the_objects_that_were_stored(write):

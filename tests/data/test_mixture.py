@@ -52,7 +52,7 @@ def test_a_file_and_both_overrides_say_the_same():
         ("a.txt:0", "data.mix: weight = '0': expected a number, above 0"),
         ([{"path": "a.txt", "wieght": 2}], "any of weight"),
         ([{"path": "a.txt", "val_fraction": 2}], "data.mix: val_fraction"),
-        ("a.txt:1,none.txt:1", "found no file at none.txt"),
+        ("a.txt:1,none.txt:1", "data.mix: found no file at none.txt"),
     ],
 )
 def test_a_bad_mixture_is_refused(mix, message):

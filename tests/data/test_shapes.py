@@ -116,6 +116,20 @@ def test_shapes_may_mix_and_stand_in_a_table(tmp_path):
     assert prepared(same).fingerprint == prepared(mixed).fingerprint == prepared(table).fingerprint
 
 
+def test_the_calls_of_an_alpaca_record_are_trained(write):
+    record = {"instruction": "2?", "output": "", "tool_calls": [CALL]}
+    targets = prepared(write("a.jsonl", json_lines([record]))).train.windows(256)[1]
+    expected = f"{EMPTY}<call>\n{json.dumps(CALL)}\n</call>{END}"
+    assert TOKENIZER.decode(targets[targets >= 0]) == expected
+
+
+@pytest.mark.parametrize("record", [ALPACA, {"prompt": "a", "completion": "b"}])
+def test_nan_is_a_missing_value(record, write):
+    missing = dict.fromkeys(["system", "history", "tools", "weight"], float("nan"))
+    with_nan = prepared(write("a.jsonl", json_lines([missing | record])))
+    assert with_nan.fingerprint == prepared(write("b.jsonl", json_lines([record]))).fingerprint
+
+
 @pytest.mark.parametrize(
     ("record", "expected"),
     [
@@ -124,6 +138,8 @@ def test_shapes_may_mix_and_stand_in_a_table(tmp_path):
         (reply_with() | {"label": False}, "'label' is false.*experiments/dpo.py"),
         ({"prompt": "a", "completion": "b", "label": False}, "'label' is false"),
         ({"prompt": "a", "completion": "b", "system": "c"}, "'system' needs a chat template"),
+        ({"prompt": "a", "completion": "b", "history": [["c", "d"]]}, "'history' needs a chat"),
+        ({"prompt": "a", "completion": "b", "reasoning": "c"}, "'reasoning' needs a chat"),
         (reply_with() | {"weight": 0}, "'weight' is 0"),
         (reply_with() | {"images": ["a.png"]}, "'images' is not supported"),
         (reply_with() | {"tools": "add"}, "'tools' holds \"add\""),

@@ -127,7 +127,8 @@ def prepare(data: DataConfig, context: int, tokenizer: Tokenizer | None = None) 
     try:
         if not tokenizer_given and data.tokenizer not in ("byte", "char", "bpe"):
             tokenizer = _load_tokenizer(data.tokenizer)
-        sources = [_find(each, context) for each in data.corpora()]
+        key = "a path in data.mix" if data.mix else "data.path"
+        sources = [_find(each, key, context) for each in data.corpora()]
         tokenizer = _shared_tokenizer(sources, tokenizer)
         corpora = [_corpus_of(source, tokenizer, tokenizer_given, context) for source in sources]
     except OSError as error:
@@ -135,8 +136,8 @@ def prepare(data: DataConfig, context: int, tokenizer: Tokenizer | None = None) 
     return _mixed(data, corpora) if data.mix else corpora[0]
 
 
-def _find(data: DataConfig, context: int) -> _Source:
-    train, val = train_and_val(data)
+def _find(data: DataConfig, key: str, context: int) -> _Source:
+    train, val = train_and_val(data, key)
     if are_shards(train.files + val.files):
         return _Source(data, train, val, None)
     for files in (train.files, val.files):

@@ -10,7 +10,7 @@ import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import IO, Any
 
@@ -46,6 +46,7 @@ _JSON_OPENING = re.compile(r'\ufeff?\s*(\[\s*)?\{\s*"[^"\n]*"\s*:')
 # An array opens, or an object that goes on after its first line.
 _NOT_A_LINE_OF_JSON = re.compile(r"\ufeff?\s*(\[|\{([^\r\n]*[^}\s])?[ \t]*[\r\n])")
 _BETWEEN_OBJECTS = re.compile(r"[\s\ufeff,\[\]]*")
+_RECORD_FIELDS = {"text", "prompt", "messages", "conversations", "conversation", "instruction"}
 
 
 class Undecodable(XtrainError):
@@ -181,11 +182,21 @@ def records(path: Path, encoding: str, file_format: str) -> Iterator[tuple[str, 
     if file_format == PARQUET:
         return _parquet_rows(path)
     if file_format == JSON:
-        return _json_objects(path, read(path, encoding))
+        return _unwrapped(path, _json_objects(path, read(path, encoding)))
     lines = read(path, encoding, lines=True)
     if file_format == JSON_LINES:
-        return _json_lines(path, lines)
+        return _unwrapped(path, _json_lines(path, lines))
     return _table_rows(path, lines, file_format)
+
+
+def _unwrapped(path: Path, found: Iterator[tuple[str, Fields]]) -> Iterator[tuple[str, Fields]]:
+    """A file may be a single object, which is no record itself but lists them under "data"."""
+    start = list(islice(found, 2))
+    outer = start[0][1] if len(start) == 1 else {}
+    listed = outer.get("data") if _RECORD_FIELDS.isdisjoint(outer) else None
+    if isinstance(listed, list) and listed and all(isinstance(x, dict) for x in listed):
+        start = [(f"{path}, record {number}", fields) for number, fields in enumerate(listed, 1)]
+    yield from chain(start, found)
 
 
 def _json_lines(path: Path, lines: Iterator[str]) -> Iterator[tuple[str, Fields]]:

@@ -4,6 +4,7 @@ A field that changes what a record means is either honoured or refused. Others a
 """
 
 import json
+import math
 import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -23,6 +24,8 @@ ROLES = {
     "tool": ("tool", "function", "observation", "ipython", "function_response", "tool_response"),
 }
 REASONING = ("reasoning_content", "thinking", "reasoning")  # one field, which templates read by any
+_OF_A_REPLY = (*REASONING, "tool_calls", "function_call")
+NEED_A_TEMPLATE = ("system", "system_prompt", "tools", "functions", "history", *_OF_A_REPLY)
 MAX_BYTES = 1 << 20  # in a message. The tokenizer needs some hundred times as much memory
 BREAK = "\ufdd0"  # Unicode keeps this for a program's own use, and `template.py` uses it
 _NOT_A_CHARACTER = re.compile(f"[{BREAK}\ud800-\udfff]")  # that, and lone surrogates
@@ -61,7 +64,7 @@ def _from_alpaca(fields: Fields, reply_key: str) -> list:
     messages = []
     for asked, answered in [*history, (question, string(fields, reply_key))]:
         messages += [{"role": "user", "content": asked}, {"role": "assistant", "content": answered}]
-    messages[-1] |= {key: fields[key] for key in REASONING if key in fields}
+    messages[-1] |= {key: fields[key] for key in _OF_A_REPLY if key in fields}
     return messages
 
 
@@ -118,7 +121,8 @@ def refuse_other_meanings(fields: Fields) -> None:
         if str(fields.get(key)).lower() == "false":
             raise XtrainError(f"{key!r} is false, which marks a rejected reply. {_SEE_DPO}")
     if fields.get("weight", 1) not in (1, "1", "1.0", ""):  # a table's values are strings
-        raise XtrainError(f"'weight' is {show(fields['weight'])}, but all records count alike")
+        weight = show(fields["weight"])
+        raise XtrainError(f"'weight' is {weight}, but all records count alike: remove that field")
     _refuse_unsupported(fields)
 
 
@@ -290,7 +294,12 @@ def _functions(given: object) -> Tools:
 
 
 def present(fields: Fields) -> Fields:
-    return {key: value for key, value in fields.items() if value is not None}
+    """pandas marks a missing value with NaN, where others write null."""
+    return {
+        key: value
+        for key, value in fields.items()
+        if value is not None and not (isinstance(value, float) and math.isnan(value))
+    }
 
 
 def _parsed(value: Any) -> Any:

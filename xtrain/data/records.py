@@ -171,12 +171,13 @@ def _parse(where: str, fields: Fields, kind: str, text_field: str) -> Record:
     try:
         if kind == DOCUMENTS:
             return Record(where, (_text(fields, text_field),))
-        messages.refuse_other_meanings(present(fields))
+        given = present(fields)
+        messages.refuse_other_meanings(given)
         if kind == CONVERSATIONS:
-            conversation = messages.conversation_in(present(fields))
+            conversation = messages.conversation_in(given)
             return Record(where, (as_text(conversation.messages),), conversation)
-        for key in ("system", "tools"):
-            if fields.get(key):
+        for key in messages.NEED_A_TEMPLATE:
+            if given.get(key):
                 raise XtrainError(f"{key!r} needs a chat template: write the record as 'messages'")
         return Record(where, (_text(fields, "prompt"), _text(fields, "completion")))
     except (XtrainError, RecursionError) as error:

@@ -254,9 +254,12 @@ def select(source: str, key: str, sha256: str = "") -> Selection:
     return found
 
 
-def train_and_val(data: DataConfig) -> tuple[Selection, Selection]:
-    """No file is in both. The second has no files if validation takes the end of the first."""
-    train = select(data.path, "data.path", data.sha256)
+def train_and_val(data: DataConfig, key: str) -> tuple[Selection, Selection]:
+    """No file is in both. The second has no files if validation takes the end of the first.
+
+    `key` is what a message calls `data.path`.
+    """
+    train = select(data.path, key, data.sha256)
     splits = train.by_split()
     train.leave_out(splits["test"], "the test split")
     if data.val_path:
@@ -264,12 +267,12 @@ def train_and_val(data: DataConfig) -> tuple[Selection, Selection]:
         val = select(data.val_path, "data.val_path", sha256)
         if named_as_val := val.by_split()["val"]:
             val.files = named_as_val
-        _keep_apart(train, val)
+        _keep_apart(train, val, key)
     elif data.val_fraction and 0 < len(splits["val"]) < len(train.files):
         val = Selection(data.path, splits["val"])
         val_files = set(val.files)
         train.files = [file for file in train.files if file not in val_files]
-        _keep_apart(train, val)
+        _keep_apart(train, val, key)
     else:
         val = Selection("", [])
     train.leave_out(splits["val"], "the validation split")
@@ -296,13 +299,13 @@ def _second_names(files: list[Path], val_and_test: set[Path]) -> set[Path]:
     return set(files) - set(preferred.values())
 
 
-def _keep_apart(train: Selection, val: Selection) -> None:
+def _keep_apart(train: Selection, val: Selection, key: str) -> None:
     """Leave the validation files, and copies of them, out of the training files."""
     val_identities = set(map(_identity, val.files))
     shared = [file for file in train.files if _identity(file) in val_identities]
     if len(shared) == len(train.files):
         raise XtrainError(
-            f"data.val_path holds out all of data.path ({named(shared)}). Name other files, or "
+            f"data.val_path holds out all of {key} ({named(shared)}). Name other files, or "
             'set data.val_path="" to hold out the last data.val_fraction'
         )
     train.leave_out(shared, "held out by data.val_path")

@@ -243,7 +243,10 @@ class Run(contextlib.ExitStack):
         if regrouped := resume.changed_groups(saved, resume.groups_of(trainer.optimizer)):
             self.remarks.append(regrouped)
         if trainer.corpus.fingerprint != saved.corpus:
-            self.remarks.append("the corpus is not the one that this run has trained on so far")
+            self.remarks.append(
+                "the corpus is not the one that this run has trained on so far: its files or the "
+                "data keys have changed, or another version of xtrain read them differently"
+            )
 
     def _write_files(self) -> None:
         """config.toml comes last: with it, the folder is a run that can be continued."""
