@@ -252,6 +252,18 @@ def test_a_random_tensor_is_saved(values, small_model, on_cpu, no_plot, monkeypa
         assert np.array_equal(other.fixed[0].numpy(), model.fixed[0].numpy())
 
 
+def test_a_stock_model_that_was_given_a_random_tensor_continues(on_cpu, no_plot):
+    def with_noise(config):
+        model = GPT2(config)
+        model.final_norm.bias = None
+        model.final_norm.bias = xtrain.randn(config.width)
+        return model
+
+    first = train(*START, model=with_noise).model.final_norm.bias
+    continued = train("run", "train.steps=3", model=with_noise).model.final_norm.bias
+    assert continued.tolist() == first.tolist()
+
+
 @pytest.mark.parametrize(
     "in_init, in_forward, words",
     [

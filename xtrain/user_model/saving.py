@@ -18,7 +18,7 @@ from xtrain.models.build import Factory, construct, factory_for
 from xtrain.nn.parameter import Buffer, copy_of, placement
 from xtrain.tensor import Tensor, tensor
 from xtrain.user_model import probe
-from xtrain.user_model.interface import has_only_our_code, max_context
+from xtrain.user_model.interface import has_only_our_code, is_stock, max_context
 
 Build = Callable[[], nn.Module]
 SMALL = 1 << 22  # weights. A model with fewer is built again in a few hundredths of a second
@@ -102,7 +102,7 @@ def make_buffers(model: nn.Module, names: Collection[str]) -> None:
 
 def load_weights(model: nn.Module, weights: dict[str, np.ndarray], config: ModelConfig) -> None:
     """Into a newly built model. `config` is the one that they were saved with."""
-    if not (config.is_stock and has_only_our_code(model)):
+    if weights.keys() - model.saved_tensors().keys() and not is_stock(model, config):
         make_buffers(model, weights)
     try:
         model.load_state_dict(weights)
