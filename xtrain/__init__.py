@@ -24,6 +24,7 @@ __getattr__, __dir__ = on_demand(
     "xtrain.vocabulary",
     gradcheck="xtrain.diagnostics.gradcheck",
     recompute="xtrain.activation_checkpointing",
+    where="xtrain.vocabulary.shapes",
 )
 
 __version__ = "0.1.0"

@@ -139,6 +139,9 @@ class Tensor:
     def data(self, array: Array) -> None:
         # By way of the getter, since the caller can still write to this array.
         self.array = Tensor(getattr(array, "array", array)).data.array
+        if self.half_copy is not None and self.half_copy.shape != self.shape:
+            self.half_copy = None
+        self.after_write()
 
     def tolist(self) -> Any:
         return self.numpy().tolist()
@@ -270,6 +273,8 @@ class Tensor:
     relu_, sigmoid_, tanh_, clamp_ = map(_in_place, ["relu", "sigmoid", "tanh", "clamp"])
     masked_fill_, tril_, triu_ = map(_in_place, ["masked_fill", "tril", "triu"])
     lerp_, neg_, square_, sign_ = map(_in_place, ["lerp", "neg", "square", "sign"])
+    addcmul_, addcdiv_ = _in_place("addcmul"), _in_place("addcdiv")
+    clamp_min_, clamp_max_ = _in_place("clamp_min"), _in_place("clamp_max")
     index_put_, index_add_ = _in_place("index_put"), _in_place("index_add")
     scatter_, scatter_add_ = _in_place("scatter"), _in_place("scatter_add")
 
@@ -356,6 +361,12 @@ class Tensor:
     def contiguous(self) -> Tensor:
         return xtrain.ops.shapes.contiguous(self)
 
+    def split(self, split_size: int | Sequence[int], dim: int = 0) -> tuple[Tensor, ...]:
+        return xtrain.ops.split(self, split_size, dim)
+
+    def type(self, dtype: DTypeLike) -> Tensor:
+        return self.to(dtype)
+
     def type_as(self, other: Tensor) -> Tensor:
         return self.to(other.dtype)
 
@@ -401,6 +412,9 @@ class Tensor:
 
     abs = _op("abs")
     add = _op("add")
+    addcdiv = _op("addcdiv")
+    addcmul = _op("addcmul")
+    addmm = _op("addmm")
     all = _op("all")
     amax = _op("amax")
     amin = _op("amin")
@@ -408,6 +422,8 @@ class Tensor:
     argmax = _op("argmax")
     argmin = _op("argmin")
     argsort = _op("argsort")
+    baddbmm = _op("baddbmm")
+    bincount = _op("bincount")
     bmm = _op("bmm")
     ceil = _op("ceil")
     chunk = _op("chunk")
@@ -419,6 +435,7 @@ class Tensor:
     cos = _op("cos")
     cumsum = _op("cumsum")
     diag = _op("diag")
+    diagonal = _op("diagonal")
     div = _op("div")
     divide = _op("divide")
     dot = _op("dot")
@@ -473,6 +490,7 @@ class Tensor:
     new_ones = _op("new_ones")
     new_tensor = _op("new_tensor")
     new_zeros = _op("new_zeros")
+    nonzero = _op("nonzero")
     norm = _op("norm")
     normal_ = _op("normal_")
     pow = _op("pow")
@@ -494,7 +512,6 @@ class Tensor:
     softmax = _op("softmax")
     softplus = _op("softplus")
     sort = _op("sort")
-    split = _op("split")
     sqrt = _op("sqrt")
     square = _op("square")
     squeeze = _op("squeeze")

@@ -195,12 +195,24 @@ def test_data_has_the_methods_of_a_tensor(device, precision):
         layer.weight.data.mul_(0.5).add_(other.weight.data, alpha=0.25)
         layer.bias.data.copy_(library.tensor([1.0, -1.0]))
         layer.bias.data = layer.bias.data
+        layer.weight.data[1, 2] = 3
+        layer.weight.data *= 2
         (y := layer(library.ones(1, 3))).sum().backward()
         layer.weight.grad.data.clamp_(max=0.5)
         return y.tolist(), layer.weight.grad.tolist(), layer.weight.data.clone().tolist()
 
     with switched(precision=precision):
         assert results(xtrain, xtrain.optim.AdamW) == results(torch, lambda layer: None)
+
+
+def test_matmuls_in_16_bits_see_what_is_assigned_to_data(device):
+    with switched(precision="bf16"):
+        layer, x = nn.Linear(2, 1, bias=False), xtrain.ones(1, 2)
+        xtrain.optim.AdamW(layer)  # which keeps a 16-bit copy
+        layer.weight.data = xtrain.full((1, 2), 3.0)
+        assert layer(x).item() == 6
+        layer.weight.data = xtrain.ones(2, 2)
+        assert layer(x).tolist() == [[2, 2]]
 
 
 def test_data_is_still_an_array_on_the_cpu():

@@ -111,7 +111,11 @@ def standardize(x: Tensor, eps: float, centre: bool) -> Tensor | None:
     return _chained(None, rules.NORM, [x, eps, centre], x.shape, accumulator(x.dtype))
 
 
-def row_sum(x: Tensor, dim: Axes = None, keepdim: bool = False) -> Tensor | None:
+def row_sum(
+    x: Tensor, dim: Axes = None, keepdim: bool = False, *, dtype: object = None
+) -> Tensor | None:
+    if dtype is not None:
+        return None
     if not (keepdim and dim in (-1, x.ndim - 1) and _has_summable_rows(x) and is_float(x.dtype)):
         return None
     reference = functools.partial(reductions.Sum.apply, axes=(x.ndim - 1,), keepdim=True)

@@ -7,6 +7,7 @@ import operator
 from typing import NamedTuple
 
 from numpy.lib.array_utils import normalize_axis_index
+from numpy.typing import DTypeLike
 
 from xtrain import backend
 from xtrain.autograd import Op
@@ -70,7 +71,9 @@ def gather(x: Tensor, dim: int, index: Tensor) -> Tensor:
     return _restored(Gather.apply(rows, ids), dim, index)
 
 
-def cumsum(x: Tensor, dim: int) -> Tensor:
+def cumsum(x: Tensor, dim: int, *, dtype: DTypeLike | None = None) -> Tensor:
+    if dtype is not None:
+        return cumsum(x.to(dtype), dim).to(dtype)
     return _restored(RunningSums.apply(_swapped(x, dim)), dim, x)
 
 

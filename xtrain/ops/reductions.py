@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
+from numpy.typing import DTypeLike
 
 from xtrain import backend
 from xtrain.autograd import Op, fusable
@@ -54,11 +55,19 @@ class Max(Op):
 
 
 @fusable
-def sum(x: Tensor, dim: Axes = None, keepdim: bool = False) -> Tensor:
+def sum(
+    x: Tensor, dim: Axes = None, keepdim: bool = False, *, dtype: DTypeLike | None = None
+) -> Tensor:
+    if dtype is not None:
+        return sum(x.to(dtype), dim, keepdim).to(dtype)
     return Sum.apply(x, axes_of(x, dim), keepdim)
 
 
-def mean(x: Tensor, dim: Axes = None, keepdim: bool = False) -> Tensor:
+def mean(
+    x: Tensor, dim: Axes = None, keepdim: bool = False, *, dtype: DTypeLike | None = None
+) -> Tensor:
+    if dtype is not None:
+        return mean(x.to(dtype), dim, keepdim).to(dtype)
     return sum(x, dim, keepdim) / math.prod(x.shape[axis] for axis in axes_of(x, dim))
 
 

@@ -10,8 +10,9 @@ import math
 
 import numpy as np
 
+from xtrain.autograd import no_grad
 from xtrain.backend import types
-from xtrain.vocabulary import creation, losses, mathematics, matmuls, shapes
+from xtrain.vocabulary import creation, linalg, losses, mathematics, matmuls, shapes
 from xtrain.vocabulary.creation import *
 from xtrain.vocabulary.init import normal_ as normal_
 from xtrain.vocabulary.init import uniform_ as uniform_
@@ -24,10 +25,11 @@ half, float, double = types.float16, types.float32, types.float64
 int, long = types.int32, types.int64
 dtype, Size = np.dtype, tuple
 inf, nan, pi = math.inf, math.nan, math.pi
+inference_mode = no_grad
 
 __all__ = [
-    "Size", "double", "dtype", "float", "half", "inf", "int", "long", "nan", "normal_", "pi",
-    "uniform_",
+    "Size", "double", "dtype", "float", "half", "inf", "inference_mode", "int", "linalg", "long",
+    "nan", "normal_", "pi", "uniform_",
 ]  # fmt: skip
 for _family in creation, losses, mathematics, matmuls, shapes:
     __all__ += _family.__all__

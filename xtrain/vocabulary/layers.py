@@ -9,11 +9,13 @@ import numpy as np
 from xtrain import nn, ops
 from xtrain.tensor import Tensor, as_shape
 from xtrain.vocabulary import init
+from xtrain.vocabulary.losses import group_norm
 from xtrain.vocabulary.matmuls import conv1d
+from xtrain.vocabulary.shapes import pad
 
 __all__ = [
-    "Conv1d", "CrossEntropyLoss", "GELU", "Identity", "ModuleDict", "ParameterList", "ReLU", "SiLU",
-    "Sigmoid", "Softmax", "Tanh", "init",
+    "Conv1d", "CrossEntropyLoss", "GELU", "GroupNorm", "Identity", "ModuleDict", "ParameterList",
+    "ReLU", "SiLU", "Sigmoid", "Softmax", "Tanh", "ZeroPad2d", "init",
 ]  # fmt: skip
 
 
@@ -88,6 +90,28 @@ class Conv1d(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         options = self.stride, self.padding, self.dilation, self.groups
         return conv1d(x, self.weight, self.bias, *options)
+
+
+class GroupNorm(nn.Module):
+    def __init__(
+        self, num_groups: int, num_channels: int, eps: float = 1e-5, affine: bool = True
+    ) -> None:
+        self.num_groups, self.eps = num_groups, eps
+        self.weight = nn.Parameter(np.ones(num_channels)) if affine else None
+        self.bias = nn.Parameter(np.zeros(num_channels)) if affine else None
+
+    def forward(self, x: Tensor) -> Tensor:
+        return group_norm(x, self.num_groups, self.weight, self.bias, self.eps)
+
+
+class ZeroPad2d(nn.Module):
+    """With (0, 0, 1, -1), this is RWKV's token shift."""
+
+    def __init__(self, padding: int | tuple[int, ...]) -> None:
+        self.padding = (padding,) * 4 if isinstance(padding, int) else padding
+
+    def forward(self, x: Tensor) -> Tensor:
+        return pad(x, self.padding)
 
 
 class Identity(nn.Module):

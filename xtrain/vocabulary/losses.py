@@ -1,4 +1,4 @@
-"""Losses, and the activations that the core lacks."""
+"""Losses, and the activations and norms that the core lacks."""
 
 import numpy as np
 
@@ -8,8 +8,8 @@ from xtrain.tensor import Tensor
 from xtrain.vocabulary.mathematics import expm1, normalize
 
 __all__ = [
-    "binary_cross_entropy_with_logits", "cosine_similarity", "elu", "kl_div", "l1_loss",
-    "leaky_relu", "logsigmoid", "mse_loss",
+    "binary_cross_entropy_with_logits", "cosine_similarity", "elu", "group_norm", "kl_div",
+    "l1_loss", "leaky_relu", "logsigmoid", "mse_loss", "nll_loss",
 ]  # fmt: skip
 
 
@@ -23,6 +23,23 @@ def leaky_relu(x: Tensor, negative_slope: float = 0.01) -> Tensor:
 
 def elu(x: Tensor, alpha: float = 1.0) -> Tensor:
     return ops.where(x > 0, x, alpha * expm1(x.clamp(max=0)))  # the clamp keeps exp finite
+
+
+def group_norm(
+    x: Tensor,
+    num_groups: int,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+) -> Tensor:
+    """x is (N, C, ...). Each group of channels is normalised together with the axes after it."""
+    if x.shape[1] % num_groups:
+        raise ValueError(f"{num_groups} groups do not divide {x.shape[1]} channels")
+    y = ops.layer_norm(x.reshape(len(x), num_groups, -1), None, None, eps).reshape(x.shape)
+    per_channel = (-1,) + (1,) * (x.ndim - 2)
+    if weight is not None:
+        y = y * weight.reshape(per_channel)
+    return y if bias is None else y + bias.reshape(per_channel)
 
 
 def cosine_similarity(x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8) -> Tensor:
@@ -53,6 +70,20 @@ def mse_loss(input: Tensor, target: Tensor, *, reduction: str = "mean") -> Tenso
 def l1_loss(input: Tensor, target: Tensor, *, reduction: str = "mean") -> Tensor:
     _check_shapes(input, target)
     return _reduced(abs(input - target), reduction)
+
+
+def nll_loss(
+    input: Tensor, target: Tensor, *, ignore_index: int = -100, reduction: str = "mean"
+) -> Tensor:
+    """`input` holds log-probabilities, with the classes on axis 1."""
+    if target.shape != input.shape[:1] + input.shape[2:]:
+        raise ValueError(f"the input has shape {input.shape}, and its target {target.shape}")
+    ignored = (target == ignore_index) | (target == -1)  # as in `cross_entropy`
+    chosen = input.gather(1, target.masked_fill(ignored, 0).unsqueeze(1)).squeeze(1)
+    losses = (-chosen).masked_fill(ignored, 0)
+    if reduction == "mean":
+        return losses.sum() / (~ignored).sum().clamp(min=1)
+    return _reduced(losses, reduction)
 
 
 def binary_cross_entropy_with_logits(

@@ -15,12 +15,12 @@ from xtrain.tensor import Axes, Tensor
 from xtrain.vocabulary.creation import finfo
 
 __all__ = [
-    "all", "allclose", "amin", "any", "argmin", "argsort", "bitwise_and", "bitwise_not",
-    "bitwise_or", "bitwise_xor", "ceil", "clamp_max", "clamp_min", "clip", "div", "eq", "equal",
-    "expm1", "floor", "ge", "gt", "isfinite", "isinf", "isnan", "le", "lerp", "log1p", "log2",
-    "logical_and", "logical_not", "logical_or", "lt", "max", "min", "mul", "nan_to_num", "ne",
-    "neg", "norm", "normalize", "reciprocal", "round", "sign", "sort", "square", "std", "sub",
-    "trunc",
+    "addcdiv", "addcmul", "all", "allclose", "amin", "any", "argmin", "argsort", "bitwise_and",
+    "bitwise_not", "bitwise_or", "bitwise_xor", "ceil", "clamp_max", "clamp_min", "clip", "div",
+    "eq", "equal", "expm1", "floor", "ge", "greater", "gt", "isfinite", "isinf", "isnan", "le",
+    "lerp", "less", "log1p", "log2", "logaddexp", "logical_and", "logical_not", "logical_or", "lt",
+    "max", "min", "mul", "nan_to_num", "ne", "neg", "norm", "normalize", "reciprocal", "round",
+    "sign", "sort", "square", "std", "sub", "trunc",
 ]  # fmt: skip
 
 # ---- Pointwise ----
@@ -87,6 +87,20 @@ def lerp(x: Tensor, end: Tensor, weight: Operand) -> Tensor:
     return x + weight * (end - x)
 
 
+def addcmul(x: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: Operand = 1) -> Tensor:
+    return x + value * tensor1 * tensor2
+
+
+def addcdiv(x: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: Operand = 1) -> Tensor:
+    return x + value * tensor1 / tensor2
+
+
+def logaddexp(x: Tensor, other: Tensor) -> Tensor:
+    top = ops.maximum(x, other).detach()
+    top = top.masked_fill(isinf(top), 0)  # inf - inf would be NaN
+    return top + ops.log(ops.exp(x - top) + ops.exp(other - top))
+
+
 def nan_to_num(
     x: Tensor, nan: float = 0.0, posinf: float | None = None, neginf: float | None = None
 ) -> Tensor:
@@ -102,6 +116,7 @@ def nan_to_num(
 
 eq, ne = Tensor.__eq__, Tensor.__ne__
 lt, le, gt, ge = Tensor.__lt__, Tensor.__le__, Tensor.__gt__, Tensor.__ge__
+less, greater = lt, gt
 
 
 def isnan(x: Tensor) -> Tensor:

@@ -10,7 +10,10 @@ from xtrain.ops.matmuls import matmul_type
 from xtrain.tensor import Tensor, as_shape
 from xtrain.vocabulary.shapes import pad
 
-__all__ = ["bmm", "conv1d", "dot", "einsum", "mm", "outer", "scaled_dot_product_attention"]
+__all__ = [
+    "addmm", "baddbmm", "bmm", "conv1d", "dot", "einsum", "mm", "outer",
+    "scaled_dot_product_attention",
+]  # fmt: skip
 
 
 def _check_axes(name: str, ndim: int, a: Tensor, b: Tensor) -> None:
@@ -36,6 +39,21 @@ def mm(a: Tensor, b: Tensor) -> Tensor:
 def bmm(a: Tensor, b: Tensor) -> Tensor:
     _check_axes("bmm", 3, a, b)
     return a @ b
+
+
+def addmm(x: Tensor, mat1: Tensor, mat2: Tensor, *, beta: float = 1, alpha: float = 1) -> Tensor:
+    return _blend(x, mm(mat1, mat2), beta, alpha)
+
+
+def baddbmm(
+    x: Tensor, batch1: Tensor, batch2: Tensor, *, beta: float = 1, alpha: float = 1
+) -> Tensor:
+    return _blend(x, bmm(batch1, batch2), beta, alpha)
+
+
+def _blend(x: Tensor, y: Tensor, beta: float, alpha: float) -> Tensor:
+    """As in BLAS, x is not read if beta is 0, so it may hold NaN."""
+    return beta * x + alpha * y if beta else alpha * y
 
 
 # ---- einsum. A tensor goes together with a string that has a letter for each of its axes ----

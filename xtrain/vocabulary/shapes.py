@@ -6,18 +6,21 @@ Where PyTorch gives a new tensor, so do these, even if nothing moves: it may be 
 import math
 from collections.abc import Sequence
 
-from numpy.lib.array_utils import normalize_axis_index
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from xtrain import ops
+from xtrain.aliases import read_only
 from xtrain.backend.types import int64
 from xtrain.ops.arithmetic import Operand
-from xtrain.tensor import Tensor, as_shape
+from xtrain.tensor import Tensor, as_shape, tensor
 from xtrain.vocabulary.creation import full
 
 __all__ = [
-    "broadcast_to", "concat", "diag", "expand_as", "flip", "index_add", "index_select", "movedim",
-    "narrow", "numel", "one_hot", "pad", "repeat", "repeat_interleave", "reshape_as", "roll",
-    "scatter", "scatter_add", "t", "unbind", "unflatten", "view_as",
+    "bincount", "broadcast_to", "concat", "diag", "diagonal", "expand_as", "flip", "index_add",
+    "index_select", "movedim", "narrow", "nonzero", "numel", "one_hot", "pad", "repeat",
+    "repeat_interleave", "reshape_as", "roll", "scatter", "scatter_add", "t", "unbind", "unflatten",
+    "view_as",
 ]  # fmt: skip
 
 Ints = int | Sequence[int]
@@ -213,3 +216,31 @@ def diag(x: Tensor) -> Tensor:
         return x.expand(len(x), -1).tril().triu()
     rows, columns = x.shape
     return x.flatten()[:: columns + 1][: min(rows, columns)].clone()
+
+
+def diagonal(x: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Tensor:
+    """The two axes give way to a last one."""
+    axes = normalize_axis_tuple((dim1, dim2), x.ndim)
+    x = x.permute(*(axis for axis in range(x.ndim) if axis not in axes), *axes)
+    x = x[..., max(-offset, 0) :, max(offset, 0) :]
+    places = ops.arange(min(x.shape[-2:]))
+    return read_only(x[..., places, places], "a diagonal is a copy here, and not a view")
+
+
+# ---- Results whose shape depends on values. The host reads those, so the step is not replayed ----
+
+
+def nonzero(x: Tensor, *, as_tuple: bool = False) -> Tensor | tuple[Tensor, ...]:
+    places = np.argwhere(x.numpy())  # (count, x.ndim)
+    return tuple(map(tensor, places.T)) if as_tuple else tensor(places)
+
+
+def where(condition: Tensor, *args: Operand, **options: Operand) -> Tensor | tuple[Tensor, ...]:
+    """`ops.where`, or with a condition alone, the indices at which that holds."""
+    if args or options:
+        return ops.where(condition, *args, **options)
+    return nonzero(condition, as_tuple=True)
+
+
+def bincount(x: Tensor, *, minlength: int = 0) -> Tensor:
+    return tensor(np.bincount(_ids(x).numpy(), minlength=minlength))
