@@ -159,5 +159,5 @@ def test_consecutive_equal_problems_form_one_group(fake, host):
 def test_the_bound_rejects_a_dropped_term():
     a, b = np.random.default_rng(0).standard_normal((2, 64, 64)).astype(BF16)
     wrong = a[:, 1:].astype(F32) @ b[1:].astype(F32)
-    with pytest.raises(AssertionError, match="times its bound"):
+    with pytest.raises(AssertionError, match="exceeds its bound"):
         assert_matmul(wrong.astype(BF16), a, b)

@@ -139,7 +139,7 @@ def test_a_run_folder_cannot_choose_other_files(key, on_cpu):
     train("tiny.toml", "run.dir=run", "train.steps=1")
     train("tiny.toml", "run.dir=private", "train.steps=1")
     Path("private/tokenizer.json").write_text(checkpoint.load(LAST).tokenizer.to_json(), "utf-8")
-    shutil.copy("text.txt", "private/diary.txt")
+    Path("private/diary.txt").write_text(Path("text.txt").read_text("utf-8")[1:], "utf-8")
     name = {"model.init": "", "data.tokenizer": "tokenizer.json"}.get(key, "diary.txt")
     choice = f"{key}={os.path.abspath(f'private/{name}')}"
     if key in ("data.tokenizer", "model.init"):

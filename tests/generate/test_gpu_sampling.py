@@ -172,7 +172,7 @@ class Merging(nn.Module):
         return super().train(mode)
 
     def forward(self, ids, cache=None):
-        return self.table[ids[:, -1:]] + self.adapter[ids[:, -1:]] * float(self.training)
+        return self.table[ids] + self.adapter[ids] * float(self.training)
 
 
 def test_a_model_s_own_train_stays_out_of_the_graph(cuda):
@@ -187,10 +187,15 @@ class Counting(nn.Module):
         self.table = nn.Parameter(np.eye(16))
 
     def forward(self, ids, cache=None):
-        prompt = ids.shape[1] > 1
-        logits = self.table[ids[:, -1:] if prompt else tensor([[cache.seen]])]
-        cache.seen = ids.shape[1] if prompt else cache.seen + 1
-        return logits
+        """Its logits say the position, which it counts in Python."""
+        start = getattr(cache, "seen", 0) if ids.shape[1] == 1 else 0
+        if ids.shape[1] == 1:
+            positions = tensor([[start]])  # an upload, which cannot be captured
+        else:
+            positions = ids * 0 + xtrain.arange(ids.shape[1])
+        if cache is not None:
+            cache.seen = start + ids.shape[1]
+        return self.table[positions]
 
 
 def test_a_step_that_is_not_replayed_gets_the_prompt_s_python_too(cuda):

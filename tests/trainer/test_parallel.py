@@ -236,7 +236,8 @@ def test_one_all_reduce_of_the_whole_buffer_is_captured(on_cpu, cuda, monkeypatc
     for _ in range(3):
         trainer.step()
     grads = trainer.optimizer.grads
-    expected = grads.ptr, grads.ptr, grads.size, 7, 0, "comm", driver.stream()
+    size = grads.size + len(trainer.optimizer.parameters)  # a flag for each that was reached
+    expected = grads.ptr, grads.ptr, size, 7, 0, "comm", driver.stream()
     assert calls[::2] == [(*expected, False), (*expected, True)]
     of_the_loss = 1, 7, 0, "comm", driver.stream()
     assert [call[2:] for call in calls[1::2]] == [(*of_the_loss, False), (*of_the_loss, True)]

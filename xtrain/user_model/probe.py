@@ -373,8 +373,10 @@ def _ask(model: nn.Module, trial: Trial, vocab: int, length: int, situation: str
 def fingerprint(model: nn.Module) -> list[object]:
     """What decides how a model computes, except its tensors' values and its mode: the attributes
     of its modules and of their classes. The result does not keep the model alive."""
-    classes = dict.fromkeys(kind for x in model.modules() for kind in type(x).__mro__[:-1])
-    everything = nn.walk([model, *(dict(vars(kind)) for kind in classes)])
+    everything = nn.walk(model)
+    kinds = dict.fromkeys(type(x) for _, x in everything if isinstance(x, nn.Module))
+    classes = dict.fromkeys(base for kind in kinds for base in kind.__mro__[:-1])
+    everything += nn.walk([dict(vars(kind)) for kind in classes])
     return [(name, _summary(x)) for name, x in everything if not name.endswith(".training")]
 
 
