@@ -172,6 +172,7 @@ class Modes:
     def __init__(self, model: nn.Module) -> None:
         self.model, self.modules = model, model.modules()
         self.in_eval: list[nn.Module] = []
+        self._has_trained = False  # a model's own `train` must be called at least once
         self.have_changed()
 
     def have_changed(self) -> bool:
@@ -181,6 +182,10 @@ class Modes:
         return self.in_eval != before
 
     def train(self) -> None:
+        in_eval = [module for module in self.modules if not module.training]
+        if self._has_trained and in_eval == self.in_eval:  # as in most steps
+            return
+        self._has_trained = True
         self.model.train()
         for module in self.in_eval:
             module.training = False

@@ -54,8 +54,8 @@ gradients: MemorySet = MemorySet()  # it holds a leaf's gradient, which backward
 def memory_of(x: Array) -> Memory:
     if not isinstance(x, np.ndarray):
         return getattr(x, "block", x)
-    while isinstance(x.base, np.ndarray):
-        x = x.base
+    while isinstance(base := x.base, np.ndarray):
+        x = base
     return x
 
 

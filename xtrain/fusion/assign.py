@@ -7,6 +7,7 @@ import numpy as np
 
 from xtrain import backend
 from xtrain.backend.program import Program, prune
+from xtrain.backend.settings import primitives
 from xtrain.backend.types import Array, Shape
 from xtrain.fusion import rules
 from xtrain.fusion.chain import Chain, ChainedOp
@@ -79,8 +80,18 @@ def _program(roots: list[LazyOp]) -> tuple[Program, list[Tensor]]:
     chain = _Several(roots)
     scalars = [x for x in chain.inputs.values() if _is_pointwise(lazy_op(x)) and not x.shape]
     if scalars:
-        _write([(backend.empty((), op.dtype), op) for op in scalars], [], None)
+        _compute(scalars)
     return Program(chain.steps, chain.results), [evaluate(x) for x in chain.inputs.values()]
+
+
+def _compute(ops: list[LazyOp]) -> None:
+    """Into new arrays. No write is announced, since nobody can be waiting to read those."""
+    program, inputs = _program(ops)
+    outs = tuple(backend.empty((), op.dtype) for op in ops)
+    with backend.lock:
+        primitives().apply_formula(program, [x.array for x in inputs], outs, None)
+    for op, y in zip(ops, outs, strict=True):
+        op.set_result(Tensor(y))
 
 
 def _alone(program: Program, n: int, args: list[Array], shape: Shape, dtype: np.dtype) -> Tensor:

@@ -80,7 +80,9 @@ def test_running_ahead_changes_no_bit(device, threads, name, monkeypatch):
     model, compute, build = CASES[name]
     config = toy_config("cpu", model=model | dict(layers=2), compute=compute)
     lengths, finish = [], pool.Pool.finish
-    monkeypatch.setattr(pool.Pool, "finish", lambda x: lengths.append(len(x.queue)) or finish(x))
+    monkeypatch.setattr(
+        pool.Pool, "finish", lambda x, **left: lengths.append(len(x.queue)) or finish(x, **left)
+    )
 
     def weights():
         trainer = Trainer(config, corpus=toy_corpus(), model=build)

@@ -63,7 +63,7 @@ class Pool:
         )
         self.board[GIVE_WAY] = ctypes.cast(give_way, ctypes.c_void_p).value
         self.post, self.work = _load("post", ctypes.c_char_p), _load("work", ctypes.c_int64)
-        self.queue: list[Any] = []  # the jobs and their arrays, which must outlive the work
+        self.queue: list[Any] = []  # jobs with their arrays and bytes, which must outlive the work
         self.bytes = 0  # of the arrays in the queue
         # Whether a job may stay in the queue after `run` returns. `ahead.py` sets this in a step.
         self.may_queue: Callable[[], bool] | None = None
@@ -88,21 +88,24 @@ class Pool:
                 self.board[SCRATCH:] = [x.ctypes.data for x in self.scratch]
             while self.asleep and tasks > 1:
                 self.asleep.pop().release()
-            self.queue.append((job, arrays))
             if tasks:
+                size = sum([x.nbytes for x in arrays if x is not None])
+                self.queue.append((job, arrays, size))
+                self.bytes += size
                 self.post(self.address, job, tasks)
-            if self.may_queue and self.may_queue():
-                self.bytes += sum([x.nbytes for x in arrays if x is not None])
-                if len(self.queue) < LONGEST and self.bytes < MOST_BYTES:
-                    return
-            self.finish()
+            if not (self.may_queue and self.may_queue()):
+                self.finish()
+            # Half of a full queue is left, so that the helpers have work while Python goes on.
+            while len(self.queue) >= LONGEST or self.bytes >= MOST_BYTES:
+                self.finish(jobs_left=len(self.queue) // 2)
 
-    def finish(self) -> None:
-        """Join the helpers, until the queue is empty."""
+    def finish(self, jobs_left: int = 0) -> None:
+        """Join the helpers, until only so many jobs are in the queue."""
         if self.queue:
             with self.busy:
-                self.work(self.address, 0, 0)
-                self.queue, self.bytes = [], 0
+                self.work(self.address, 0, jobs_left)
+                del self.queue[: len(self.queue) - jobs_left]
+                self.bytes = sum([size for _, _, size in self.queue])
 
 
 @functools.cache

@@ -46,11 +46,11 @@ def post(address: int, job: int, tasks: int) -> None:
 
 
 @function
-def work(address: int, thread: int, unused: int) -> None:
-    """Thread 0 returns when the queue is empty. A worker stays for a few milliseconds more, since
-    waking takes longer than many jobs do."""
+def work(address: int, thread: int, jobs_left: int) -> None:
+    """Thread 0 returns when at most `jobs_left` are in the queue. A worker stays until it has been
+    empty for a few milliseconds, since waking takes longer than many jobs do."""
     board, spins = words_at(address), 0
-    while spins < SPINS * ROUNDS if thread else atomic_read(board, WAITING) > 0:
+    while spins < SPINS * ROUNDS if thread else atomic_read(board, WAITING) > jobs_left:
         if take_task(board, thread):
             spins = 0
             continue
