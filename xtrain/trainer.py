@@ -155,12 +155,7 @@ class Trainer:
         tokens, total_targets, key = self._draw(self.steps)
         self.optimizer.set_clock(self.steps, **scheduled)
         self.optimizer.raise_if_diverged(every=64)  # a replay skips the optimizer's own check
-        if self.settings.graph:  # a replay overwrites the gradients without calling backward
-            for parameter in self.optimizer.parameters.values():
-                if parameter.grad is not None:
-                    start_gradient(parameter)
-        if self._modes.have_changed():
-            self.replay.clear()
+        self._prepare_replay()
 
         def work() -> Array:
             self._check_split(tokens, key)
@@ -177,6 +172,15 @@ class Trainer:
             obstacle = "a module sets its extra_loss only on some steps"
             self._stop_replaying(obstacle)
             warnings.warn(f"running without graph replay: {obstacle}", stacklevel=1)
+
+    def _prepare_replay(self) -> None:
+        """A replay runs no Python, so it would not notice what the user has done since the last."""
+        if self._modes.have_changed():
+            self.replay.clear()
+        if self.settings.graph:  # whoever has kept a gradient gets a copy before it is overwritten
+            for parameter in self.optimizer.parameters.values():
+                if parameter.grad is not None:
+                    start_gradient(parameter)
 
     def _draw(self, steps: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The whole batch that follows so many updates, its count of targets, and dropout's key."""

@@ -404,7 +404,7 @@ show("xtrain/ops/views.py:Reshape")
 """
 Elementwise ops are so alike that they share one class, `Pointwise`, and each is only a `Rule` for
 it to follow: a name, a formula for the value, and a formula for each input's gradient. These two
-are `a + b` and `a * b`.
+are `a + b` and `a * b`. (The last formula is for integers, which have no gradient.)
 """
 
 # %%

@@ -287,7 +287,8 @@ count of targets and dropout's random `key` are the replay's arguments. The lear
 worked out in Python, by lesson 6's schedule or one of your own, and `set_clock` writes it and the
 step's number into the optimizer's arrays. Looking for a run that has blown up means reading from
 the GPU, so that too happens out here, and only now and then. (If the very first step runs out of
-memory, `_fit` tries it again with more of lesson 8's micro-batches.)
+memory, `_fit` tries it again with more of lesson 8's micro-batches. `_prepare_replay` and
+`_check_split` guard against surprises in a user's own code.)
 """
 
 # %%

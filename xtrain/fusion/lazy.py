@@ -189,16 +189,6 @@ class LazyTensor(Tensor):
         vars(self)["op"] = op
         op.held = weakref.ref(self)
 
-    @classmethod
-    def in_place_of(cls, x: Tensor, op: LazyOp) -> Tensor:
-        """Turn x, the very object, into the tensor of this op."""
-        if isinstance(x, LazyTensor):
-            x.op.held = _nobody
-        object.__setattr__(x, "__class__", cls)
-        object.__setattr__(x, "__dict__", {})
-        cls.__init__(x, op)  # type: ignore[arg-type]
-        return x
-
     def __getattr__(self, name: str) -> Any:
         if name not in ("array", "grad", "origin", "half_copy", "grad_buffer"):
             raise AttributeError(f"'Tensor' object has no attribute {name!r}")
@@ -212,6 +202,16 @@ class LazyTensor(Tensor):
     def __reduce_ex__(self, protocol: Any) -> Any:
         self.op.run()
         return self.__reduce_ex__(protocol)
+
+    @classmethod
+    def in_place_of(cls, x: Tensor, op: LazyOp) -> Tensor:
+        """Turn x, the very object, into the tensor of this op."""
+        if isinstance(x, LazyTensor):
+            x.op.held = _nobody
+        object.__setattr__(x, "__class__", cls)
+        object.__setattr__(x, "__dict__", {})
+        cls.__init__(x, op)  # type: ignore[arg-type]
+        return x
 
 
 def _nobody() -> None:
