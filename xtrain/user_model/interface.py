@@ -95,8 +95,10 @@ def changed_sources(model: nn.Module, recorded: dict[str, str]) -> str:
 
 def has_only_our_code(model: nn.Module) -> bool:
     """Whether all its modules, and any functions that they hold, come with xtrain."""
-    code = [x for _, x in nn.walk(model) if callable(x)]
-    code += [type(x).forward for x in code if isinstance(x, nn.Module)]  # it may have been patched
+    callables = [x for _, x in nn.walk(model) if callable(x)]
+    classes = {type(x) for x in callables if isinstance(x, nn.Module)}
+    code = [x for x in callables if type(x) not in classes]
+    code += [*classes, *(kind.forward for kind in classes)]  # a class may have been patched
     return all(str(getattr(x, "__module__", "")).startswith("xtrain.") for x in code)
 
 

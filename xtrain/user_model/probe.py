@@ -10,6 +10,7 @@ import contextlib
 import copy
 import dataclasses
 import random
+import types
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -381,6 +382,11 @@ def fingerprint(model: nn.Module) -> list[object]:
 
 
 def _summary(value: object) -> object:
+    """Every sampling call waits for this, so the commonest values are spared `repr`."""
+    if value is None or type(value) in (int, str):
+        return value
+    if type(value) is types.FunctionType:
+        return weakref.ref(value)
     if isinstance(value, Tensor):
         return value.shape, value.dtype, value.requires_grad
     if isinstance(value, nn.Module):
