@@ -12,9 +12,9 @@ from xtrain import Tensor, tensor
 
 
 def compare_gradients(
-    found: Any, inputs: dict[str, Tensor], twin: Callable[..., Any], given: str
+    found: Any, inputs: dict[str, Tensor], reference: Callable[..., Any], given: str
 ) -> None:
-    """Go backward from `found`, and compare with the slopes of `twin`, the same sum in NumPy."""
+    """Go backward from `found`, and compare with the slopes of `reference`, the same sum in NumPy."""
     cut = (
         "The values are right, but no gradient can flow back {}.\nLikely cause: some of the work "
         "was done in NumPy, which the tape does not see. Use the Tensors' own methods."
@@ -25,10 +25,10 @@ def compare_gradients(
     arrays = [x.numpy().astype(float) for x in inputs.values()]
     for (name, x), array in zip(inputs.items(), arrays, strict=True):
         require(x.grad is not None, cut.format(f"to {name}"))
-        slopes, before = np.empty(x.shape), twin(*arrays).copy()
+        slopes, before = np.empty(x.shape), reference(*arrays).copy()
         for index in np.ndindex(x.shape):
             array[index] += 1e-6
-            slopes[index] = np.sum((twin(*arrays) - before) * weights) / 1e-6
+            slopes[index] = np.sum((reference(*arrays) - before) * weights) / 1e-6
             array[index] -= 1e-6
         hint = "the values are right, so a part of them was worked out off the tape"
         compare(x.grad, slopes, given, hint=hint, what=f"the gradient of {name}", tolerance=1e-3)

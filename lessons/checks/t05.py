@@ -141,11 +141,11 @@ def check_attend(attend):
             f"With {given}, the values are right, but no gradient reaches q, k and v.\nLikely "
             "cause: a detour through NumPy, which the tape cannot follow.",
         )
-        twins = [tensor(x, np.float32, requires_grad=True) for x in (q, k, v)]
-        _attention(*twins).sum().backward()
+        references = [tensor(x, np.float32, requires_grad=True) for x in (q, k, v)]
+        _attention(*references).sum().backward()
         hint = "a part of it went through NumPy, which the tape cannot follow"
-        for name, x, twin in zip("qkv", inputs, twins, strict=True):
-            compare(x.grad, twin.grad, given, hint=hint, what=f"the gradient of {name}")
+        for name, x, reference in zip("qkv", inputs, references, strict=True):
+            compare(x.grad, reference.grad, given, hint=hint, what=f"the gradient of {name}")
 
 
 def check_attention(attention):

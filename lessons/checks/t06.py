@@ -111,17 +111,17 @@ def check_AdamW(AdamW):
     mine, theirs = AdamW(weights), optim.AdamW(engines, OptimConfig(clip=0))
     require(list(mine.weights) == weights, "`weights` should be the list that was given.")
     for step, lr in enumerate([0.1, 0.3, 0.2]):
-        for weight, twin in zip(weights, engines.parameters(), strict=True):
+        for weight, reference in zip(weights, engines.parameters(), strict=True):
             weight.grad = normal(*weight.shape, seed=step).astype(np.float32)
-            twin.grad = tensor(weight.grad)
+            reference.grad = tensor(weight.grad)
         mine.step(lr)
         theirs.set_clock(step, lr)
         theirs.step()
         hint = "count t up once a step, and keep each weight's new mean and square for the next"
         hint = hint if step else "t starts at 1. A matrix has a decay of 0.1, and a vector none"
-        for weight, twin in zip(weights, engines.parameters(), strict=True):
+        for weight, reference in zip(weights, engines.parameters(), strict=True):
             what = f"the weight of shape {weight.shape}"
-            compare(weight.data, twin, f"{step + 1} of 3 steps taken", hint=hint, what=what)
+            compare(weight.data, reference, f"{step + 1} of 3 steps taken", hint=hint, what=what)
     engine.stays_float32(*(weight.data for weight in weights))
 
 

@@ -38,7 +38,7 @@ def _watched(method, *arrays):
         return method(*arrays), [call.args for call in launch.call_args_list]
 
 
-def _one_kernel(name, result, launches, inputs, twin):
+def _one_kernel(name, result, launches, inputs, reference):
     require(
         len(launches) == 1,
         f"The values are right, but {name} made {len(launches)} launches and not 1.\n"
@@ -48,7 +48,7 @@ def _one_kernel(name, result, launches, inputs, twin):
     before, rng = [x.copy() for x in inputs], np.random.default_rng(0)
     for x in inputs:
         x[...] = rng.standard_normal(x.shape)
-    expected = twin(*inputs)
+    expected = reference(*inputs)
     cpu.apply_formula(*launches[0])
     require(
         isinstance(result, np.ndarray) and np.allclose(result, expected, atol=1e-5),
