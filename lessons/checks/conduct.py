@@ -14,7 +14,7 @@ from xtrain import Tensor, tensor
 def compare_gradients(
     found: Any, inputs: dict[str, Tensor], reference: Callable[..., Any], given: str
 ) -> None:
-    """Go backward from `found`, and compare with the slopes of `reference`, the same sum in NumPy."""
+    """Go backward from `found`, and compare with the slopes of `reference`, in NumPy."""
     cut = (
         "The values are right, but no gradient can flow back {}.\nLikely cause: some of the work "
         "was done in NumPy, which the tape does not see. Use the Tensors' own methods."

@@ -45,7 +45,7 @@ class Hyper(NamedTuple):
 class Treatment(NamedTuple):
     """All that decides how a parameter is updated."""
 
-    optimizer_class: type["Optimizer"]  # whose rule it gets
+    optimizer_class: Any  # the subclass of `Optimizer` whose rule it gets
     group: Group
     decays: bool  # unless its group says otherwise
 
