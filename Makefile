@@ -51,8 +51,9 @@ lint: .venv-test/ready
 
 # PyTorch is the tests' reference. It has an environment of its own, and goes in first: resolved
 # together with a CUDA extra, pip falls back to an old PyTorch and mixes CUDA versions.
+# Compiling every module in advance would take a minute, and the tests import few of them.
 .venv-test/ready: pyproject.toml
 	$(PYTHON) -m venv .venv-test
-	$(TEST)/python -m pip install --quiet torch==$(TORCH)
-	$(TEST)/python -m pip install --quiet -e ".[test,lint$(if $(TEST_CUDA),$(comma)$(TEST_CUDA))]"
+	$(TEST)/python -m pip install --quiet --no-compile torch==$(TORCH)
+	$(TEST)/python -m pip install --quiet --no-compile -e ".[test,lint$(if $(TEST_CUDA),$(comma)$(TEST_CUDA))]"
 	touch $@
