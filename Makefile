@@ -11,6 +11,8 @@ TEST_CUDA = $(or $(CUDA),$(if $(filter Linux,$(shell uname)),cu13))
 TORCH = $(if $(filter cu12,$(TEST_CUDA)),2.9.1,2.13.0)
 comma := ,
 TEST = .venv-test/bin
+# The tests start Python hundreds of times, and without cached bytecode each start compiles xtrain.
+unexport PYTHONDONTWRITEBYTECODE
 PYTEST = OPENBLAS_NUM_THREADS=1 OMP_NUM_THREADS=1 $(TEST)/python -m pytest -n auto --maxprocesses 8
 
 .PHONY: quickstart lessons test test-gpu test-full lint

@@ -374,7 +374,7 @@ def _ask(model: nn.Module, trial: Trial, vocab: int, length: int, situation: str
 def fingerprint(model: nn.Module) -> list[object]:
     """What decides how a model computes, except its tensors' values and its mode: the attributes
     of its modules and of their classes. The result does not keep the model alive."""
-    everything = nn.walk(model)
+    everything = nn.walk([model])
     kinds = dict.fromkeys(type(x) for _, x in everything if isinstance(x, nn.Module))
     classes = dict.fromkeys(base for kind in kinds for base in kind.__mro__[:-1])
     everything += nn.walk([dict(vars(kind)) for kind in classes])
