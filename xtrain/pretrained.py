@@ -77,7 +77,8 @@ class Pretrained:
     def _pad_vocabulary(self) -> None:
         """To a size that suits tensor cores, with rows whose logits do not stand out."""
         if (extra := -self.config.vocab_size % 64) and "token_embedding.weight" in self.weights:
-            for name in {"token_embedding.weight", "head.weight"} & self.weights.keys():
+            tables = ("token_embedding.weight", "value_embedding.weight", "head.weight")
+            for name in [name for name in self.weights if name.endswith(tables)]:
                 x = self.weights[name]
                 self.weights[name] = np.concatenate([x, x.mean(0, keepdims=True).repeat(extra, 0)])
             self.config = replace(self.config, vocab_size=self.config.vocab_size + extra)
@@ -108,7 +109,7 @@ class Pretrained:
         """A few bytes of config can ask for any amount of memory."""
         per_weight = 6 if backend.current().dtype in HALVES else 4  # with its 16-bit copy
         # Rotary positions have no weights to show their number, but they have a table of angles.
-        angles = config.longest * config.head_width if config.family == "llama" else 0
+        angles = 0 if config.family == "gpt2" else config.longest * config.head_width
         needed = per_weight * weight_count(config) + 16 * angles
         remedy = f"{self.path} is too large for it, with its {config.longest:,} positions"
         memory.require(needed, backend.free_memory(), remedy)

@@ -25,7 +25,7 @@ from xtrain.data.arrays import Arrays
 from xtrain.errors import Diverged, XtrainError
 from xtrain.forward_pass import Batch, ForwardPass, Generator, dropout_key
 from xtrain.memory import Budget
-from xtrain.models import build
+from xtrain.models import build, speedrun
 from xtrain.models.experts import Experts
 from xtrain.objective import Function, Objective, Sum, means
 from xtrain.ops import fp8
@@ -469,6 +469,8 @@ class Trainer:
                 f"model.vocab_size = {rows}: expected at least the tokenizer's {tokens}, or 0"
             )
         config.model = replace(config.model, vocab_size=rows)
+        if config.model.family == "speedrun":
+            config.model = speedrun.with_window(config.model)
         config.optim.decay_steps = config.optim.decay_steps or config.train.steps
 
     def _build_model(self, factory: build.Factory, start: Pretrained | None) -> nn.Module:

@@ -50,6 +50,8 @@ def named(capsys):
         ("model.family=llama model.rope_factor=8 model.rope_turns=1,2 model.rope_context=8", ""),
         ("model.layers=2 model.window=8 model.full_layers=1", ""),
         ("model.full_layers=1", "model.window=8"),
+        ("model.family=speedrun", "model.tied=true model.qk_norm=false model.window=4"),
+        ("model.family=speedrun model.layers=2 model.window=16", "model.full_layers=1"),
         ("data.val_fraction=0", "train.eval_every=5 train.eval_tokens=9"),
     ],
 )

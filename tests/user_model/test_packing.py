@@ -67,6 +67,7 @@ def assert_alike(packed, padded, tolerance=1e-5):
         "model.family=llama model.experts=4 model.balance=0",
         "model.family=llama model.lora=2 model.layers=2 compute.recompute=true",
         "model.family=llama model.context=52",  # some are cut
+        "model.family=speedrun model.layers=2 model.window=9",
     ],
 )
 def test_packed_and_padded_learn_the_same(keys, fused):

@@ -30,10 +30,10 @@ _Epsilon = Annotated[float, Meta(ge=1e-30, le=1)]  # not zero in fp32
 _PATH = "a path without control characters (in TOML, put backslashes in 'single quotes')"
 _Path = Annotated[str, Meta(pattern=r"\A[^\x00-\x1f]{0,4096}\Z", description=_PATH)]
 _Hash = Annotated[str, Meta(pattern=r"\A([0-9a-fA-F]{64})?\Z", description="64 hex digits")]
-_FAMILY = '"gpt2", "llama", file.py:Class or package.module:Class'
+_FAMILY = '"gpt2", "llama", "speedrun", file.py:Class or package.module:Class'
 _OWN = r"([^\x00-\x1f\x7f-\x9f]{1,4096}\.py|\w{1,200}(\.\w{1,200}){0,20}):\w{1,200}"
 _Family = Annotated[
-    str, Meta(pattern=rf"\A\s*(?ai:gpt2|llama)\s*\Z|\A{_OWN}\Z", description=_FAMILY)
+    str, Meta(pattern=rf"\A\s*(?ai:gpt2|llama|speedrun)\s*\Z|\A{_OWN}\Z", description=_FAMILY)
 ]
 _Globs = Annotated[tuple[str, ...], Meta(description="a list of globs")]
 GROUP_KEYS = ("optimizer", "lr", "betas", "weight_decay", "momentum", "eps")
@@ -167,13 +167,20 @@ class ModelConfig(Section, kw_only=True):
         divides = self.head_size or self.width % self.heads == 0
         self._require(divides, "width", f"a multiple of {heads}")
         self._require(self.heads % kv_heads == 0, "kv_heads", f"a divisor of {heads}")
-        if self.family == "llama":
-            self._require(self.head_size % 2 == 0, "head_size", "even: llama rotates pairs")
+        if self.family != "gpt2":
+            why = f"{self.family} rotates pairs"
+            self._require(self.head_size % 2 == 0, "head_size", f"even: {why}")
             even = self.head_width % 2 == 0
-            self._require(even, "width", f"an even multiple of {heads}: llama rotates pairs")
+            self._require(even, "width", f"an even multiple of {heads}: {why}")
             self._require(not self.bias, "bias", 'false, unless model.family is "gpt2"')
         else:
-            self._require(kv_heads == self.heads, "kv_heads", '0, unless model.family is "llama"')
+            expected = '0, unless model.family is "llama" or "speedrun"'
+            self._require(kv_heads == self.heads, "kv_heads", expected)
+        if self.family == "speedrun":
+            why = 'since model.family is "speedrun"'
+            self._require(not self.experts, "experts", f"0, {why}")
+            self._require(self.qkv_bias is not True, "qkv_bias", f"false, {why}")
+            self._require(self.rope_factor == 1, "rope_factor", f"1, {why}")
         self._require(self.rope_turns[0] < self.rope_turns[1], "rope_turns", "the lower first")
         enough = not self.experts or self.active_experts <= self.experts
         self._require(enough, "active_experts", f"at most model.experts ({self.experts})")

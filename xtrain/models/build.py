@@ -9,9 +9,12 @@ from xtrain.config.options import Options, storable
 from xtrain.errors import XtrainError
 from xtrain.models.gpt2 import GPT2
 from xtrain.models.llama import Llama
+from xtrain.models.speedrun import Speedrun
+from xtrain.models.transformer import Transformer
 
 Factory = Callable[[ModelConfig], nn.Module]
-FAMILIES: dict[str, Factory] = {"gpt2": GPT2, "llama": Llama}
+FAMILIES: dict[str, Factory] = {"gpt2": GPT2, "llama": Llama, "speedrun": Speedrun}
+StockModel = Transformer | Speedrun  # for `isinstance`, which also finds a user's subclasses
 
 
 def build_model(config: ModelConfig) -> nn.Module:

@@ -29,6 +29,22 @@ def residual_std(config: ModelConfig) -> float:
     return 0.02 / math.sqrt(2 * config.layers)
 
 
+def require_vocabulary(config: ModelConfig) -> None:
+    if not config.vocab_size:
+        raise XtrainError("model.vocab_size must be set to build a model without a tokenizer")
+
+
+def positions_of(ids: Tensor, cache: KVCache | None, all_positions: Tensor) -> Tensor:
+    """Where each of the tokens stands in its text: (T,), or (B, T) if the sequences differ."""
+    longest = all_positions.shape[0]
+    if ids.ndim != 2 or ids.shape[1] > longest:
+        raise ValueError(f"ids have shape {ids.shape}, not (B, T) with T up to {longest}")
+    positions = forward_pass.current().positions  # None, unless sequences are packed
+    if positions is None:
+        positions = cache.positions if cache else all_positions[: ids.shape[1]]
+    return positions
+
+
 class Attention(nn.Module):
     def __init__(self, config: ModelConfig) -> None:
         self.heads, self.kv_heads = config.heads, config.kv_heads or config.heads
@@ -75,8 +91,7 @@ class Transformer(nn.Module):
     """A family supplies the norm, the MLP, and in `embed`, how positions come in."""
 
     def __init__(self, config: ModelConfig, norm: Factory, mlp: Factory) -> None:
-        if not config.vocab_size:
-            raise XtrainError("model.vocab_size must be set to build a model without a tokenizer")
+        require_vocabulary(config)
         self.config = config
         self.positions = tensor(np.arange(config.longest))  # usually, that is `config.context`
         self.token_embedding = nn.Embedding(config.vocab_size, config.width)
@@ -93,12 +108,7 @@ class Transformer(nn.Module):
 
     def forward(self, ids: Tensor, cache: KVCache | None = None) -> Tensor:
         """Logits (B, T, V). With a KV cache, `ids` are the new tokens, and the result (B, 1, V)."""
-        longest = self.positions.shape[0]
-        if ids.ndim != 2 or ids.shape[1] > longest:
-            raise ValueError(f"ids have shape {ids.shape}, not (B, T) with T up to {longest}")
-        positions = forward_pass.current().positions  # None, unless sequences are packed
-        if positions is None:
-            positions = cache.positions if cache else self.positions[: ids.shape[1]]
+        positions = positions_of(ids, cache, self.positions)
         x, angles = self.embed(ids, positions)
         x = self.dropout(x)  # (B, T, C)
         for block in self.blocks:

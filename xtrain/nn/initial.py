@@ -33,6 +33,14 @@ def normal(shape: Shape, std: float) -> np.ndarray:
     return values.reshape(shape)
 
 
+def uniform(shape: Shape, low: float, high: float) -> np.ndarray:
+    """Like NumPy's `rng.uniform(low, high, shape)`, in float32, and seeded by `manual_seed`."""
+    if blank.get():
+        return np.zeros(shape, float32)
+    (seed,) = forward_pass.current().random.seeds.spawn(1)
+    return low + (high - low) * np.random.default_rng(seed).random(shape, np.float32)
+
+
 def blank_weights() -> contextlib.AbstractContextManager[None]:
-    """`normal` gives zeros, which is quicker for weights that are about to be loaded."""
+    """Weights are zeros and are not drawn, which is quicker if they are about to be replaced."""
     return blank.using(True)

@@ -7,7 +7,7 @@ from xtrain.backend import Settings
 from xtrain.config import Config, DataConfig, ModelConfig
 from xtrain.config.loading import changed_keys
 from xtrain.data.examples import Examples
-from xtrain.models import Transformer
+from xtrain.models.build import StockModel
 from xtrain.trainer import Trainer
 from xtrain.user_model.interface import is_causal
 
@@ -32,7 +32,7 @@ def notes(
     for key, why in found.items():
         if key in given:
             by_reason.setdefault(f"not used, since {why}", []).append(key)
-    if not isinstance(trainer.model, Transformer):  # what it reads cannot be seen from outside
+    if not isinstance(trainer.model, StockModel):  # what it reads cannot be seen from outside
         sizes = [f"model.{x}" for x in ModelConfig.__struct_fields__ if x not in _FOR_ANY_MODEL]
         by_reason["used only if your class reads them"] = [key for key in sizes if key in given]
     return [f"{why}: {', '.join(keys)}" for why, keys in by_reason.items() if keys]
@@ -54,9 +54,14 @@ def _rules(trainer: Trainer, asked: Config, parts: Collection[str]) -> Iterator[
         rotation = f"model.rope_base model.rope_factor {_SCALING}"
         yield model.family == "gpt2", "gpt2 learns its positions", rotation
         yield model.rope_factor == 1, "model.rope_factor is 1", _SCALING
-        yield not model.window, "model.window is 0", "model.full_layers"
-        yield model.window >= model.longest, "no sequence is longer than the window", _WINDOW
-        yield model.full_layers >= model.layers, "every block is a full layer", "model.window"
+        if model.family == "speedrun":
+            yield True, "speedrun always has QK-norm and its own head", "model.qk_norm model.tied"
+            yield True, "speedrun has its own pattern of windows", "model.full_layers"
+            yield model.layers == 1, "the last block has no window", "model.window"
+        else:
+            yield not model.window, "model.window is 0", "model.full_layers"
+            yield model.window >= model.longest, "no sequence is longer than the window", _WINDOW
+            yield model.full_layers >= model.layers, "every block is a full layer", "model.window"
     yield not model.lora, "model.lora is 0", "model.lora_scale"
     yield 0 < model.positions < model.context, "model.context is larger", "model.positions"
 

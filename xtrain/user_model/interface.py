@@ -9,8 +9,8 @@ from xtrain.backend.types import Shape, is_float
 from xtrain.config import ModelConfig
 from xtrain.errors import XtrainError
 from xtrain.models import FAMILIES
+from xtrain.models.build import StockModel
 from xtrain.models.cache import KVCache
-from xtrain.models.transformer import Transformer
 from xtrain.tensor import Tensor
 from xtrain.tuning import lora
 from xtrain.tuning.freeze import Frozen
@@ -42,7 +42,7 @@ def is_causal(model: nn.Module) -> bool:
 def takes_cache(model: nn.Module) -> bool:
     parameters = inspect.signature(model.forward).parameters
     passes_on = any(p.kind is p.VAR_POSITIONAL for p in parameters.values())
-    return "cache" in parameters or (passes_on and isinstance(model, Transformer))
+    return "cache" in parameters or (passes_on and isinstance(model, StockModel))
 
 
 def logits_with_cache(model: nn.Module, ids: Tensor, cache: KVCache) -> Tensor:
@@ -61,7 +61,7 @@ def logits_with_cache(model: nn.Module, ids: Tensor, cache: KVCache) -> Tensor:
 
 def config_of(model: nn.Module) -> ModelConfig | None:
     """The config that it was built from, or None if it was made by hand."""
-    return model.config if isinstance(model, Transformer) else vars(model).get("_built_from")
+    return model.config if isinstance(model, StockModel) else vars(model).get("_built_from")
 
 
 def max_context(model: nn.Module) -> int:

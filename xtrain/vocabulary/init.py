@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 
 from xtrain import forward_pass, nn
 from xtrain.autograd import Function, no_grad
-from xtrain.nn.initial import blank
+from xtrain.nn.initial import blank, uniform
 from xtrain.tensor import Tensor
 from xtrain.tensor import tensor as from_host
 
@@ -63,7 +63,7 @@ def normal_(tensor: Tensor, mean: float = 0.0, std: float = 1.0) -> Tensor:
 
 @_unless_blank
 def uniform_(tensor: Tensor, a: float = 0.0, b: float = 1.0) -> Tensor:
-    return _set(tensor, a + (b - a) * _generator().random(tensor.shape, np.float32))
+    return _set(tensor, uniform(tensor.shape, a, b))
 
 
 @_unless_blank
