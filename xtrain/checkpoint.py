@@ -15,7 +15,7 @@ import safetensors.numpy
 from xtrain.config import Config, config_from_dict, config_to_dict
 from xtrain.data import Tokenizer
 from xtrain.data.sources import inside
-from xtrain.errors import XtrainError
+from xtrain.errors import Diverged, XtrainError
 from xtrain.files import InUse, replace_atomically
 from xtrain.models.sizes import weight_count
 from xtrain.optim.loss_scale import MOST
@@ -85,10 +85,7 @@ def save(path: Path, checkpoint: Checkpoint) -> None:
         np.vdot(x, x) for name, x in checkpoint.weights.items() if name not in checkpoint.buffers
     ]
     if not all(np.isfinite(x).all() for x in [*squares, *checkpoint.optimizer.values()]):
-        raise XtrainError(
-            f"training diverged at step {checkpoint.step}: the weights have overflowed. "
-            "Try a lower optim.lr"
-        )
+        raise Diverged(checkpoint.step, "the weights have overflowed", "Try a lower optim.lr")
     metadata = {key: json.dumps(getattr(checkpoint, key)) for key in _FACTS} | {
         "format_version": "1",
         "config": json.dumps(config_to_dict(checkpoint.config)),

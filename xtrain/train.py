@@ -15,8 +15,9 @@ from xtrain import cli, parallel
 from xtrain.config import Config
 from xtrain.config.loading import PRESETS
 from xtrain.diagnostics.profiler import profile_table
-from xtrain.errors import XtrainError
+from xtrain.errors import Diverged, XtrainError
 from xtrain.hooks import QuitNow
+from xtrain.run.folder import DIVERGED
 from xtrain.run.report import Report, describe, describe_memory, say
 from xtrain.run.run import Run
 from xtrain.trainer import Trainer
@@ -41,6 +42,9 @@ def train(source: Config | str | Path, *overrides: str, **parts: Any) -> Trainer
             try:
                 _loop(run, report, stop)
             except XtrainError as error:
+                if isinstance(error, Diverged) and run.trainer.steps and world.rank == 0:
+                    with contextlib.suppress(OSError):  # the divergence is the error to report
+                        (run.folder / DIVERGED).touch()
                 if run.saved_step == 0:
                     raise
                 kept = f"The checkpoint of step {run.saved_step:,} is kept"

@@ -73,6 +73,11 @@ class Trainer:
         )
         if loss is not None and objective is not None:
             raise XtrainError("an objective takes the place of the loss: give only one of them")
+        if config.train.minutes:
+            raise XtrainError(
+                "a Trainer has no loop that could keep to train.minutes. "
+                "Call xtrain.train.train(config), or set train.steps instead"
+            )
         self.has_own_objective = objective is not None
         self.schedule, self.callback = schedule, callback
         self.config = hooks.copy_config(config)

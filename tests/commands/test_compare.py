@@ -65,6 +65,7 @@ def test_seeds_are_a_mean_and_a_range():
     assert results["a0 (3 seeds)"] == {
         "steps": "20", "tokens": "640", "loss": "1.5000", "val loss": "2.0000",
         "best val loss": "1.5000", "bits/byte": "4.0000", "tokens/s": "320", "seconds": "9.0",
+        "rank": "1",
     }  # fmt: skip
     assert (results["lowest"]["val loss"], results["highest"]["val loss"]) == ("1.0000", "3.5000")
     assert notes == "note: a0 (3 seeds) is the mean of a0, a1, a2"
@@ -145,6 +146,30 @@ def test_different_tokenizers_go_by_bits_per_byte():
     by_tokens, _ = panels("a", "b")
     assert by_tokens.lines[1].get_ydata().tolist() == [bits]
     assert "the tokenizers differ" in shown(written("c"), written("d", "data.tokenizer=byte"))[2]
+
+
+def ranks(*names):
+    return [row.get("rank") for row in shown(*names)[1].values()]
+
+
+def test_only_finished_runs_that_measured_the_same_are_ranked():
+    written("worse", losses=(1, 2.5)), written("better", "optim.lr=0.5")
+    written("early", "optim.lr=0.1", losses=(1,)), written("text", "data.path=other.txt")
+    written("bytes", "data.tokenizer=byte", losses=(1, 1), val_bits_per_byte=(9, 9))
+    assert ranks("worse", "early", "better") == ["2", "-", "1"]
+    assert ranks("bytes", "worse") == ["2", "1"]
+    assert ranks("worse", "better", "text") == [None] * 3
+
+
+def test_a_diverged_run_is_called_so_until_it_goes_on():
+    train("tiny.toml", "train.steps=2", "run.dir=a")
+    assert "diverged" in refusal("a", "train.steps=5", "optim.lr=1e30")
+    written("rose", "model.vocab_size=64", losses=(3, 50))
+    written("fell", "model.vocab_size=64", "train.seed=1", losses=(90, 50))
+    assert ranks("a", "rose", "fell") == ["diverged", "diverged", "-"]
+    assert "a diverged" in shown("a")[2] and "unfinished" not in shown("a")[2]
+    train("a", "optim.lr=0.01")
+    assert "diverged" not in shown("a")[2]
 
 
 def test_no_validation():

@@ -128,6 +128,8 @@ def lines(run):
     texts = Path(run, "metrics.jsonl").read_text("utf-8").splitlines()
     found = [json.loads(text, parse_constant=pytest.fail) for text in texts]
     assert all(line.pop("tokens_per_s") > 0 and line.pop("seconds") >= 0 for line in found)
+    for line in found:
+        line.pop("mfu", None)
     return found
 
 

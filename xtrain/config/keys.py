@@ -263,6 +263,7 @@ def _is_group(group: object) -> bool:
 
 class TrainConfig(Section, kw_only=True):
     steps: Annotated[int, Meta(ge=1, le=10**9)] = 1000
+    minutes: _Amount = 0.0
     batch: _Size = 16
     accumulate: _Auto | _Size = "auto"
     seed: Annotated[int, Meta(ge=0, le=2**32 - 1)] = 0

@@ -96,6 +96,8 @@ def parse_overrides(overrides: Sequence[str]) -> dict[str, Any]:
         if key != "train.prompt" and len(value) > 1 and value[0] == value[-1] in "'\"":
             value = value[1:-1]
         values[key] = value
+    if "train.steps" in values:  # it takes the place of a budget in the file
+        values.setdefault("train.minutes", 0)
     return values
 
 

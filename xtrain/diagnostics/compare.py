@@ -4,6 +4,7 @@ import collections
 import contextlib
 import dataclasses
 import json
+import math
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -45,6 +46,17 @@ class Record:
     tokenizer: str  # a fingerprint, like `corpus`; both are "" until the run has saved
     corpus: str
     damaged: int = 0  # lines of the metrics that cannot be read
+    overflowed: bool = False  # whether it ended on a number that was not finite
+
+    @property
+    def diverged(self) -> bool:
+        """That includes a finite loss that has risen to twice that of a uniform guess."""
+        vocab = self.keys["model.vocab_size"]
+        if self.overflowed or not (self.lines and vocab):
+            return self.overflowed
+        is_cross_entropy = not {"loss", "objective"} & set(self.keys[CUSTOM])
+        limit = max(2 * math.log(vocab), self.lines[0].loss)
+        return is_cross_entropy and self.lines[-1].loss > limit
 
     @property
     def step(self) -> int:
@@ -85,7 +97,8 @@ def read_groups(names: Sequence[str]) -> list[Group]:
 def _are_repeats(a: Record, b: Record) -> bool:
     """Equal seeds repeat no experiment, and a mean over different steps would say nothing."""
     same_text = len({a.corpus, b.corpus} - {""}) < 2
-    return _differing([a, b]) == [SEED] and a.step == b.step and same_text
+    same_end = a.step == b.step and not (a.diverged or b.diverged)
+    return _differing([a, b]) == [SEED] and same_end and same_text
 
 
 def _read(path: Path) -> Record:
@@ -101,7 +114,8 @@ def _read(path: Path) -> Record:
     found = [line for _, line in folder.read_metrics(path)]
     by_step = {line.step: line for line in found if line}
     lines, damaged = [by_step[step] for step in sorted(by_step)], found.count(None)
-    return Record(_printable(str(path)), keys, lines, tokenizer, corpus, damaged)
+    overflowed = os.path.lexists(path / folder.DIVERGED)
+    return Record(_printable(str(path)), keys, lines, tokenizer, corpus, damaged, overflowed)
 
 
 def flatten(table: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -141,22 +155,45 @@ def one_tokenizer(runs: Sequence[Record]) -> bool:
     return not set(_differing(runs)) & set(_TOKENIZER_KEYS)
 
 
+def _one_text(runs: Sequence[Record]) -> bool:
+    if set(_differing(runs)) & set(_VALIDATION_KEYS):
+        return False
+    return not one_tokenizer(runs) or len({run.corpus for run in runs} - {""}) < 2
+
+
+def _ranks(groups: list[Group]) -> list[str]:
+    """Of the finished runs, by their last validation, if all of them measured the same thing."""
+    column = "val loss" if one_tokenizer(sum(groups, [])) else "bits/byte"
+    scores = {}
+    for i, group in enumerate(groups):
+        results = [_results(run, comparable=True) for run in group]
+        is_finished = group[0].step >= group[0].keys["train.steps"] and not group[0].diverged
+        if is_finished and all(column in found for found in results):
+            scores[i] = np.mean([found[column] for found in results])
+    runs = [run for i in scores for run in groups[i]]
+    has_objective = any("objective" in run.keys[CUSTOM] for run in runs)
+    ranks = ["diverged" if group[0].diverged else "-" for group in groups]
+    if len(scores) > 1 and _one_text(runs) and not has_objective:
+        for i, score in scores.items():
+            ranks[i] = str(1 + sum(other < score for other in scores.values()))
+    return ranks
+
+
 def _notes(groups: list[Group]) -> Iterator[str]:
     runs = sum(groups, [])
-    other_text = bool(set(_differing(runs)) & set(_VALIDATION_KEYS))
-    if one_tokenizer(runs):
-        other_text = other_text or len({run.corpus for run in runs} - {""}) > 1
-    else:
+    if not one_tokenizer(runs):
         yield "the tokenizers differ, so losses cannot be compared: go by bits per byte"
     if len({"objective" in run.keys[CUSTOM] for run in runs}) > 1:
         yield "only some of the runs had an objective from Python, so losses cannot be compared"
-    if other_text:
+    if not _one_text(runs):
         yield "the data differs, so the runs may not have been validated on the same text"
     for group in groups:
         run, name = group[0], name_of(group)
         if len(group) > 1:
             yield f"{name} is the mean of {', '.join(member.name for member in group)}"
-        if run.step < run.keys["train.steps"]:
+        if run.diverged:
+            yield f"{name} diverged"
+        elif run.step < run.keys["train.steps"]:
             yield f"{name} is unfinished, at step {run.step:,} of {run.keys['train.steps']:,}"
         if run.step and not run.curve("val_loss"):
             yield f"{name} has no validation"
@@ -190,14 +227,15 @@ def _result_table(groups: list[Group]) -> str:
     comparable = one_tokenizer(sum(groups, []))
     results = [[_results(run, comparable) for run in group] for group in groups]
     columns = [column for column in _COLUMNS if any(column in r for r in sum(results, []))]
-    rows = [["", *columns]]
-    for group, found in zip(groups, results, strict=True):
+    rows, ranks = [["", *columns, "rank"]], _ranks(groups)
+    for group, found, rank in zip(groups, results, ranks, strict=True):
         cells = [([r[c] for r in found if c in r], _COLUMNS[c]) for c in columns]
-        rows.append([name_of(group), *(f"{np.mean(x):{f}}" if x else "-" for x, f in cells)])
+        means = (f"{np.mean(x):{f}}" if x else "-" for x, f in cells)
+        rows.append([name_of(group), *means, rank])
         if len(group) > 1:
             for label, end in ("  lowest", min), ("  highest", max):
-                rows.append([label, *(f"{end(x):{f}}" if x else "-" for x, f in cells)])
-    return _table(rows)
+                rows.append([label, *(f"{end(x):{f}}" if x else "-" for x, f in cells), "-"])
+    return _table(rows if set(ranks) != {"-"} else [row[:-1] for row in rows])
 
 
 def _results(run: Record, comparable: bool) -> dict[str, float]:

@@ -20,7 +20,7 @@ from xtrain.files import replace_atomically
 from xtrain.user_model.permission import ORIGIN
 
 CONFIG, METRICS, PLOT, BOARD = "config.toml", "metrics.jsonl", "loss.png", "tensorboard"
-LOCK, UNSAVED = ".lock", ".unsaved"
+LOCK, UNSAVED, DIVERGED = ".lock", ".unsaved", ".diverged"
 MOST_POINTS = 10_000  # of a curve
 _Count = Annotated[int, msgspec.Meta(ge=1, le=10**9)]
 _FILES = (CONFIG, METRICS, LAST, BEST, PLOT)
@@ -88,7 +88,7 @@ def make_unused(stem: Path) -> Path:
 @contextlib.contextmanager
 def locked(path: Path) -> Iterator[None]:
     """Make the folder if need be, and keep other runs out. If we are killed, the system unlocks."""
-    for name in (*_FILES, ORIGIN, LOCK, UNSAVED, BOARD):
+    for name in (*_FILES, ORIGIN, LOCK, UNSAVED, DIVERGED, BOARD):
         if inside(file := path / name).exists() and not file.is_file() and name != BOARD:
             raise XtrainError(f"{file} is not a regular file")
     with contextlib.ExitStack() as held:
@@ -117,6 +117,7 @@ def tidy(path: Path, step: int) -> None:
         for leftover in [*ours, *of_safetensors]:
             if not leftover.is_dir():
                 leftover.unlink()
+        (path / DIVERGED).unlink(missing_ok=True)
         if step == 0:
             (path / UNSAVED).touch()
         else:

@@ -21,7 +21,7 @@ from xtrain.data.mixture import members
 from xtrain.generate import generate
 from xtrain.optim import Optimizer
 from xtrain.optim.groups import Group
-from xtrain.run import folder
+from xtrain.run import folder, mfu
 from xtrain.run.run import Run
 from xtrain.tensor import Tensor
 from xtrain.trainer import Trainer
@@ -156,6 +156,7 @@ class Report(contextlib.ExitStack):
         super().__init__()
         self.run, self.trainer = run, run.trainer
         self.first_step = self.trainer.steps
+        self.peak_speed = mfu.peak_tokens_per_s(self.trainer)
         self.board = None
         leads = run.world.rank == 0
         if self.config.train.tensorboard and leads:
@@ -191,10 +192,16 @@ class Report(contextlib.ExitStack):
         """Call it once the device has caught up."""
         began, steps = self._since
         tokens = (self.trainer.steps - steps) * self.config.train.batch * self.config.model.context
-        return {"tokens_per_s": round(tokens / (time.perf_counter() - began), 1)}
+        speed = tokens / (time.perf_counter() - began)
+        line = {"tokens_per_s": round(speed, 1)}
+        if self.peak_speed and "mfu" not in self.trainer.callback_metrics:
+            line["mfu"] = round(speed / self.peak_speed, 6)
+        return line
 
     def show(self, line: dict[str, Any]) -> None:
-        summary = f"loss {line['loss']:.3f}, {line['tokens_per_s']:,.0f} tokens/s"
+        speed = line["tokens_per_s"]
+        share = f"MFU {speed / self.peak_speed:.1%}, " if self.peak_speed else ""
+        summary = f"loss {line['loss']:.3f}, {share}{speed:,.0f} tokens/s"
         self.bar.set_postfix_str(summary, refresh=False)
         scores = []
         if "val_loss" in line:

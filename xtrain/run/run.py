@@ -24,7 +24,7 @@ from xtrain.config import (
 from xtrain.config.loading import PRESETS, changed_keys, parse_overrides, typed_keys
 from xtrain.errors import XtrainError, quoted
 from xtrain.files import InUse
-from xtrain.run import folder, resume, unused
+from xtrain.run import budget, folder, resume, unused
 from xtrain.run.base import Base
 from xtrain.run.folder import CONFIG, LOCK, METRICS, UNSAVED
 from xtrain.run.task import Task
@@ -57,7 +57,8 @@ class Run(contextlib.ExitStack):
         self.custom_parts = sorted(self.parts.keys() & set(get_args(checkpoint.Part)))
         self._unused_keys = _CORPUS_KEYS if "corpus" in self.custom_parts else ()
         self.remarks: list[str] = []
-        self._given = set(parse_overrides(overrides))  # keys that the user set for this start
+        self._overridden = set(parse_overrides(overrides))
+        self._given = set(self._overridden)  # keys that the user set for this start
         self._former_families: list[str] = []  # what the folder's checkpoints may call the class
         self._best: _Best | None = None
         self.saved_step = self.logged_step = 0
@@ -118,11 +119,16 @@ class Run(contextlib.ExitStack):
         if os.path.abspath(self.folder) in data_paths:
             raise XtrainError(f"run.dir = {config.run.dir!r} is the data's folder. Choose another")
 
-    def _build(self, config: Config, before: Config | None = None, **more: Any) -> None:
+    def _build(
+        self, config: Config, before: Config | None = None, start: int = 0, **more: Any
+    ) -> None:
         """A key also counts as given if it differs from the config `before`, or the default."""
         if config.train.tensorboard and not importlib.util.find_spec("tensorboardX"):
             raise XtrainError("train.tensorboard = true needs: pip install tensorboardX")
-        self.trainer = Trainer(config, **self.parts | more)
+        if config.train.minutes:
+            self._build_for_budget(config, start, self.parts | more)
+        else:
+            self.trainer = Trainer(config, **self.parts | more)
         given = self._given | changed_keys(before or Config(), config)
         self.remarks += self.trainer.remarks + unused.notes(self.trainer, config, given, self.parts)
         self._stock = "model" in self.parts and self.trainer.has_stock_model
@@ -133,6 +139,17 @@ class Run(contextlib.ExitStack):
             raise XtrainError(f"train.prompt: {error}") from None
         self.task = Task(self.trainer) if config.train.task else None
         self.remarks += self.task.notes if self.task else []
+
+    def _build_for_budget(self, config: Config, start: int, parts: dict[str, Any]) -> None:
+        if "train.steps" in self._overridden:
+            raise XtrainError("train.minutes takes the place of train.steps: give only one of them")
+        if config.train.profile:
+            self.trainer = Trainer(apply_overrides(config, ["train.minutes=0"]), **parts)
+            return
+        costs = budget.measure(config, parts, self.folder)
+        settled, note = budget.settle(config, costs, start, fixed=self._overridden)
+        self.trainer = Trainer(settled, **parts)
+        self.remarks += [note, *budget.on_repetition(self.trainer)]
 
     def _reopen(self, path: Path, overrides: Sequence[str]) -> None:
         self.folder = path
@@ -223,7 +240,7 @@ class Run(contextlib.ExitStack):
         # The checkpoint takes the place of `model.init`, which need not be there any more.
         without_init = apply_overrides(config, ["model.init="])
         before = resume.anchored(saved.config)
-        self._build(without_init, before, tokenizer=saved.tokenizer, continues=True)
+        self._build(without_init, before, saved.step, tokenizer=saved.tokenizer, continues=True)
         trainer = self.trainer
         trainer.config.model.init = config.model.init
         self._former_families.append(saved.model_name)

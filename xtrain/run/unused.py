@@ -69,6 +69,7 @@ def _rules(trainer: Trainer, asked: Config, parts: Collection[str]) -> Iterator[
 
     everything = f"{_FILES} {_EVALUATIONS} {_SAMPLES} train.sample_tokens train.task"
     yield train.profile, "train.profile only times a step", everything
+    yield train.profile and asked.train.minutes, "train.profile only times a step", "train.minutes"
     of_text = "train.eval_tokens" if train.task else _EVALUATIONS
     yield trainer.corpus.val is None, "there is no validation split", of_text
     samples = f"{_SAMPLES} train.sample_tokens"
