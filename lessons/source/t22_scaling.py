@@ -326,7 +326,8 @@ run that the fit has not seen.
 The engine counts too, so that it can refuse a model that will not fit before it builds it. This is
 your exercise 1, less the norms, for every family. `hidden_width` is the MLP's middle, a Llama's MLP
 has three matrices, `kv_heads` lets heads share keys and values, `tied` says that the head is the
-token table, and `longest` is the number of positions.
+token table, and `longest` is the number of positions. The `speedrun` family has further tables,
+whose rows it adds to attention's values.
 """
 
 # %%
