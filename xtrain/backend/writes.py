@@ -93,22 +93,21 @@ def announce(*arrays: Array) -> None:
         before_write(memory_in(arrays))
 
 
-def before_write(memories: Iterable[Memory]) -> None:
+def before_write(memories: list[Memory]) -> None:
     with lock:
+        if (noted := written.get()) is not None:
+            noted.update(memories)
+        _index_new_readers()
         for memory in memories:
-            if (noted := written.get()) is not None:
-                noted.add(memory)
-            # A lazy op that runs here may leave a new reader, which has saved the same array.
-            while readers := _take_readers_of(memory):
+            while id(memory) in _readers_of and (readers := _take_readers_of(memory)):
                 for reader in readers:
                     reader.before_write(memory)
+                _index_new_readers()  # a lazy op that ran may have left an op with the same array
         sync()  # a kernel that is still queued is a reader too
 
 
 def _take_readers_of(memory: Memory) -> list[Reader]:
-    if _new_readers:
-        _index_new_readers()
-    readers = _readers_of.get(id(memory))
+    readers = _readers_of[id(memory)]
     if not readers:
         return []
     found = list(readers.values())
@@ -117,6 +116,8 @@ def _take_readers_of(memory: Memory) -> list[Reader]:
 
 
 def _index_new_readers() -> None:
+    if not _new_readers:
+        return
     for serial, reader in list(_new_readers.items()):
         del _new_readers[serial]
         for memory in reader.watched_memory():
