@@ -302,7 +302,8 @@ show("xtrain/fusion/chain.py:Chain.step_of")
 And here is the first half of your `write`. Every primitive that overwrites an array calls
 `announce`. A **memory** is what an array and all its views have in common. Each lazy op signs up as
 a reader when it is made, and so does each op on the tape, since the activations that it saved are
-in the same danger. `_take_readers_of` finds the readers of one memory, without visiting the others.
+in the same danger. `_take_readers_of` finds the readers of one memory, without visiting the others,
+in an index that `_index_new_readers` keeps up to date.
 (`written` tells a CUDA graph what it overwrites, and `sync` lets queued kernels finish.)
 """
 
