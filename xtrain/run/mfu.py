@@ -10,7 +10,7 @@ from xtrain.trainer import Trainer
 
 # TFLOP/s from NVIDIA's data sheets, for dense matrices: their figures "with sparsity" are double.
 _A100 = {"fp32": 19.5, "tf32": 156, "bf16": 312, "fp16": 312}
-_H100 = {"fp32": 67, "tf32": 495, "bf16": 989, "fp16": 989, "fp8": 1979}
+_H100: dict[str, float] = {"fp32": 67, "tf32": 495, "bf16": 989, "fp16": 989, "fp8": 1979}
 PEAKS: dict[str, dict[str, float]] = {  # by the whole name, since a variant has another peak
     "Tesla T4": {"fp32": 8.1, "fp16": 65},
     "NVIDIA A10": {"fp32": 31.2, "tf32": 62.5, "bf16": 125, "fp16": 125},
