@@ -122,7 +122,7 @@ times each speed makes the tables `cos` and `sin`, as in the cell above.
 """
 
 # %%
-show("xtrain/models/llama.py:Llama", start="# Each pair", stop="# To reach past")
+show("xtrain/models/llama.py:rotary_tables", start="# Each pair", stop="# To reach past")
 
 # %% [markdown]
 """

@@ -27,6 +27,20 @@ class GatedMLP(nn.Module):
         return self.down(ACTIVATIONS[self.activation](gate) * up)
 
 
+def rotary_tables(config: ModelConfig) -> tuple[Tensor, Tensor]:
+    """The cosines and sines of every position's angles, each (context, size / 2)."""
+    # Each pair of a head's elements turns at its own speed. The dot product of a query and a
+    # key then depends only on how far apart they are.
+    size = config.head_width
+    speeds = config.rope_base ** -(np.arange(0, size, 2) / size)
+    # To reach past the context that it first learnt, Llama 3 slows the pairs that made few
+    # turns there: they would meet angles that they never saw. A factor of 1 changes nothing.
+    turns = speeds * config.rope_context / (2 * np.pi)
+    speeds *= np.interp(turns, config.rope_turns, [1 / config.rope_factor, 1])
+    angles = np.outer(np.arange(config.longest), speeds)
+    return tensor(np.cos(angles)), tensor(np.sin(angles))
+
+
 class Llama(Transformer):
     def __init__(self, config: ModelConfig) -> None:
         def mlp() -> nn.Module:
@@ -35,16 +49,7 @@ class Llama(Transformer):
             return GatedMLP(config)
 
         super().__init__(config, lambda: nn.RMSNorm(config.width, config.norm_eps), mlp)
-        # Each pair of a head's elements turns at its own speed. The dot product of a query and a
-        # key then depends only on how far apart they are.
-        size = config.head_width
-        speeds = config.rope_base ** -(np.arange(0, size, 2) / size)
-        # To reach past the context that it first learnt, Llama 3 slows the pairs that made few
-        # turns there: they would meet angles that they never saw. A factor of 1 changes nothing.
-        turns = speeds * config.rope_context / (2 * np.pi)
-        speeds *= np.interp(turns, config.rope_turns, [1 / config.rope_factor, 1])
-        angles = np.outer(np.arange(config.longest), speeds)
-        self.cos, self.sin = tensor(np.cos(angles)), tensor(np.sin(angles))  # (context, size / 2)
+        self.cos, self.sin = rotary_tables(config)
 
     def embed(self, ids: Tensor, positions: Tensor) -> tuple[Tensor, Angles]:
         angles = ops.embedding(positions, self.cos), ops.embedding(positions, self.sin)

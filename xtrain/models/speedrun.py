@@ -14,6 +14,7 @@ from xtrain.backend.types import ceil_div
 from xtrain.config import ModelConfig
 from xtrain.models.cache import KVCache
 from xtrain.models.gpt2 import hidden_width
+from xtrain.models.llama import rotary_tables
 from xtrain.models.transformer import ACTIVATIONS, positions_of, require_vocabulary
 from xtrain.nn.initial import uniform
 from xtrain.tensor import Tensor, tensor
@@ -109,10 +110,7 @@ class Speedrun(nn.Module):
         require_vocabulary(config)
         self.config = config = with_window(config)
         self.positions = tensor(np.arange(config.longest))
-        size = config.head_width
-        speeds = config.rope_base ** -(np.arange(0, size, 2) / size)  # as in llama.py
-        angles = np.outer(np.arange(config.longest), speeds)
-        self.cos, self.sin = tensor(np.cos(angles)), tensor(np.sin(angles))  # (context, size / 2)
+        self.cos, self.sin = rotary_tables(config)
         self.token_embedding = nn.Embedding(config.vocab_size, config.width, std=1.0)
         self.norm = nn.RMSNorm(config.width, config.norm_eps, elementwise_affine=False)
         self.dropout = nn.Dropout(config.dropout)
