@@ -46,6 +46,11 @@ def target_counts(tokens: np.ndarray) -> np.ndarray:
     return np.count_nonzero(tokens[1].reshape(tokens.shape[1], -1) >= 0, axis=1)
 
 
+def are_uneven(parts: Sequence[slice], counts: np.ndarray) -> bool:
+    """Whether the parts differ in their mean number of targets for each example."""
+    return bool(np.ptp([counts[part].mean() for part in parts]) > 0)
+
+
 def most_unlike(parts: Sequence[slice], counts: np.ndarray) -> tuple[slice, slice]:
     """The neighbours that best tell a mean over targets from a mean over examples."""
 
@@ -133,9 +138,9 @@ class SplitCheck:
             return False
         if step - self._first_step in AGAIN_AFTER:
             return True
-        counts = target_counts(tokens)
-        is_uneven = np.ptp([counts[part].mean() for part in self._parts]) > 0
-        return self.judges_terms and bool(is_uneven) and not self._saw_uneven_parts
+        if not self.judges_terms or self._saw_uneven_parts:
+            return False
+        return are_uneven(parts, target_counts(tokens))
 
     def run(self, tokens: np.ndarray, key: np.ndarray, parts: Sequence[slice], step: int) -> None:
         """Settle `objective.scalars_over`, or refuse. The model is left as it was."""
@@ -155,7 +160,7 @@ class SplitCheck:
         if parts != self._parts:
             self._parts, self._first_step = parts, step
         self._may_show_more = bool(scalars or results[0].extra_losses)
-        self._saw_uneven_parts |= bool(np.ptp([counts[part].mean() for part in parts]) > 0)
+        self._saw_uneven_parts |= are_uneven(parts, counts)
 
     def _together(
         self, tokens: np.ndarray, key: np.ndarray, first: slice, second: slice
