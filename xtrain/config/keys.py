@@ -1,5 +1,6 @@
-"""Every setting of a run, with its default and its range. docs/config.md says what each does.
+"""Every setting of a run, with its default and its range.
 
+The comment above a key is its entry in docs/config.md, which `make reference` generates.
 TOML has no null, so "" and 0 stand for "not set".
 """
 
@@ -52,15 +53,31 @@ _MIX = (
 
 
 class DataConfig(Section, kw_only=True):
+    """What to train on, and how it is tokenized."""
+
+    # A file, a folder, a glob, a URL, token shards, or `builtin:python`. See
+    # docs/your-own-text.md#sources.
     path: _Path = "builtin:python"
+    # The validation data. Its files are left out of `data.path`.
     val_path: _Path = ""
+    # The share of the data that is held out for validation, if no files are given for it. 0 turns
+    # validation off.
     val_fraction: _Share = 0.1
+    # The encoding of the text files, by its name in Python.
     encoding: str = "utf-8"
+    # `byte`, `char`, `bpe`, or the path or URL of a tokenizer.json.
     tokenizer: _Path = "bpe"
+    # How many tokens `bpe` learns: 257 or more. A small corpus may give fewer.
     vocab_size: Annotated[int, Meta(ge=0, le=MAX_VOCABULARY)] = 2048
+    # The hash that the download must have, if `data.path` is a URL.
     sha256: _Hash = ""
+    # The field of a record, or the column of a table, that holds the text.
     text_field: str = "text"
+    # Whether short examples share a sequence. `auto` packs conversations if the model allows it,
+    # and `true` also packs prompts and completions. See docs/fine-tuning.md#packing.
     pack: _Auto | bool = "auto"
+    # Several corpora in the place of `data.path`, each with a `path` and a `weight`. See
+    # docs/your-own-text.md#mixing-corpora.
     mix: _Tables = ()
 
     def __post_init__(self) -> None:
@@ -121,37 +138,85 @@ def _is_corpus(entry: object) -> bool:
 
 
 class ModelConfig(Section, kw_only=True):
+    """The architecture, and which of its weights are trained."""
+
+    # A built-in architecture, or a class of your own. See docs/change-the-model.md.
     family: _Family = "gpt2"
+    # The number of transformer blocks.
     layers: Annotated[int, Meta(ge=1, le=1024)] = 4
+    # The number of attention heads. Unless `head_size` is set, it must divide `width`.
     heads: _Size = 4
+    # The number of key and value heads, for grouped-query attention in `llama` and `speedrun`. It
+    # must divide `heads`, and 0 means `heads`.
     kv_heads: _SizeOrZero = 0
+    # The size of the residual stream.
     width: _Size = 128
+    # The width of the MLP. 0 means the family's usual width.
     hidden: _SizeOrZero = 0
+    # The number of tokens in a training sequence.
     context: _Size = 128
+    # The longest sequence that the model accepts, if that is more than `context`. `model.init` sets
+    # it, so that a model which is fine-tuned on short sequences still accepts long ones.
     positions: _SizeOrZero = 0
+    # The dropout probability.
     dropout: _Share = 0.0
+    # Whether the layers of `gpt2` have biases.
     bias: bool = False
+    # The number of experts in each MLP. 0 means a dense MLP.
     experts: Annotated[int, Meta(ge=0, le=1024)] = 0
+    # The number of experts that each token is routed to.
     active_experts: Annotated[int, Meta(ge=1, le=1024)] = 2
+    # The weight of the experts' load-balancing loss.
     balance: _Amount = 0.01
+    # The number of rows in the embedding. 0 means the tokenizer's vocabulary, rounded up to a
+    # multiple of 64.
     vocab_size: Annotated[int, Meta(ge=0, le=MAX_VOCABULARY)] = 0
+    # Whether the head shares its weights with the token embedding.
     tied: bool = True
+    # The base of the rotary (RoPE) frequencies, in `llama` and `speedrun`.
     rope_base: _Factor = 10000.0
+    # The number that each norm adds under its square root.
     norm_eps: _Epsilon = 1e-5
+    # A model to start from: a run folder, a Hugging Face folder or a hub name. See
+    # docs/fine-tuning.md.
     init: _Path = ""
+    # The size of each attention head, which must be even for rotary positions. 0 means `width /
+    # heads`.
     head_size: _SizeOrZero = 0
+    # Whether each query and key head gets an RMSNorm before it is rotated.
     qk_norm: bool = False
+    # Whether the queries, keys and values have a bias. `auto` follows `bias`.
     qkv_bias: _Auto | bool = "auto"
+    # The sliding window: how many tokens each token attends to, counting itself. 0 means no window,
+    # or half the context in `speedrun`.
     window: _SizeOrZero = 0
+    # The MLP's activation. `relu2` is `relu(x) ** 2`. `auto` is `gelu` in `gpt2`, `silu` in `llama`
+    # and `relu2` in `speedrun`.
     activation: Literal["auto", "gelu", "silu", "relu", "relu2"] = "auto"
+    # A soft cap, which turns the logits into `softcap * tanh(logits / softcap)`. 0 means no cap, or
+    # 15 in `speedrun`.
     softcap: _Amount = 0.0
+    # How many of the first blocks ignore `window` and see the whole context.
     full_layers: Annotated[int, Meta(ge=0, le=1024)] = 0
+    # The factor by which the low rotary frequencies are divided, as in Llama 3's long context. 1
+    # means no scaling.
     rope_factor: _Factor = 1.0
+    # Which frequencies `rope_factor` divides, as turns within `rope_context`. Those below the first
+    # number are scaled fully, those above the second are left alone, and those between are scaled
+    # in part.
     rope_turns: tuple[_Amount, _Amount] = (1.0, 4.0)
+    # The context that the model had before `rope_factor` extended it.
     rope_context: _Size = 8192
+    # The rank of the LoRA adapters, which are then the only weights that are trained. 0 turns LoRA
+    # off. See docs/fine-tuning.md#lora-and-frozen-weights.
     lora: _SizeOrZero = 0
+    # The factor on each adapter's output. PEFT calls it `lora_alpha / r`.
     lora_scale: _Amount = 2.0
+    # Globs for the parameters or modules that are not trained, as in
+    # `model.freeze=token_embedding,blocks.[0-3]`.
     freeze: _Globs = ()
+    # Settings for a class of your own, which reads `model.options.NAME` as
+    # `config.options["NAME"]`.
     options: _Table = {}
 
     def __post_init__(self) -> None:
@@ -201,22 +266,44 @@ class ModelConfig(Section, kw_only=True):
 
 
 class OptimConfig(Section, kw_only=True):
+    """The optimizer and its schedules."""
+
+    # The optimizer. `muon` trains the hidden matrices with Muon and the rest with AdamW. See
+    # docs/change-the-training.md#muon.
     name: Literal["adamw", "muon", "sgd"] = "adamw"
+    # The peak learning rate. With Muon, it applies to the parameters that AdamW trains.
     lr: _Amount = 1e-3
+    # The learning rate at the end of the decay. If it is above `lr`, there is no decay.
     min_lr: _Amount = 1e-4
+    # The number of steps of linear warm-up.
     warmup: _Steps = 100
+    # The step at which the decay ends. 0 means the `train.steps` that the run starts with.
     decay_steps: _Steps = 0
+    # The shape of the learning rate's decay.
     schedule: Literal["cosine", "linear"] = "cosine"
+    # With the `linear` schedule, the share of `decay_steps` that passes before the decay starts.
     hold: Annotated[float, Meta(ge=0, le=1)] = 0.0
+    # The decay rates of AdamW's two moving averages.
     betas: tuple[_Share, _Share] = (0.9, 0.99)
+    # The number that AdamW adds to its denominator.
     eps: _Epsilon = 1e-8
+    # The weight decay of matrices. It is decoupled in AdamW and Muon. SGD adds it to the gradient,
+    # and needs a much smaller value.
     weight_decay: _Amount = 0.1
+    # The norm to which the gradient is clipped. 0 turns clipping off.
     clip: _Amount = 1.0
+    # Muon's peak learning rate.
     muon_lr: _Amount = 0.02
+    # The momentum of Muon or SGD.
     momentum: _Share = 0.95
+    # The number of steps over which the momentum rises from `momentum_start`.
     momentum_warmup: _Steps = 0
+    # The momentum at the start of that warm-up.
     momentum_start: _Share = 0.85
+    # With `linear`, the weight decay falls to 0 at `decay_steps`. With `lr`, it is proportional to
+    # the learning rate.
     weight_decay_schedule: Literal["constant", "linear", "lr"] = "constant"
+    # Parameters that get settings of their own. See docs/change-the-training.md#parameter-groups.
     groups: _Tables = ()
 
     def __post_init__(self) -> None:
@@ -262,20 +349,40 @@ def _is_group(group: object) -> bool:
 
 
 class TrainConfig(Section, kw_only=True):
+    """The length of the run, its batches, and what it reports."""
+
+    # The number of optimizer steps.
     steps: Annotated[int, Meta(ge=1, le=10**9)] = 1000
+    # A budget of training time, from which the run chooses `train.steps`. 0 turns it off. See
+    # docs/runs.md#a-time-budget.
     minutes: _Amount = 0.0
+    # The number of sequences in a step, over all ranks.
     batch: _Size = 16
+    # The number of micro-batches into which each rank splits its share of a batch (gradient
+    # accumulation). `auto` takes the fewest that fit in memory.
     accumulate: _Auto | _Size = "auto"
+    # The seed of the initial weights, the batches and the dropout masks.
     seed: Annotated[int, Meta(ge=0, le=2**32 - 1)] = 0
+    # The number of steps between lines of `metrics.jsonl`. 0 means only at the end.
     log_every: _Steps = 10
+    # The number of steps between evaluations. 0 means only at the end.
     eval_every: _Steps = 250
+    # The number of steps between checkpoints. 0 means only at the end.
     save_every: _Steps = 500
+    # The most validation tokens that an evaluation scores. 0 means all of them.
     eval_tokens: Annotated[int, Meta(ge=0, le=10**12)] = 1 << 20
+    # The number of steps between samples. 0 means only at the end.
     sample_every: _Steps = 0
+    # The length of a sample. 0 turns samples off.
     sample_tokens: _SizeOrZero = 200
+    # The text that samples start from. In a run on conversations, it is the user's message.
     prompt: str = ""
+    # A file of multiple-choice questions that is scored at each evaluation. See
+    # docs/sampling.md#multiple-choice-tasks.
     task: _Path = ""
+    # Whether to write TensorBoard events too.
     tensorboard: bool = False
+    # Whether to print the time of each op in a step, and then stop. See docs/speed.md#profiling.
     profile: bool = False
 
     def __post_init__(self) -> None:
@@ -285,19 +392,39 @@ class TrainConfig(Section, kw_only=True):
 
 
 class ComputeConfig(Section, kw_only=True):
+    """How the work is done. `auto` takes the fastest choice that the machine supports."""
+
+    # The device to train on.
     device: Literal["auto", "cpu", "cuda"] = "auto"
+    # The number format of the matmuls. Master weights are always fp32. See docs/gpus.md#precision.
     precision: Literal["auto", "fp32", "tf32", "bf16", "fp16", "fp8"] = "auto"
+    # What multiplies matrices on a GPU: cuBLAS, the tiled reference kernel, or our own tensor-core
+    # kernel. See docs/speed.md#our-own-matmuls.
     gemm: Literal["auto", "cublas", "tiled", "tensor_core"] = "auto"
+    # How attention is computed: one head at a time, by batched matmuls, by our flash attention, or
+    # by cuDNN's.
     attention: Literal["auto", "loop", "batched", "flash", "cudnn"] = "auto"
+    # Whether neighbouring ops are fused into one kernel. See docs/architecture.md#fusion.
     fused: _Auto | bool = "auto"
+    # Whether the step is captured as a CUDA graph and replayed.
     graph: _Auto | bool = "auto"
+    # Whether to use activation checkpointing. `auto` uses it only if a single sequence would not
+    # fit otherwise. See docs/runs.md#activation-checkpointing.
     recompute: _Auto | bool = "auto"
+    # A JSON file that stores which cuBLASLt kernels to use. If it is missing, the candidates are
+    # timed and the file is written.
     tuning: _Path = ""
+    # The library that sums the ranks' gradients. See docs/gpus.md#several-gpus.
     all_reduce: Literal["auto", "mpi", "nccl"] = "auto"
+    # What computes on the CPU: NumPy, or kernels that numba compiles. `auto` follows `$XTRAIN_CPU`
+    # if that is set, and otherwise takes numba if it is installed.
     cpu: Literal["auto", "numpy", "numba"] = "auto"
 
 
 class RunConfig(Section, kw_only=True):
+    """Where the run is written."""
+
+    # The run folder. If it is empty, the run gets a new folder under `runs/`.
     dir: _Path = ""
 
 
