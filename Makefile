@@ -21,7 +21,7 @@ quickstart: .venv/ready
 	.venv/bin/python -m xtrain.train quickstart
 
 lessons: .venv/lessons-ready
-	.venv/bin/python -m jupyterlab lessons
+	.venv/bin/python -m lessons open
 
 test: .venv-test/ready
 	$(PYTEST) $(ARGS)

@@ -2,6 +2,10 @@
 
 import os
 
+# This folder is what a learner sees, so the package's modules lie in machinery/, out of the way.
+# They are imported as if they lay here: machinery/draw.py is `lessons.draw`.
+__path__.append(os.path.join(os.path.dirname(__file__), "machinery"))
+
 from lessons._checking import check, my_pieces, my_trainer, yours
 from lessons._showing import experiment, recorded, show
 from lessons._training import copy_weights, losses, swap, tiny_trainer

@@ -1,4 +1,4 @@
-"""Build the course's notebooks, or check a learner's."""
+"""Open the course, build its notebooks, or check a learner's."""
 
 import argparse
 import json
@@ -8,6 +8,7 @@ from pathlib import Path
 import experiments
 from lessons import _notebooks
 from lessons._checking import Verdict, describe
+from lessons._index import FOLDER, ROOT
 from lessons._my_trainer import scratch
 from xtrain import XtrainError
 
@@ -15,14 +16,44 @@ from xtrain import XtrainError
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m lessons", description=__doc__)
     commands = parser.add_subparsers(dest="command", required=True)
-    build = commands.add_parser("build", help="run lessons/source/ and write the notebooks")
+    commands.add_parser("open", help="open the index in JupyterLab, which takes any other options")
+    build = commands.add_parser("build", help="run the lessons' sources and write the notebooks")
     build.add_argument("lessons", nargs="*", metavar="tNN", help="default: all")
     build.add_argument("--size", choices=experiments.SIZES, default="quick")
+    build.add_argument("--text", action="store_true", help="renew only the prose, and run nothing")
     check = commands.add_parser("check", help="run a notebook and report every exercise")
     check.add_argument("notebook", type=Path)
     check.add_argument("--json", action="store_true")
     check.add_argument("--timeout", type=int, default=120, help="seconds a cell (default: 120)")
     return parser
+
+
+def _open(options: list[str]) -> int:
+    from jupyterlab.labapp import LabApp
+
+    ours = [
+        f"--ServerApp.root_dir={ROOT}",
+        "--LabApp.default_url=/lab/tree/lessons/README.md",
+        f"--LabApp.app_settings_dir={FOLDER / 'machinery' / 'jupyter'}",  # renders Markdown files
+    ]
+    LabApp.launch_instance(ours + options)
+    return 0
+
+
+def _build(lessons: list[str], size: str, only_text: bool) -> int:
+    """One lesson that fails does not keep the others from being built."""
+    status = 0
+    for lesson in (Path(name).name[:3].lower() for name in lessons):
+        try:
+            with scratch():
+                path = (
+                    _notebooks.refresh_text(lesson) if only_text else _notebooks.build(lesson, size)
+                )
+            print(f"wrote lessons/{path.name} ({path.stat().st_size // 1000} kB)", flush=True)
+        except XtrainError as error:
+            print(f"error: {error}", file=sys.stderr)
+            status = 2
+    return status
 
 
 def _check(path: Path, as_json: bool, timeout: int) -> int:
@@ -40,18 +71,18 @@ def _check(path: Path, as_json: bool, timeout: int) -> int:
 
 
 def main(argv: list[str] | None = None) -> int:
-    args = _parser().parse_args(argv)
+    args, others = _parser().parse_known_args(argv)
+    if args.command == "open":
+        return _open(others)
+    if others:
+        _parser().error(f"unrecognized arguments: {' '.join(others)}")
+    if args.command == "build":
+        return _build(args.lessons or list(_notebooks.SOURCES), args.size, args.text)
     try:
-        if args.command == "check":
-            return _check(args.notebook, args.json, args.timeout)
-        for lesson in args.lessons or _notebooks.SOURCES:
-            with scratch():
-                path = _notebooks.build(Path(lesson).name[:3].lower(), args.size)
-            print(f"wrote lessons/{path.name} ({path.stat().st_size // 1000} kB)", flush=True)
+        return _check(args.notebook, args.json, args.timeout)
     except XtrainError as error:
         print(f"error: {error}", file=sys.stderr)
         return 2
-    return 0
 
 
 if __name__ == "__main__":

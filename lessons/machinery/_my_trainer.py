@@ -17,11 +17,12 @@ from types import ModuleType
 from unittest import mock
 
 from lessons._definitions import definitions
+from lessons._index import FOLDER
 from xtrain import XtrainError
 from xtrain.files import replace_atomically
 
 FILE, ANSWERS = "my_trainer.py", "my_answers"
-REFERENCE = Path(__file__).with_name("trainer.py").read_text(encoding="utf-8")
+REFERENCE = (FOLDER / "trainer.py").read_text(encoding="utf-8")
 SOLUTIONS = definitions(REFERENCE)
 _NAMES = list(SOLUTIONS)
 _OPENING = _NAMES[: _NAMES.index("Tensor")]  # the imports, and the tape
@@ -35,7 +36,7 @@ _loads = itertools.count()
 
 
 def folder() -> Path:
-    return Path(os.environ.get("XTRAIN_WORK") or Path(__file__).parent)
+    return Path(os.environ.get("XTRAIN_WORK") or FOLDER)
 
 
 @contextlib.contextmanager

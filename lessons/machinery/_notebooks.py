@@ -15,10 +15,10 @@ from nbclient.exceptions import CellExecutionError, DeadKernelError
 from PIL import Image
 from traitlets.config import Config
 
+from lessons._index import FOLDER, navigation
 from xtrain import XtrainError
 
-FOLDER = Path(__file__).resolve().parent
-SOURCES = {path.stem[:3]: path for path in sorted(FOLDER.glob("source/t[0-9][0-9]_*.py"))}
+SOURCES = {path.stem[:3]: path for path in sorted(FOLDER.glob("machinery/source/t??_*.py"))}
 _METADATA = {
     "kernelspec": {"display_name": "Python 3", "language": "python", "name": "python3"},
     "language_info": {"name": "python"},
@@ -41,6 +41,9 @@ def from_source(lesson: str) -> Any:
         raise XtrainError(f"there is no lesson {lesson!r}: expected one of {', '.join(SOURCES)}")
     notebook = jupytext.read(SOURCES[lesson], fmt="py:percent")
     notebook.metadata = nbformat.from_dict(_METADATA)
+    links = navigation(lesson)
+    notebook.cells[0].source = f"{links}\n\n{notebook.cells[0].source}"
+    notebook.cells.append(nbformat.v4.new_markdown_cell(links))
     for number, cell in enumerate(notebook.cells):
         cell.id, cell.metadata = f"{lesson}-{number}", {}  # random ids would change every build
     return notebook
@@ -70,6 +73,22 @@ def build(lesson: str, size: str) -> Path:
         raise XtrainError(f"{lesson} was not written. {found[0]}")
     nbformat.write(notebook, path := notebook_path(lesson))
     return path
+
+
+def refresh_text(lesson: str) -> Path:
+    """Give a notebook its source's prose and keep its outputs, which needs the same code."""
+    notebook, path = from_source(lesson), notebook_path(lesson)
+    new, old = _code_cells(notebook), _code_cells(read(path))
+    if [cell.source for cell in new] != [cell.source for cell in old]:
+        raise XtrainError(f"the code of {lesson} has changed, so build it without --text")
+    for cell, built in zip(new, old, strict=True):
+        cell.outputs, cell.execution_count = built.outputs, built.execution_count
+    nbformat.write(notebook, path)
+    return path
+
+
+def _code_cells(notebook: Any) -> list[Any]:
+    return [cell for cell in notebook.cells if cell.cell_type == "code"]
 
 
 def _shrunk(encoded: str) -> str:
@@ -110,7 +129,7 @@ def read(path: Path) -> Any:
 
 def examine(notebook: Any, timeout: int = 120, folder: Path = FOLDER) -> dict[str, Any]:
     """Run every cell, whatever fails, and report each exercise and each cell that raised."""
-    code = "\n".join(cell.source for cell in notebook.cells if cell.cell_type == "code")
+    code = "\n".join(cell.source for cell in _code_cells(notebook))
     named = re.search(r"""check\(\s*["'](t\d\d)\.""", code)
     if not named or named[1] not in SOURCES:
         raise XtrainError(

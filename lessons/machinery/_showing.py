@@ -3,13 +3,11 @@
 import ast
 import inspect
 import textwrap
-from pathlib import Path
 from typing import Any
 
 import experiments
+from lessons._index import ROOT
 from xtrain import XtrainError
-
-ROOT = Path(__file__).resolve().parent.parent
 
 
 def show(*targets: Any, start: str = "", stop: str = "") -> None:
@@ -36,7 +34,11 @@ def _source(target: Any) -> tuple[str, str]:
         target = inspect.unwrap(target)
         name = "" if inspect.ismodule(target) else target.__qualname__
         parts = inspect.getmodule(target).__name__.split(".")  # type: ignore[union-attr]
-        path = "/".join(["kernels"] * (parts[0] == "xtrain_kernels") + parts)
+        path = "/".join(parts)
+        if parts[0] == "xtrain_kernels":
+            path = f"kernels/{path}"
+        elif parts[0] == "lessons" and parts[1] not in ("trainer", "solutions"):
+            path = path.replace("lessons", "lessons/machinery", 1)
         target = f"{path}/__init__.py:{name}" if (ROOT / path).is_dir() else f"{path}.py:{name}"
     path, _, name = target.partition(":")
     text = (ROOT / path).read_text(encoding="utf-8")

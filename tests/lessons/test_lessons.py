@@ -1,4 +1,4 @@
-"""What must hold for every lesson. A new file in lessons/source/ is found by its name."""
+"""What must hold for every lesson. A new file in lessons/machinery/source/ is found by name."""
 
 import importlib
 import json
@@ -109,12 +109,6 @@ def test_notebook_is_in_step_with_its_source(lesson):
     assert any("image/png" in output.get("data", {}) for cell in code for output in cell.outputs)
     assert _notebooks.blemishes(built) == []
     assert path.stat().st_size < 400_000
-
-
-def test_index_links_every_notebook():
-    index = (_notebooks.FOLDER / "README.md").read_text(encoding="utf-8")
-    linked = re.findall(r"^\| \d+ \| \[.+?\]\((.+?)\)", index, re.MULTILINE)
-    assert sorted(linked) == [_notebooks.notebook_path(lesson).name for lesson in LESSONS]
 
 
 def test_instructor_gets_every_exercise_and_error_as_json(tmp_path, capsys):

@@ -9,7 +9,6 @@ import __future__
 import ast
 import functools
 from collections.abc import Callable
-from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
@@ -17,6 +16,7 @@ import ml_dtypes
 import numpy as np
 from numba import cuda
 
+from lessons._index import ROOT
 from lessons.simulator.threads import ALL_LANES, WARP, Fault, current
 
 __all__ = [
@@ -116,7 +116,7 @@ ptx = SimpleNamespace(mma=_mma, pack_bf16=_pack_bf16)
 
 def engine(path: str) -> SimpleNamespace:
     """A file of `kernels/xtrain_kernels/`, with the words above in the place of its imports."""
-    file = Path(__file__).resolve().parents[2] / "kernels" / "xtrain_kernels" / path
+    file = ROOT / "kernels" / "xtrain_kernels" / path
     tree = ast.parse(file.read_text(encoding="utf-8"))
     tree.body = [node for node in tree.body if not isinstance(node, ast.Import | ast.ImportFrom)]
     names = {name: globals()[name] for name in __all__}
