@@ -1,6 +1,7 @@
 """Muon (Jordan et al., 2024), and the iteration that makes its updates orthogonal."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -10,6 +11,16 @@ from xtrain.optim.adamw import AdamW
 from xtrain.optim.buckets import State
 from xtrain.optim.optimizer import Hyper, Optimizer
 from xtrain.tensor import Tensor
+
+Steps = Sequence[tuple[float, float, float]]
+NEWTON_SCHULZ: Steps = 5 * [(3.4445, -4.7750, 2.0315)]
+POLAR_EXPRESS: Steps = [
+    (8.1566 / 1.02, -22.4833 / 1.02**3, 15.8788 / 1.02**5),
+    (4.0429, -2.8089, 0.5000),
+    (3.8917, -2.7725, 0.5061),
+    (3.2858, -2.3681, 0.4645),
+    (2.3465, -1.7098, 0.4232),
+]
 
 
 class Muon(Optimizer):
@@ -37,7 +48,7 @@ class Muon(Optimizer):
         return weight - hyper.lr * (stretch * direction + hyper.weight_decay * weight)
 
 
-def orthogonalize(x: Array) -> Array:
+def orthogonalize(x: Array, steps: Steps = NEWTON_SCHULZ) -> Array:
     """Five Newton-Schulz steps on a stack of matrices: x = a x + (b G + c G²) x, with G = x x.T.
 
     Each maps a singular value s to a s + b s³ + c s⁵. Together they carry any s between about
@@ -45,18 +56,21 @@ def orthogonalize(x: Array) -> Array:
 
     Like an op's forward it works on arrays, which spares a CPU the bookkeeping of forty small ops.
     """
-    a, b, c = 3.4445, -4.7750, 2.0315
     x = _of_norm_one(x, backend.current().dtype)
-    wide = x.shape[1] <= x.shape[2]  # work with the smaller of the two Gram matrices
     index = backend.arange(min(x.shape[1:]))
-    for _ in range(5):
-        gram = backend.matmul(x, x.swapaxes(1, 2)) if wide else backend.matmul(x.swapaxes(1, 2), x)
-        factor = backend.elementwise(  # b G + a I. The next matmul adds c G²
-            lambda g, i, j: b * g + a * (i == j), gram, index[:, None], index, dtype=x.dtype
-        )
-        backend.matmul(gram, gram, factor, alpha=c, beta=1)
-        x = backend.matmul(factor, x) if wide else backend.matmul(x, factor)
+    for a, b, c in steps:
+        x = _iterate(x, a, b, c, index)
     return x
+
+
+def _iterate(x: Array, a: float, b: float, c: float, index: Array) -> Array:
+    wide = x.shape[1] <= x.shape[2]  # work with the smaller of the two Gram matrices
+    gram = backend.matmul(x, x.swapaxes(1, 2)) if wide else backend.matmul(x.swapaxes(1, 2), x)
+    factor = backend.elementwise(  # b G + a I. The next matmul adds c G²
+        lambda g, i, j: b * g + a * (i == j), gram, index[:, None], index, dtype=x.dtype
+    )
+    backend.matmul(gram, gram, factor, alpha=c, beta=1)
+    return backend.matmul(factor, x) if wide else backend.matmul(x, factor)
 
 
 def _of_norm_one(x: Array, dtype: np.dtype) -> Array:
