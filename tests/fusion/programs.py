@@ -64,7 +64,7 @@ class Program:
         moves = [self.unary, self.binary, self.broadcast, self.norm, self.linear, self.view] * 2
         moves += [self.unary, self.binary, self.join, self.rotate, self.attend, self.loss]
         moves += [self.write, self.write, self.look, self.forget, self.forget]
-        moves += [self.in_place, self.assign_slice, self.integers, self.masked]
+        moves += [self.in_place, self.assign_slice, self.integers, self.masked, self.shift]
         for _ in range(length):
             move, quiet = self.pick(moves), self.rng.random() < 0.06
             with no_grad() if quiet else contextlib.nullcontext():
@@ -131,6 +131,13 @@ class Program:
             return [x[(*before, int(self.rng.integers(size)))]]
         at = self.pick([size // 2, int(self.rng.integers(size))])
         return list(ops.split(x, [at, size - at], axis)) if at else [x[(*before, slice(1))]]
+
+    def shift(self, x):
+        axis = int(self.rng.integers(x.ndim))
+        length = int(self.rng.integers(x.shape[axis])) + 1
+        starts = self.rng.integers(x.shape[axis] - length + 1, size=3)
+        first, second, third = (x.narrow(axis, int(start), length) for start in starts)
+        return [self.pick(BINARY)(first, second), self.pick(UNARY)(third)]
 
     def join(self, x):
         other = self.like(x).to(x.dtype)

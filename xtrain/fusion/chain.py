@@ -29,6 +29,8 @@ class ChainedOp(LazyOp):
 
 def longest_chain(root: LazyOp) -> "Chain":
     chain = Chain(root)
+    if chain.evaluate_inputs_that_share_ops():
+        chain = Chain(root)
     if wholes := chain.better_read_whole():
         return Chain(root, wholes=wholes)
     return chain
@@ -106,6 +108,15 @@ class Chain:
             n = self.steps.add(op.operation, [self.step_of(x) for x in op.inputs], width)
         self.ops[n] = op
         return n
+
+    def evaluate_inputs_that_share_ops(self) -> bool:
+        """An input may itself be made from one of the ops that joined. Once it has run, that op's
+        value may be there to read. Returns whether there was such an input."""
+        numbers = {max(op.behind) for op in self.ops.values()}  # an op's own number is its highest
+        sharing = [x for x in self.inputs.values() if lazy_op(x) and numbers & x.behind]
+        for x in sharing:
+            evaluate(x)
+        return bool(sharing)
 
     def better_read_whole(self) -> set[Hashable]:
         """The keys of the arrays that should be read whole, although the inputs are slices."""
@@ -202,7 +213,8 @@ class Chain:
             if op := held.get(n):
                 read = [stored.get(m) or self.inputs[m] for m in sources[n]]
                 from_several = sum(map(_width, read)) >= 2 * step.width
-                if from_several and sum(map(_row_bytes, read)) > _row_bytes(op):
+                saved_anyway = rules.is_rounded_norm(self.steps, n, op.dtype)  # for backward
+                if (from_several or saved_anyway) and sum(map(_row_bytes, read)) > _row_bytes(op):
                     stored[n] = op
             if n in stored or (n in self.inputs and self._is_large(self.inputs[n])):
                 sources[n] = {n}

@@ -15,9 +15,9 @@ from xtrain.autograd import Op
 from xtrain.backend import fp8
 from xtrain.backend.fp8 import Scaled
 from xtrain.backend.program import Program, prune
-from xtrain.backend.types import HALVES, Array, Destination, Shape, accumulator
+from xtrain.backend.types import HALVES, Array, Destination, Shape, accumulator, is_array
 from xtrain.fusion.gradients import gradient_buffer
-from xtrain.fusion.rules import differentiate, plus_new_input
+from xtrain.fusion.rules import differentiate, is_rounded_norm, plus_new_input
 from xtrain.ops.fp8 import Fp8Linear
 from xtrain.tensor import Edge, Tensor
 
@@ -49,10 +49,17 @@ class Fused(Op):
         values = dict(zip(program.inputs, inputs, strict=False))
         to_store = dict(zip(program.results, dtypes, strict=True))
         to_save: list[int] = []
+        rounded: dict[int, int] = {}
         if self.wanted:
-            expensive = self._expensive_steps(values)
-            to_save = self._read_by_backward({*values, *to_store, *expensive})
-            to_store |= {n: expensive[n] for n in to_save if n in expensive and n not in to_store}
+            in_memory = {n: x.dtype for n, x in values.items() if is_array(x)} | to_store
+            if into:
+                del in_memory[program.results[0]]
+            rounded = self._rounded_norms(in_memory)
+            expensive = self._expensive_steps(in_memory)
+            to_save = self._read_by_backward({*values, *to_store, *rounded, *expensive})
+            for n in to_save:
+                if n in expensive and n not in rounded:
+                    to_store.setdefault(n, expensive[n])
 
         stored = {program.results[0]: into} if into else {}
         for n, dtype in to_store.items():
@@ -60,10 +67,17 @@ class Fused(Op):
                 stored[n] = backend.empty(self._shape_of(program, n), dtype)
         self._run(program, values, list(stored.items()), [])
         values |= stored
-        self.saved = {n: values[n] for n in to_save}
+        self.saved = {n: values[rounded.get(n, n)] for n in to_save}
         return tuple([stored[n] for n in program.results])
 
-    def _expensive_steps(self, values: Values) -> dict[int, np.dtype]:
+    def _rounded_norms(self, in_memory: dict[int, np.dtype]) -> dict[int, int]:
+        """Backward wants a norm's rows in 16 bits. Without a weight, they are the op's result. For
+        each such norm, this gives the step of that result."""
+        steps, half = self.program.steps, backend.current().dtype
+        results = [n for n, dtype in in_memory.items() if dtype == half and dtype in HALVES]
+        return {steps[n].operands[0]: n for n in results if is_rounded_norm(steps, n, half)}
+
+    def _expensive_steps(self, in_memory: dict[int, np.dtype]) -> dict[int, np.dtype]:
         """The steps that are better stored than computed again, each with the type to store."""
         settings = backend.current()
         narrow = settings.dtype if settings.dtype in HALVES else self.wide
@@ -74,8 +88,8 @@ class Fused(Op):
             if is_row_sum or (in_numpy and operation.name in ("exp", "tanh", "sigmoid")):
                 expensive[n] = self.wide
             elif operation.name == "norm":  # unless its input is an array that is no larger
-                x = values.get(operands[0])
-                if x is None or x.dtype.itemsize > narrow.itemsize:
+                dtype = in_memory.get(operands[0])
+                if dtype is None or dtype.itemsize > narrow.itemsize:
                     expensive[n] = narrow
         return expensive
 

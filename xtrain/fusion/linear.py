@@ -6,7 +6,6 @@ first layer, and backward does the second as the epilogue of the second layer's 
 """
 
 import math
-import weakref
 
 import numpy as np
 
@@ -17,6 +16,7 @@ from xtrain.backend.types import Array, bfloat16, float32, is_integer
 from xtrain.fusion import rules
 from xtrain.fusion.chain import ChainedOp
 from xtrain.fusion.fused import TwoOutputFp8Linear
+from xtrain.fusion.gradients import note_unshared, unshared_gradient
 from xtrain.fusion.lazy import Input, LazyLinear, LazyTensor, evaluate, lazy_op
 from xtrain.fusion.views import LazyReshape
 from xtrain.ops import fp8
@@ -135,23 +135,16 @@ class Rounding:
 
 # ---- The ops ----
 
-# The gradients that a matmul wrote, and that nothing but the tape has seen. The key is the id of
-# the op that is to get one, and which of that op's outputs it belongs to.
-_unshared: weakref.WeakValueDictionary[tuple[int, int], Array] = weakref.WeakValueDictionary()
-
 
 class AddingLinear(Linear):
     """Where several layers read one input, the later gradients are added by their matmuls."""
 
     def input_gradient(self, dy: Array) -> Array:
         edge = self.input_edge(0)
-        key = id(edge.node), edge.output
-        earlier = autograd.gradient_so_far(edge)
-        if earlier is not None and _unshared.get(key) is earlier:
+        if (earlier := unshared_gradient(edge)) is not None:
             backend.matmul(dy, self.weight, as_rows(earlier), beta=1)
             return None
-        dx = _unshared[key] = super().input_gradient(dy)
-        return dx
+        return note_unshared(edge, super().input_gradient(dy))
 
 
 class LinearThenGelu(AddingLinear):

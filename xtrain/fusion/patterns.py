@@ -21,7 +21,7 @@ from xtrain.backend.types import Mask, Shape, accumulator, float32, float64, is_
 from xtrain.fusion import assign, attention, decode, head, linear, rules
 from xtrain.fusion.chain import MOST_SEGMENTS, ChainedOp
 from xtrain.fusion.lazy import Input, LazyOp, LazyTensor, lazy_op
-from xtrain.fusion.views import LazyConcat, LazyReshape, LazyView, slice_of
+from xtrain.fusion.views import LazyConcat, LazyReshape, LazyRows, LazyView, embedding, slice_of
 from xtrain.models.cache import KVCache
 from xtrain.ops import (
     activations,
@@ -133,11 +133,14 @@ def cast(x: Tensor, dtype: np.dtype) -> Tensor | None:
         return None
 
     def rounded(x: Input) -> Any:
+        if (rows := lazy_op(x, LazyRows)) and (halves := rows.cast(dtype)) is not None:
+            return halves
         return _chained(lambda x: _plain_cast(x, dtype), rules.CAST[dtype], [x], x.shape, dtype)
 
     reshaped = lazy_op(x, LazyReshape)
-    if reshaped and lazy_op(reshaped.inputs[0], ChainedOp):  # the reshape would end the chain
-        return rounded(reshaped.inputs[0]).reshape(x.shape)
+    whole = lazy_op(reshaped.inputs[0]) if reshaped else None
+    if isinstance(whole, ChainedOp | LazyRows):  # the reshape would keep the cast away from it
+        return rounded(whole).reshape(x.shape)
     return rounded(x)
 
 
@@ -254,10 +257,11 @@ PATTERNS: dict[Callable[..., Any], Pattern] = {
     views.without_edge: detach,
     # These are lazy so that their consumer can look through them. What is split is not copied, nor
     # is its gradient, and what is joined only to be split again is never joined. Of a linear
-    # layer's result, only the rows that ids pick are computed.
+    # layer's result, only the rows that ids pick are computed, and rows of a weight that are cast
+    # to 16 bits are read from its 16-bit copy.
     views.reshape: reshape,
     views.basic_index: index,
-    views.embedding: linear.chosen_rows,
+    views.embedding: _first_of(linear.chosen_rows, embedding),
     views.split: split,
     joins.cat: cat,
     # `x += y` writes nothing if no view would see it, and so fuses as `x = x + y` does.

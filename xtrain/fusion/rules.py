@@ -6,6 +6,7 @@ here, so that those programs are equal, and what was derived from them is found 
 
 import functools
 import itertools
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -85,6 +86,12 @@ def add_norm(steps: Steps, x: int, eps: float, centre: bool) -> int:
     if centre:
         x = steps.add(_CENTRE, [x, steps.add(mean, [x])], width)
     return steps.add(normalize, [x, steps.add(scale, [x])], width)
+
+
+def is_rounded_norm(steps: Sequence[Step], n: int, dtype: np.dtype) -> bool:
+    """Whether step n casts a norm's rows to this type, with no weight in between."""
+    operation, operands, _ = steps[n]
+    return operation is CAST.get(dtype) and steps[operands[0]].operation.name == "norm"
 
 
 @functools.lru_cache(1024)

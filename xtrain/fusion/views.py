@@ -1,12 +1,18 @@
 """Lazy views and concatenations, and how a consumer looks through them."""
 
 import functools
+import weakref
 
+import numpy as np
+
+from xtrain import backend
 from xtrain.backend.types import is_integer
 from xtrain.fusion import rules
 from xtrain.fusion.gradients import take_slice
 from xtrain.fusion.lazy import Input, LazyOp, evaluate, lazy_op, resolved
 from xtrain.ops.joins import Concatenate
+from xtrain.ops.views import Embedding
+from xtrain.tensor import Tensor
 
 
 class LazyView(LazyOp):
@@ -25,6 +31,18 @@ class LazySlice(LazyView):
         shape = (*x.shape[:axis], stop - start, *x.shape[axis + 1 :])
         operation = rules.sliced(start, stop, x.shape[-1]) if axis == len(shape) - 1 else None
         super().__init__(lambda x: take_slice(x, axis, start, stop), [x], shape, x.dtype, operation)
+        if isinstance(self.inputs[0], LazyOp):
+            _sliced.setdefault(self.inputs[0], set()).add((axis, start, stop))
+
+    def is_one_of_overlapping(self) -> bool:
+        """Whether the slices of its lazy input are more than that input, as shifted ones are."""
+        spans = _sliced.get(self.inputs[0], ())
+        taken = sum(stop - start for axis, start, stop in spans if axis == self.axis)
+        return taken > self.inputs[0].shape[self.axis]
+
+
+# The axis, start and stop of the slices that have been taken from each lazy op.
+_sliced: weakref.WeakKeyDictionary[LazyOp, set[tuple[int, int, int]]] = weakref.WeakKeyDictionary()
 
 
 class LazyConcat(LazyOp):
@@ -36,6 +54,25 @@ class LazyConcat(LazyOp):
         shape[axis] = sum(part.shape[axis] for part in parts)
         reference = functools.partial(Concatenate.apply, axis=axis)
         super().__init__(reference, parts, tuple(shape), parts[0].dtype)
+
+
+class LazyRows(LazyOp):
+    """Rows of a weight. If they are cast to 16 bits, they can come from the weight's own copy."""
+
+    def cast(self, dtype: np.dtype) -> Tensor | None:
+        table, ids = self.inputs
+        if table.half_copy is None or table.half_copy.dtype != dtype:
+            return None
+        return Embedding.apply(table.to(dtype), ids)
+
+
+def embedding(ids: Tensor, table: Tensor) -> Tensor | None:
+    if backend.current().device == "cpu":  # there a bad id is an error, which must not come late
+        return None
+    if lazy_op(table) or table.half_copy is None or table.ndim != 2 or not is_integer(ids.dtype):
+        return None
+    shape = (*ids.shape, table.shape[1])
+    return LazyRows(Embedding.apply, [table, ids], shape, table.dtype).tensor()
 
 
 def slice_of(x: Input, axis: int, start: int, stop: int) -> Input:
@@ -59,6 +96,8 @@ class SlicePushdown:
         """The same values as x, by a shorter way if there is one."""
         if not lazy_op(x, LazySlice) or not lazy_op(x.inputs[0]):
             return resolved(x)
+        if x.is_one_of_overlapping():  # each would compute nearly the whole again
+            return x
         if x not in self.answers:
             self.answers[x] = self._push_into(self.simplify(x.inputs[0]), x)
         return resolved(self.answers[x])

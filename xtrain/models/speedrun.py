@@ -66,8 +66,8 @@ class Attention(nn.Module):
         q, k = ops.rotate(self.norm(q), *angles), ops.rotate(self.norm(k), *angles)
         if self.value_embedding:
             gate = 2 * ops.sigmoid(self.gate(x[..., :GATE_INPUTS]))  # (B, T, kv_heads), at first 1
-            embedded = self.value_embedding(ids).reshape(v.shape)  # (B, T, kv_heads, size)
-            v = (v + gate[..., None] * embedded).to(v.dtype)
+            embedded = self.value_embedding(ids).to(v.dtype)
+            v = v + gate[..., None] * embedded.reshape(v.shape)  # (B, T, kv_heads, size)
         if cache:
             k, v = cache.extend(self, k, v)
         p = self.dropout if self.training else 0.0
@@ -99,7 +99,7 @@ class Block(nn.Module):
     def forward(
         self, x: Tensor, x0: Tensor, ids: Tensor, angles: Angles, cache: KVCache | None
     ) -> Tensor:
-        x = self.a * x + self.b * x0
+        x = self.a * x + self.b * x0  # a scalar does not widen x's type
         x = x + self.dropout(self.attention(self.norm(x), ids, angles, cache))
         x = x + self.dropout(self.mlp(self.norm(x)))
         return x
@@ -121,9 +121,8 @@ class Speedrun(nn.Module):
         """Logits (B, T, V). With a KV cache, `ids` are the new tokens, and the result (B, 1, V)."""
         positions = positions_of(ids, cache, self.positions)
         angles = ops.embedding(positions, self.cos), ops.embedding(positions, self.sin)
-        embedded = self.token_embedding(ids)  # (B, T, C)
-        # In mixed precision a norm gives 16 bits, and the stream keeps 32.
-        x = x0 = self.dropout(self.norm(embedded).to(embedded.dtype))
+        # In mixed precision a norm gives 16 bits, and so the residual stream has 16 bits too.
+        x = x0 = self.dropout(self.norm(self.token_embedding(ids)))  # (B, T, C)
         for block in self.blocks:
             x = block(x, x0, ids, angles, cache)
         logits = self.head(self.norm(x[:, -1:] if cache else x))
