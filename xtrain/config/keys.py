@@ -37,6 +37,7 @@ _Family = Annotated[
     str, Meta(pattern=rf"\A\s*(?ai:gpt2|llama|speedrun)\s*\Z|\A{_OWN}\Z", description=_FAMILY)
 ]
 _Globs = Annotated[tuple[str, ...], Meta(description="a list of globs")]
+_Keys = Annotated[tuple[str, ...], Meta(description="a list of keys")]
 GROUP_KEYS = ("optimizer", "lr", "betas", "weight_decay", "momentum", "eps")
 _GROUPS = (
     'a list such as [{params = "blocks.0.*", lr = 1e-4}], of tables with params and any of '
@@ -294,6 +295,9 @@ class OptimConfig(Section, kw_only=True):
     clip: _Amount = 1.0
     # Muon's peak learning rate.
     muon_lr: _Amount = 0.02
+    # With Muon, the peak learning rate of embeddings that are not tied to the head. They then have
+    # no weight decay. 0 means that they are trained like AdamW's other parameters.
+    embedding_lr: _Amount = 0.0
     # The momentum of Muon or SGD.
     momentum: _Share = 0.95
     # The number of steps over which the momentum rises from `momentum_start`.
@@ -356,6 +360,9 @@ class TrainConfig(Section, kw_only=True):
     # A budget of training time, from which the run chooses `train.steps`. 0 turns it off. See
     # docs/runs.md#a-time-budget.
     minutes: _Amount = 0.0
+    # The keys that the `speedrun` preset's scaling rule chooses. A key that you give is taken off
+    # this list. See docs/runs.md#the-speedrun-preset.
+    auto: _Keys = ()
     # The number of sequences in a step, over all ranks.
     batch: _Size = 16
     # The number of micro-batches into which each rank splits its share of a batch (gradient

@@ -1,13 +1,13 @@
 """A config from a file, a preset, overrides or a dict, and back."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
-from xtrain.config import options
+from xtrain.config import options, scaling
 from xtrain.config.keys import Config
 from xtrain.config.parsing import read_toml, show, types_of, unknown
 from xtrain.errors import XtrainError
@@ -17,7 +17,7 @@ _KEYS = [f"{name}.{key}" for name, kind in types_of(Config).items() for key in t
 _OPTIONS = "model.options."
 # A stored config.toml may lack these, and still be whole.
 OPTIONAL_KEYS = {"optim.groups", "optim.momentum_start", "optim.momentum_warmup"}
-OPTIONAL_KEYS |= {"optim.weight_decay_schedule", "data.mix"}
+OPTIONAL_KEYS |= {"optim.weight_decay_schedule", "optim.embedding_lr", "data.mix"}
 
 
 def load_config(source: str | Path, overrides: Sequence[str] = ()) -> Config:
@@ -27,7 +27,7 @@ def load_config(source: str | Path, overrides: Sequence[str] = ()) -> Config:
         if str(source) not in PRESETS:
             raise unknown("config file or preset", str(source), PRESETS)
         path = PRESETS[str(source)]
-    return _build(_flatten(read_toml(path)) | parse_overrides(overrides))
+    return config_from_dict(_flatten(read_toml(path)) | parse_overrides(overrides))
 
 
 def typed_keys(source: str | Path) -> set[str]:
@@ -47,12 +47,22 @@ def changed_keys(old: Config, new: Config) -> set[str]:
 
 def apply_overrides(config: Config, overrides: Sequence[str]) -> Config:
     """A new config. Only the result is checked, so the overrides may come in any order."""
-    return _build(_flatten(config_to_dict(config)) | parse_overrides(overrides))
+    values, changes = _flatten(config_to_dict(config)), parse_overrides(overrides)
+    by_rule = _with_auto(values, given=())
+    edited = [key for key in config.train.auto if values[key] != by_rule[key]]  # from Python
+    return _build(_with_auto(values | changes, given=[*edited, *changes]))
+
+
+def scaled(config: Config, layers: int, tokens: float) -> Config:
+    """With the keys of `train.auto` settled, for this depth and a run on so many tokens."""
+    values = _flatten(config_to_dict(config)) | {"model.layers": layers}
+    return _build(_with_auto(values, ["model.layers"], tokens) | {"train.auto": ()})
 
 
 def config_from_dict(sections: Mapping[str, Any]) -> Config:
     """From `{"train": {"steps": 5}, ...}`. Keys that are left out take their defaults."""
-    return _build(_flatten(sections))
+    values = _flatten(sections)
+    return _build(_with_auto(values, given=values))
 
 
 def config_to_dict(config: Config) -> dict[str, dict[str, Any]]:
@@ -113,6 +123,24 @@ def _with_entry(table: Any, dotted: str, value: Any) -> dict[str, Any]:
     name, _, rest = dotted.partition(".")
     table = dict(dict.items(table)) if isinstance(table, dict) else {}
     return table | {name: _with_entry(table.get(name), rest, value) if rest else value}
+
+
+def _with_auto(values: dict[str, Any], given: Collection[str], tokens: float = 0) -> dict[str, Any]:
+    """The keys that are `given` leave `train.auto`, and the scaling rule sets those that stay."""
+    auto = [key for key in _typed("train.auto", values) if key not in given]
+    for key in auto:
+        if key not in scaling.KEYS:
+            raise unknown("key in train.auto", key, scaling.KEYS)
+    if auto:
+        fixed = {key: _typed(key, values) for key in scaling.KEYS if key not in auto}
+        values = values | scaling.keys_for(fixed, tokens)
+    return values | {"train.auto": auto}
+
+
+def _typed(dotted: str, values: Mapping[str, Any]) -> Any:
+    name, key = dotted.split(".")
+    section = types_of(Config)[name]
+    return section.typed(key, values[dotted]) if dotted in values else getattr(section(), key)
 
 
 def _build(values: dict[str, Any]) -> Config:

@@ -34,16 +34,25 @@ class Section(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
     """One [section] of a config. However it is built, each value is brought to its key's type."""
 
     def __post_init__(self) -> None:
-        for key, kind in types_of(type(self)).items():
-            try:
-                setattr(self, key, msgspec.convert(_respell(getattr(self, key), kind), kind))
-            except (ValueError, OverflowError, msgspec.ValidationError):
-                self._require(False, key, describe(kind))
+        for key in types_of(type(self)):
+            setattr(self, key, self.typed(key, getattr(self, key)))
+
+    @classmethod
+    def typed(cls, key: str, value: object) -> Any:
+        kind = types_of(cls)[key]
+        try:
+            return msgspec.convert(_respell(value, kind), kind)
+        except (ValueError, OverflowError, msgspec.ValidationError):
+            raise cls._refusal(key, value, describe(kind)) from None
 
     def _require(self, condition: object, key: str, expected: str) -> None:
         if not condition:
-            section = type(self).__name__.removesuffix("Config").lower()
-            raise XtrainError(f"{section}.{key} = {show(getattr(self, key))}: expected {expected}")
+            raise self._refusal(key, getattr(self, key), expected)
+
+    @classmethod
+    def _refusal(cls, key: str, value: object, expected: str) -> XtrainError:
+        section = cls.__name__.removesuffix("Config").lower()
+        return XtrainError(f"{section}.{key} = {show(value)}: expected {expected}")
 
 
 @functools.cache

@@ -31,9 +31,13 @@ def checked(groups: object) -> tuple[dict[str, Any], ...]:
 
 
 def by_parameter(
-    groups: Sequence[Mapping[str, Any]], parameters: Mapping[str, Tensor], config: OptimConfig
+    groups: Sequence[Mapping[str, Any]],
+    parameters: Mapping[str, Tensor],
+    config: OptimConfig,
+    embeddings: Sequence[str],
 ) -> dict[str, Group]:
-    """The first group that has a parameter decides all of its keys."""
+    """The first group that has a parameter decides all of its keys. `config.embedding_lr` makes
+    a last group of the `embeddings`."""
     chosen: dict[str, Group] = {}
     for number, given in enumerate(groups, 1):
         keys = {key: value for key, value in given.items() if key != "params"}
@@ -50,6 +54,9 @@ def by_parameter(
                 raise XtrainError(f"{kind} takes only matrices, and {given['params']} has none")
         for name in names:
             chosen.setdefault(name, group)
+    if config.embedding_lr and config.lr:
+        last = Group(len(groups) + 1, lr=config.embedding_lr, weight_decay=0.0)
+        chosen = {name: last for name in embeddings if name in parameters} | chosen
     return chosen
 
 

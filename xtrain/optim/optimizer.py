@@ -25,7 +25,7 @@ from xtrain.optim.buckets import Bucket, RuleLayout, State, what_must_match
 from xtrain.optim.formulas import FormulaOptimizer
 from xtrain.optim.groups import Group
 from xtrain.optim.reach import MissedSteps
-from xtrain.optim.roles import hidden_matrices
+from xtrain.optim.roles import hidden_matrices, input_embeddings
 from xtrain.tensor import Tensor
 
 _SHARED = "other parameters share this hyperparameter"
@@ -79,7 +79,8 @@ class Optimizer(FormulaOptimizer):
         config = config or OptimConfig()
         trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
         self.hidden = hidden_matrices(model)
-        groups = grouping.by_parameter(config.groups, trained, config)
+        self.embeddings = input_embeddings(model) if self.for_the_rest else []
+        groups = grouping.by_parameter(config.groups, trained, config, self.embeddings)
 
         def place(name: str) -> tuple[Any, ...]:
             """Parameters that are updated alike lie side by side, so that one call takes all."""
@@ -149,7 +150,8 @@ class Optimizer(FormulaOptimizer):
             self._known_config.lr = self.config.lr
             self._scheduled = self._scheduled._replace(lr=self.config.lr)
             backend.write(self.lr, self.config.lr)
-        if self.config.groups != self._known_config.groups:
+        known = self._known_config
+        if (self.config.groups, self.config.embedding_lr) != (known.groups, known.embedding_lr):
             self.regroup()
         self._scheduled = self._scheduled._replace(step=self.steps_begun)
         self._table.write(self._numbers_for)
@@ -219,7 +221,8 @@ class Optimizer(FormulaOptimizer):
     def regroup(self) -> None:
         """Let other groups take effect. A parameter keeps the state that its new rule has too."""
         groups = [*self.given_groups, *self.config.groups]
-        self.groups = grouping.by_parameter(groups, self.parameters, self.config)
+        self.groups = grouping.by_parameter(groups, self.parameters, self.config, self.embeddings)
+        self._known_config.embedding_lr = self.config.embedding_lr
         self._known_config.groups = copy.deepcopy(self.config.groups)
         old = self.state_dict() if self.steps_begun or self._has_loaded else {}
         self._make_buckets()

@@ -44,6 +44,16 @@ def hidden_matrices(model: nn.Module, uses: Uses | None = None) -> set[str]:
     return {name for name, p in model.named_parameters() if p in hidden}
 
 
+def input_embeddings(model: nn.Module) -> list[str]:
+    """The tables that are only looked up. In a model with no head of its own, one is the head."""
+    modules = model.modules()
+    tables: set[Tensor] = {p for m in modules if isinstance(m, nn.Embedding) for p in _matrices(m)}
+    layers = [m for m in modules if isinstance(m, nn.Linear) and "weight" in vars(m)]
+    in_blocks: set[Tensor] = {p for block in _blocks(model, tables) for p in block.parameters()}
+    heads = {p for layer in _heads(layers, tables, in_blocks) for p in layer.parameters()}
+    return [name for name, p in model.named_parameters() if heads and p in tables - heads]
+
+
 def bare_matrices(model: nn.Module) -> set[Tensor]:
     """Those that belong to no `Linear` or `Embedding`."""
     layers = [m for m in model.modules() if isinstance(m, nn.Linear | nn.Embedding)]

@@ -48,9 +48,11 @@ class Costs(NamedTuple):
         )
 
 
-def measure(config: Config, parts: Mapping[str, Any], place: Path) -> Costs:
+def measure(
+    config: Config, parts: Mapping[str, Any], place: Path, share: float = TIMED_SHARE
+) -> Costs:
     """`parts` are the trainer's, and `place` is the run's folder, which need not exist yet."""
-    seconds = min(TIMED_SHARE * 60 * config.train.minutes, MOST_TIMED_SECONDS)
+    seconds = min(share * 60 * config.train.minutes, MOST_TIMED_SECONDS)
     without_hooks: dict[str, Any] = {**parts, "schedule": lambda step: 0, "callback": None}
     with probe.global_generators_restored():
         plain = apply_overrides(config, ["train.minutes=0"])

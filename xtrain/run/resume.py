@@ -40,7 +40,7 @@ def lost_keys(file: Path) -> list[str]:
     """Those that a run's config.toml lacks."""
     sections = read_toml(file)
     lists = ("optim.groups", "data.mix")  # these are written only if they have entries
-    optional = (*lists, "train.minutes")  # a run's is always 0
+    optional = (*lists, "train.minutes", "train.auto")  # a run has settled those two
     places = (key.split(".") for key in _flat(Config()) if key not in optional)
     return [f"{name}.{key}" for name, key in places if key not in sections.get(name, {})]
 

@@ -24,7 +24,7 @@ from xtrain.config import (
 from xtrain.config.loading import PRESETS, changed_keys, parse_overrides, typed_keys
 from xtrain.errors import XtrainError, quoted
 from xtrain.files import InUse
-from xtrain.run import budget, folder, resume, unused
+from xtrain.run import budget, folder, resume, sizing, unused
 from xtrain.run.base import Base
 from xtrain.run.folder import CONFIG, LOCK, METRICS, UNSAVED
 from xtrain.run.task import Task
@@ -125,10 +125,7 @@ class Run(contextlib.ExitStack):
         """A key also counts as given if it differs from the config `before`, or the default."""
         if config.train.tensorboard and not importlib.util.find_spec("tensorboardX"):
             raise XtrainError("train.tensorboard = true needs: pip install tensorboardX")
-        if config.train.minutes:
-            self._build_for_budget(config, start, self.parts | more)
-        else:
-            self.trainer = Trainer(config, **self.parts | more)
+        self._build_trainer(config, start, self.parts | more)
         given = self._given | changed_keys(before or Config(), config)
         self.remarks += self.trainer.remarks + unused.notes(self.trainer, config, given, self.parts)
         self._stock = "model" in self.parts and self.trainer.has_stock_model
@@ -140,13 +137,18 @@ class Run(contextlib.ExitStack):
         self.task = Task(self.trainer) if config.train.task else None
         self.remarks += self.task.notes if self.task else []
 
-    def _build_for_budget(self, config: Config, start: int, parts: dict[str, Any]) -> None:
-        if "train.steps" in self._overridden:
+    def _build_trainer(self, config: Config, start: int, parts: dict[str, Any]) -> None:
+        """It gets a plain config, in which `train.auto` and `train.minutes` have been settled."""
+        if config.train.minutes and "train.steps" in self._overridden:
             raise XtrainError("train.minutes takes the place of train.steps: give only one of them")
-        if config.train.profile:
+        costs = None
+        if config.train.auto:
+            config, costs, notes = sizing.choose(config, parts, self.folder)
+            self.remarks += notes
+        if config.train.profile or not config.train.minutes:
             self.trainer = Trainer(apply_overrides(config, ["train.minutes=0"]), **parts)
             return
-        costs = budget.measure(config, parts, self.folder)
+        costs = costs or budget.measure(config, parts, self.folder)
         settled, note = budget.settle(config, costs, start, fixed=self._overridden)
         self.trainer = Trainer(settled, **parts)
         self.remarks += [note, *budget.on_repetition(self.trainer)]

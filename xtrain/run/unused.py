@@ -87,6 +87,8 @@ def _of_the_optimizer(trainer: Trainer, parts: Collection[str]) -> Iterator[_Rul
     warmup = "optim.momentum_warmup optim.momentum_start"
     yield "optimizer" in parts, "the optimizer comes from Python", "optim.name"
     yield kinds == {optim.AdamW}, "the optimizer is AdamW", f"optim.muon_lr optim.momentum {warmup}"
+    yield not optimizer.for_the_rest, "the optimizer is not Muon", "optim.embedding_lr"
+    yield not optimizer.embeddings, "no embedding is apart from the head", "optim.embedding_lr"
     yield not config.momentum_warmup, "optim.momentum_warmup is 0", "optim.momentum_start"
     yield kinds == {optim.SGD}, "the optimizer is SGD", "optim.muon_lr optim.betas optim.eps"
     if "schedule" in parts:  # Muon's learning rate and a group's are in proportion to optim.lr
@@ -94,7 +96,7 @@ def _of_the_optimizer(trainer: Trainer, parts: Collection[str]) -> Iterator[_Rul
         yield has_one_lr, "the schedule comes from Python", "optim.lr"
         yield True, "the schedule comes from Python", _SCHEDULE
     else:
-        yield not config.lr, "optim.lr is 0", f"optim.muon_lr {_SCHEDULE}"
+        yield not config.lr, "optim.lr is 0", f"optim.muon_lr optim.embedding_lr {_SCHEDULE}"
         yield config.schedule != "linear", 'optim.schedule is not "linear"', "optim.hold"
 
 
