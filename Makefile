@@ -15,7 +15,7 @@ TEST = .venv-test/bin
 unexport PYTHONDONTWRITEBYTECODE
 PYTEST = OPENBLAS_NUM_THREADS=1 OMP_NUM_THREADS=1 $(TEST)/python -m pytest -n auto --maxprocesses 8
 
-.PHONY: quickstart lessons test test-gpu test-full lint
+.PHONY: quickstart lessons test test-gpu test-full lint reference
 
 quickstart: .venv/ready
 	.venv/bin/python -m xtrain.train quickstart
@@ -39,6 +39,10 @@ lint: .venv-test/ready
 	$(TEST)/ruff format --check .
 	$(TEST)/mypy
 	$(TEST)/lint-imports --no-cache
+
+# The manual's pages on config keys and the API, from the comments and docstrings in the code.
+reference: .venv-test/ready
+	$(TEST)/python -m docs.tools.reference
 
 .venv/ready: pyproject.toml
 	$(PYTHON) -m venv .venv

@@ -3,7 +3,7 @@
     python -m experiments.grpo --control
 
 First a tiny model imitates a teacher who usually forgets to carry. Then it answers sums by itself,
-and is told only whether each answer was right. docs/reinforcement.md has the results.
+and is told only whether each answer was right. docs/change-the-training.md has the results.
 
 In the shapes, N counts responses, T positions and V the vocabulary.
 """

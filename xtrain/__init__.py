@@ -1,4 +1,4 @@
-"""xtrain: a transformer trainer that you can read. docs/api.md describes the public names."""
+"""xtrain: a transformer trainer that you can read. docs/reference.md describes the public names."""
 
 import importlib
 import importlib.util

@@ -1,7 +1,7 @@
 """Where a user's code meets the training loop, and what keeps the loop right whatever it does.
 
 A schedule and a callback return values, which are checked. Any code may change the config.
-And a signal's handler may raise at any moment. docs/api.md has the rules.
+And a signal's handler may raise at any moment. docs/change-the-training.md has the rules.
 """
 
 import contextlib

@@ -33,7 +33,7 @@ def on_demand(
             if name == wanted:
                 namespace[name] = getattr(importlib.import_module(module), name)
                 return namespace[name]
-        problem += ": docs/ops.md lists what xtrain has of PyTorch's vocabulary"
+        problem += ": docs/reference.md lists what xtrain has of PyTorch's vocabulary"
         for similar in difflib.get_close_matches(wanted, names(), n=1):
             problem += f". The nearest name is {similar!r}"
         raise AttributeError(problem)

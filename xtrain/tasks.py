@@ -1,4 +1,4 @@
-"""Multiple-choice tasks: reading one, and scoring it by the rules in docs/tasks.md."""
+"""Multiple-choice tasks: reading one, and scoring it by the rules in docs/sampling.md."""
 
 import contextlib
 import json

@@ -47,7 +47,7 @@ T = TypeVar("T")
 class Trainer:
     """A model, its optimizer and its data, on the device that `config.compute` names.
 
-    The keywords put parts of your own in the place of ours; docs/api.md describes them.
+    The keywords replace our parts with your own, as docs/change-the-training.md describes.
     `config` is a copy of what was given, with the vocabulary's size and the schedule's length
     filled in. Under `mpiexec`, every process must make one, and call the same methods in order.
     """

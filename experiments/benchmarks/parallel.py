@@ -3,7 +3,7 @@
     python -m experiments.benchmarks parallel
 
 It needs a GPU, and the extra nccl-cu12 or nccl-cu13. The two step times are measured. The table is
-arithmetic on them, with link speeds that are assumed: see docs/parallel.md.
+arithmetic on them, with link speeds that are assumed: see docs/gpus.md.
 """
 
 import argparse

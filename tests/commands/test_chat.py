@@ -6,11 +6,11 @@ import re
 import shlex
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
 import xtrain
+from tests.support.runs import manual_blocks
 from tests.support.templates import talk, write_talks
 from xtrain import chat
 from xtrain.data import chat_prompt
@@ -18,7 +18,6 @@ from xtrain.generate import generate
 from xtrain.pretrained import load_model
 from xtrain.train import train
 
-PAGE = Path(__file__).parents[2] / "docs" / "chat.md"
 TINY = "data.tokenizer=byte data.val_fraction=0 model.family=llama model.layers=1 model.width=32"
 TINY += " model.context=96 optim.name=adamw optim.lr=1e-2 optim.warmup=5 train.batch=2"
 TINY += " train.steps=120 train.sample_tokens=0 compute.device=cpu model.heads=2"
@@ -129,8 +128,8 @@ def test_the_oldest_turns_go_and_the_system_prompt_stays(run, capsys, monkeypatc
 
 @pytest.mark.slow
 def test_the_manual_s_page(tmp_path):
-    blocks = re.findall(r"```(\w+)\n(.*?)```", PAGE.read_text("utf-8"), re.DOTALL)
-    (talks,), (config,), (python,) = (
+    blocks = manual_blocks("fine-tuning.md")
+    (talks, _), (config,), (python, peft) = (
         [text for kind, text in blocks if kind == wanted] for wanted in ("json", "toml", "python")
     )
     (tmp_path / "talks.jsonl").write_text(talks)
@@ -152,3 +151,4 @@ def test_the_manual_s_page(tmp_path):
             == answer + "\n"
         )
     assert output("-c", python) == taught[0][1] + "\n"
+    assert "lora_A" in output("-c", peft + "print(model)")

@@ -9,6 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from docs.tools.reference import accepted
 from tests.support.runs import ROOT
 from xtrain.config import (
     Config,
@@ -22,7 +23,7 @@ from xtrain.config import (
     config_to_toml,
     load_config,
 )
-from xtrain.config.parsing import describe, read_toml, types_of
+from xtrain.config.parsing import read_toml, types_of
 from xtrain.errors import XtrainError
 
 DEFAULTS = {f"{s}.{k}": v for s, keys in config_to_dict(Config()).items() for k, v in keys.items()}
@@ -204,10 +205,9 @@ def test_any_value_is_kept_or_refused(saved, key, value):
 
 def test_the_reference_lists_every_key_with_its_default_and_range():
     page = (ROOT / "docs/config.md").read_text(encoding="utf-8")
-    rows = re.findall(r"^\| `(\w+\.\w+)` \| `(.*?)` \| (.*?) \| .+ \|$", page, re.MULTILINE)
+    rows = re.findall(r"^\| `(\w+\.\w+)` \| `(.*?)` \| .+ \| (.*?) \|$", page, re.MULTILINE)
     assert [key for key, _, _ in rows] == list(DEFAULTS)
     for key, default, accepts in rows:
         section, name = key.split(".")
         assert config_from_dict(tomllib.loads(f"{key} = {default}")) == Config(), key
-        expected = describe(types_of(types_of(Config)[section])[name])
-        assert accepts == ("a path" if expected.startswith("a path") else expected), key
+        assert accepts == accepted(types_of(types_of(Config)[section])[name]), key

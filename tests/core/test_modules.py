@@ -8,7 +8,6 @@ import torch
 
 import xtrain
 from tests.support.helpers import assert_close, switched, toy_config, toy_corpus
-from tests.support.runs import manual_blocks
 from xtrain import backend, nn, ops, optim, tensor
 from xtrain.trainer import Trainer
 
@@ -115,11 +114,6 @@ def test_what_a_buffer_cannot_hold_is_refused():
         model.register_buffer("other", model.gain)
     with pytest.raises(ValueError, match="cannot hold"):
         model.register_buffer("other", [2**63])
-
-
-def test_the_examples_of_the_ops_page():
-    exec("\n".join(code for _, code in manual_blocks("ops.md")), names := {})
-    assert names["losses"].shape == (3,)
 
 
 def test_a_buffer_changes_in_place_under_any_name(device):

@@ -164,7 +164,7 @@ def test_recomputation_changes_only_the_rounding():
 
 
 def test_the_manuals_config_gives_each_parameter_its_optimizer():
-    (text,) = [text for _, text in manual_blocks("config.md") if '"speedrun"' in text]
+    (text,) = [text for _, text in manual_blocks("change-the-model.md") if '"speedrun"' in text]
     sections = tomllib.loads(text) | {"compute": {"device": "cpu"}}
     sections["model"] |= dict(layers=1, width=16, context=8)
     optimizer = Trainer(config_from_dict(sections), corpus=toy_corpus()).optimizer

@@ -36,8 +36,8 @@ def even_first_token(monkeypatch):
 
 
 def test_it_imports_only_public_names():
-    """A public name is in its module's `__all__`, and in the API's page or one that it links to."""
-    pages = ["api.md", "config.md", "data.md", "ops.md", "sampling.md"]
+    """A public name is in its module's `__all__`, and in the reference or the page on tensors."""
+    pages = ["reference.md", "config.md", "api.md"]
     manual = "".join((DOCS / page).read_text("utf-8") for page in pages)
     used = set()
     for node in ast.walk(ast.parse(Path(grpo.__file__).read_text("utf-8"))):
@@ -196,7 +196,7 @@ def test_a_smoke_run(monkeypatch, tmp_path, capsys):
 def test_the_page_quotes_the_record_of_these_settings():
     results = json.loads((RESULTS / "benchmarks" / "grpo.json").read_text("utf-8"))
     assert results["settings"] == dataclasses.asdict(grpo.Settings())
-    page = (DOCS / "reinforcement.md").read_text("utf-8")
+    page = (DOCS / "change-the-training.md").read_text("utf-8")
     for row in results["rows"]:
         stages = [row[name] for name in ("before", "after", "shuffled")]
         cells = [f"{x['all']} ({x['carry']}, {x['no_carry']})" for x in stages]

@@ -107,7 +107,7 @@ def log_book(days):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M"])
 def test_a_real_model(tmp_path, capsys, name):
-    """This prints the figures in docs/huggingface.md."""
+    """This also prints the losses, and how far the two libraries differ."""
     theirs, (model, tokenizer) = open_theirs(name), load_model(name)
     for split, days in [("train", range(20)), ("held", range(20, 35))]:
         write_pairs(tmp_path / f"{split}.jsonl", log_book(days))

@@ -263,7 +263,7 @@ def test_srun_is_told_its_mpi_and_to_end_every_rank(monkeypatch):
     assert "--mpi=pmix_v4 " in parallel.launcher(2)
     monkeypatch.setenv("OMPI_COMM_WORLD_SIZE", "4")  # mpiexec starts its daemons with srun
     assert parallel.launcher(4) == "mpiexec -n 4"
-    manual = (runs.ROOT / "docs/parallel.md").read_text("utf-8")
+    manual = (runs.ROOT / "docs/gpus.md").read_text("utf-8")
     assert (
         manual.count("    srun ") == manual.count("    srun --mpi=pmi2 --kill-on-bad-exit=1 ") == 2
     )

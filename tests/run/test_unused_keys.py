@@ -117,7 +117,7 @@ def test_a_reused_config_says_that_its_decay_has_another_length(capsys):
 
 def test_the_learning_rate_that_is_advised_for_tuning_decays(capsys):
     advice = "optim.lr=1e-4 optim.min_lr=1e-5"
-    for page in ("huggingface.md", "your-own-text.md"):
+    for page in ("fine-tuning.md", "your-own-text.md"):
         assert advice in (runs.ROOT / "docs" / page).read_text("utf-8")
     train("tiny.toml", "run.dir=run", *advice.split())
     assert lines("run")[-1]["lr"] < 2e-5 and "note" not in capsys.readouterr().out

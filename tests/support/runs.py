@@ -143,7 +143,7 @@ def contents(folder):
 
 def manual_blocks(page):
     text = (ROOT / "docs" / page).read_text("utf-8")
-    return re.findall(r"^```(\w+)\n(.*?)^```", text, re.MULTILINE | re.DOTALL)
+    return re.findall(r"^```(\w+)[^\n]*\n(.*?)^```", text, re.MULTILINE | re.DOTALL)
 
 
 OPEN_MPI = {

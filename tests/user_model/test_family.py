@@ -5,7 +5,6 @@ import os
 import re
 import shlex
 import shutil
-import subprocess
 import sys
 import traceback
 import warnings
@@ -18,7 +17,7 @@ from msgspec.structs import replace
 from tests.support import runs
 from tests.support.decoding import cached_logits
 from tests.support.helpers import assert_close, assert_same_bits, toy_config, toy_corpus
-from tests.support.runs import bits, lines, manual_blocks, refusal
+from tests.support.runs import bits, lines, refusal
 from xtrain import Config, XtrainError, backend, checkpoint, cli, load_config, nn, no_grad, tensor
 from xtrain.config import ModelConfig, apply_overrides, config_to_toml
 from xtrain.export import export
@@ -464,18 +463,3 @@ def test_an_option_can_change_for_one_command(xtrain):
 
 
 # ---- The manual ----
-
-
-def test_the_page_on_changing_the_architecture(xtrain):
-    """A shell spells the commands out, and they run here, at a tiny size."""
-    tiny = ["data.path=text.txt", "data.tokenizer=byte", "model.layers=1", "model.width=16"]
-    tiny += ["model.context=16", "train.steps=4", "train.sample_tokens=2", "compute.device=cpu"]
-    (_, source), *scripts = manual_blocks("architecture-change.md")
-    Path("sandwich.py").write_text(source)
-    script = "\n".join(['xtrain() { echo "$@"; }', *(code for _, code in scripts)])
-    *commands, compare = subprocess.check_output(["sh", "-ec", script], text=True).splitlines()
-    for words in map(str.split, commands):
-        xtrain(*words, *tiny * (words[0] == "train"))
-    finals = {lines(run)[-1]["val_loss"] for run in compare.split()[1:]}
-    assert len(finals) == 6 and "model.blocks.0.after_mlp.weight" in bits("runs/sandwich-3")
-    assert "model.family" in xtrain(*compare.split())

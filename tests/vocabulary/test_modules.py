@@ -180,7 +180,7 @@ assert einsum is ops.einsum is F.einsum and xtrain.cat is ops.cat is F.cat
 """
     subprocess.run([sys.executable, "-c", program], check=True)
     assert {"roll", "cat", "gradcheck"} <= set(dir(xtrain)) and "ModuleDict" in dir(nn)
-    with pytest.raises(AttributeError, match="docs/ops.md.*'logsigmoid'"):
+    with pytest.raises(AttributeError, match="docs/reference.md.*'logsigmoid'"):
         _ = ops.log_sigmoid
 
 

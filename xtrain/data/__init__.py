@@ -1,4 +1,4 @@
-"""Text to tokens to batches. `prepare` does it all, and docs/data.md is the manual.
+"""Text to tokens to batches. `prepare` does it all, and docs/your-own-text.md is the manual.
 
 Data flows through the modules in this order:
 

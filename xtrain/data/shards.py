@@ -1,4 +1,4 @@
-"""Tokens on disk: our own shards, nanoGPT's and llm.c's. docs/data.md describes the formats."""
+"""Tokens on disk: our own shards, nanoGPT's and llm.c's. docs/formats.md describes the formats."""
 
 import hashlib
 import pickletools

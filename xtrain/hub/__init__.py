@@ -1,4 +1,4 @@
-"""Hugging Face model folders, in and out. docs/huggingface.md is the manual."""
+"""Hugging Face model folders, in and out. docs/formats.md says what is supported."""
 
 from xtrain.hub.folder import download, member, read_folder, write_folder
 

@@ -1,4 +1,4 @@
-"""Sending each of N tokens to K experts and back, without the host. docs/ops.md has an example.
+"""Sending each of N tokens to K experts and back, without the host. docs/api.md has an example.
 
 The N * K rows are sorted by expert, so that each expert's share is one matrix for `grouped_linear`.
 """

@@ -586,9 +586,9 @@ A real model brings its own template, and must be given that one. Real text also
 your `lay_out` did not take: if a user types `<|endoftext|>`, `encode` turns it into the token. The
 engine keeps it as text.
 
-[From conversations to a chat](../docs/chat.md) takes these same steps with a real model of 135
+[Fine-tune a model](../docs/fine-tuning.md) takes these same steps with a real model of 135
 million weights, in a few minutes on a CPU: a file of conversations, `model.lora = 8`, and
-`xtrain chat`. [Evaluating](../docs/tasks.md) shows how to judge it on public tasks.
+`xtrain chat`. [Evaluating](../docs/sampling.md) shows how to judge it on public tasks.
 
 ## What to keep
 

@@ -410,7 +410,7 @@ show(f"{layer}:Fp8Linear", f"{layer}:forward_matmul", f"{layer}:backward_matmuls
 # %% [markdown]
 """
 The engine leaves some matmuls in bf16: attention's, and those of small layers.
-[Precision](../docs/precision.md) has the rules. The master weights and the long sums are fp32
+[Precision](../docs/gpus.md#precision) has the rules. The master weights and the long sums are fp32
 throughout, as in lesson 12.
 
 ## What to keep
