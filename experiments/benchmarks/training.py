@@ -1,7 +1,9 @@
 """A training step on a GPU, beside PyTorch's: the same model, the same work, the same machine.
 
     python -m experiments.benchmarks training gpt2 shakespeare smollm2
-    python -m experiments.benchmarks training speedrun gemma3 olmo2 --together
+    python -m experiments.benchmarks training relu2 gemma3 olmo2 --together
+    python -m experiments.benchmarks training speedrun gpt2 long llama1b --together --rounds 6 \\
+        --only "flash|overhead|llama1b torch compile"
     python -m experiments.benchmarks training gpt2 medium llama1b --only "flash|fp8$|torch"
 
 A ratio is PyTorch's best time over the contestant's. docs/speed.md has the method and the figures.
@@ -35,6 +37,7 @@ GPT2 = (
     *USUAL,
     *[f"xtrain {name}" for name in ("cudnn", "tensor_core", "fp16", "fp8", "fp8_bf16_head")],
     "torch eager",
+    "torch max-autotune",
     "torch torchao",
 )
 # Steps this long gain nothing from PyTorch's CUDA graphs.
@@ -50,13 +53,16 @@ class Case(NamedTuple):
 
 
 LONG = "model.heads=6 model.hidden=2048 model.vocab_size=32768 model.context=8192 train.batch=2"
+SPEEDRUN = """model.layers=8 model.width=512 model.heads=4 model.context=1024 model.window=512
+    model.vocab_size=8192 train.batch=64"""
 CASES = {
     "gpt2": Case("", 15, GPT2),
     "shakespeare": Case(
         "model.vocab_size=65", 75, (*USUAL, "xtrain unfused", "torch eager"), preset="shakespeare"
     ),
     "smollm2": Case(SMOLLM2, 9),
-    "speedrun": Case("model.heads=6 model.hidden=3072", 12, architecture="Speedrun"),
+    "speedrun": Case(SPEEDRUN, 16, (*USUAL, "torch max-autotune"), preset="speedrun"),
+    "relu2": Case("model.heads=6 model.hidden=3072", 12, architecture="Speedrun"),
     "gemma3": Case(
         f"{LLAMA} model.heads=6 model.kv_heads=2 model.hidden=2048", 12, architecture="Gemma3"
     ),
@@ -95,12 +101,16 @@ def with_xtrain(config: Config, steps: int, architecture: str = "") -> Contestan
 def with_torch(config: Config, steps: int, architecture: str, mode: str) -> Contestant:
     import torch
 
-    from experiments import peer, peer_architectures
+    from experiments import peer, peer_architectures, peer_speedrun, refinements
 
     device = config.compute.device
-    stock = peer.Routed if device == "cuda" else peer.Model
-    model = getattr(peer_architectures, architecture) if architecture else stock
-    trainer = peer.Trainer(config, device, mode, model=model)
+    if config.model.family == "speedrun":
+        mode = "default" if mode == "compile" else mode
+        trainer = peer_speedrun.Trainer(config, device, mode, refinements.Refinements())
+    else:
+        stock = peer.Routed if device == "cuda" else peer.Model
+        model = getattr(peer_architectures, architecture) if architecture else stock
+        trainer = peer.Trainer(config, device, mode, model=model)
     shape = (16, 2, config.train.batch, config.model.context)  # 16 pairs of inputs and targets
     batches = itertools.cycle(torch.randint(config.model.vocab_size, shape, device=device))
 
@@ -133,7 +143,7 @@ def prepare(case: str, name: str, keys: str, smoke: bool) -> Contestant:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--only", default="", help='a regular expression for "CASE CONTESTANT"')
-    parser.add_argument("--together", action="store_true", help="all must then fit in the GPU")
+    parser.add_argument("--together", action="store_true", help="compile at once, and take turns")
     workloads.add_arguments(parser)
 
 
@@ -146,7 +156,10 @@ def measure(args: argparse.Namespace) -> Json:
         raise XtrainError(f"no contestant matches {args.only!r}")
 
     if args.together:
-        results = race(cases, args.rounds)
+        large = [case for case in cases if CASES[case].contestants is LARGE]
+        results = race({case: cases[case] for case in cases if case not in large}, args.rounds)
+        for case in large:  # its contestants leave no memory for those of another
+            results |= race({case: cases[case]}, args.rounds)
     else:  # each has the GPU's memory to itself
         results = {case: {} for case in cases}
         for case in cases:
