@@ -339,9 +339,14 @@ class Tokenizer:
         return "".join(self.characters[i] for i in ids)
 
 
-def batch(ids, size, context, rng):
-    """Inputs and targets, both (size, context), from random places in the text."""
-    starts = rng.integers(len(ids) - context, size=size)
+def epoch(ids, context, rng):
+    """The starts of consecutive rows, from a random offset on, in a shuffled order."""
+    offset = rng.integers(context)  # so that the next epoch cuts the text in other places
+    return rng.permutation(np.arange(offset, len(ids) - context, context))
+
+
+def batch(ids, starts, context):
+    """Inputs and targets, both (len(starts), context)."""
     rows = np.stack([ids[start : start + context + 1] for start in starts])
     return rows[:, :-1], rows[:, 1:]
 
@@ -417,8 +422,13 @@ def main(text, options):
     model = GPT(vocab, options.context, options.width, options.heads, options.layers, rng)
     print(f"{sum(w.data.size for w in parameters(model)):,} parameters")
 
+    starts = []  # of every row of the run, one epoch after another
+    while len(starts) < options.steps * options.batch:
+        starts.extend(epoch(seen, options.context, rng))
+
     def batches(step):
-        return batch(seen, options.batch, options.context, rng)
+        first = step * options.batch
+        return batch(seen, starts[first : first + options.batch], options.context)
 
     train(model, batches, held_out, options.steps, options.lr)
     prompt = tokenizer.encode(options.prompt)

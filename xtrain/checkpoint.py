@@ -35,6 +35,7 @@ _FACTS: dict[str, Any] = {
     "val_loss": float | None,
 }
 _Count = Annotated[float, msgspec.Meta(ge=0, le=2**32)]
+_Sequences = Annotated[int, msgspec.Meta(ge=0, le=2**62)] | None
 LossScaleState = tuple[Annotated[float, msgspec.Meta(ge=1, le=MOST)], _Count, _Count]
 Groups = dict[str, tuple[float | None, float | None]]  # by parameter: its own lr and weight decay
 Part = Literal["model", "optimizer", "corpus", "loss", "objective", "schedule", "groups"]
@@ -48,6 +49,7 @@ class Checkpoint:
     weights: dict[str, np.ndarray]
     optimizer: dict[str, np.ndarray]  # empty in best.safetensors
     corpus: str = ""  # the fingerprint of the tokens trained on
+    sequences: int | None = None  # how many of its shuffled rows are used up
     seconds: float = 0.0
     val_loss: float | None = None
     custom_parts: list[str] = dataclasses.field(default_factory=list)  # not made from `config`
@@ -91,6 +93,7 @@ def save(path: Path, checkpoint: Checkpoint) -> None:
         "config": json.dumps(config_to_dict(checkpoint.config)),
         "tokenizer": checkpoint.tokenizer.to_json(),
         "corpus": checkpoint.corpus,
+        "sequences": json.dumps(checkpoint.sequences),
         "own": json.dumps(checkpoint.custom_parts),
         "sources": json.dumps(checkpoint.sources),
         "stock": json.dumps(checkpoint.stock),
@@ -152,6 +155,7 @@ def load(path: Path, own_model: bool = False) -> Checkpoint:
             weights=base | _part(tensors, "model."),
             optimizer=_part(tensors, "optim."),
             corpus=metadata["corpus"],
+            sequences=msgspec.json.decode(metadata.get("sequences", "null"), type=_Sequences),
             custom_parts=msgspec.json.decode(metadata["own"], type=list[Part]),
             sources=msgspec.json.decode(metadata.get("sources", "{}"), type=dict[str, str]),
             stock=metadata.get("stock") == "true",

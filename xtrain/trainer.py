@@ -18,7 +18,7 @@ from msgspec.structs import replace
 from xtrain import backend, hooks, nn, optim, parallel, tracing
 from xtrain.autograd import start_gradient
 from xtrain.backend.matmuls import groups_on_device
-from xtrain.backend.types import Array, round_up
+from xtrain.backend.types import Array, ceil_div, round_up
 from xtrain.config import Config, OptimConfig, config_to_dict
 from xtrain.data import Conversations, Corpus, Examples, Tokenizer, prepare
 from xtrain.data.arrays import Arrays
@@ -90,6 +90,7 @@ class Trainer:
         self.hook_error: Exception | None = None  # what the schedule or the callback last raised
         self._random = Generator(np.random.SeedSequence(config.train.seed))  # alike on all ranks
         self._validation: dict[str, float] = {}  # if `evaluate` was called since the last update
+        self._batches_ahead = 0  # of the steps. It is 0 unless the run has had another train.batch
         self._has_stepped = False
         self._was_cut_short = False
         self._divergence: Diverged | None = None
@@ -190,10 +191,20 @@ class Trainer:
     def _draw(self, steps: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The whole batch that follows so many updates, its count of targets, and dropout's key."""
         train, context = self.config.train, self.config.model.context
+        number = steps + self._batches_ahead
         # (2, B, T): inputs and targets. Packing adds positions and documents.
-        tokens = np.stack(self.data.train.batch(train.seed, steps, train.batch, context))
+        tokens = np.stack(self.data.train.batch(train.seed, number, train.batch, context))
         total_targets = np.array(max(1, np.count_nonzero(tokens[1] != -1)), np.float32)
         return tokens, total_targets, dropout_key(train.seed, steps)
+
+    @property
+    def sequences(self) -> int:
+        """How many rows of the data's shuffled order are used up."""
+        return (self.steps + self._batches_ahead) * self.config.train.batch
+
+    def go_on_after(self, sequences: int) -> None:
+        """Keep a continued run's place in its epoch, even if its batch has another size."""
+        self._batches_ahead = ceil_div(sequences, self.config.train.batch) - self.steps
 
     def _check_split(self, tokens: np.ndarray, key: np.ndarray) -> None:
         """See that the result does not depend on the micro-batches and ranks."""

@@ -9,7 +9,6 @@ their Python files, shuffled, and no run sees any of it twice.
 
 import argparse
 import contextlib
-import dataclasses
 import importlib.util
 import itertools
 import json
@@ -22,29 +21,12 @@ from matplotlib.figure import Figure
 from experiments.benchmarks.harness import Json
 from experiments.benchmarks.training import head_in_bf16
 from xtrain import Config, XtrainError, load_config
-from xtrain.data import Split, prepare
 from xtrain.trainer import Trainer
 
 # Each contestant's `compute.precision`.
 PRECISIONS = {"bf16": "bf16", "fp16": "fp16", "fp8": "fp8", "fp8_bf16_head": "fp8"}
 EVALUATIONS = 8  # in a run
 COLUMNS = {"precision": "", "val_loss": ".4f", "seed_range_percent": ".2f", "gap_percent": ""}
-
-
-class SingleEpoch(Split):
-    """A run's batches are sampled with replacement. These are sampled without."""
-
-    def __init__(self, tokens: np.ndarray) -> None:
-        super().__init__(tokens)
-        self.tokens = tokens
-
-    def batch(self, seed: int, step: int, batch: int, context: int):
-        order = np.random.default_rng(seed).permutation((len(self) - 1) // context)
-        starts = context * order[step * batch : (step + 1) * batch]
-        if len(starts) < batch:
-            raise XtrainError(f"{len(self):,} tokens last only {step} steps. Name more packages")
-        rows = np.array([self.tokens[start : start + context + 1] for start in starts], np.int32)
-        return rows[:, :-1], rows[:, 1:]
 
 
 def write_sources(packages: list[str], path: Path) -> None:
@@ -56,13 +38,11 @@ def write_sources(packages: list[str], path: Path) -> None:
 
 
 def curve(config: Config, single_epoch: bool) -> Json:
-    corpus = prepare(config.data, config.model.context)
-    if single_epoch:
-        inputs, targets = corpus.train.windows(config.model.context)
-        tokens = np.append(inputs[0, 0], targets[targets >= 0])
-        corpus = dataclasses.replace(corpus, train=SingleEpoch(tokens))
-    trainer = Trainer(config, corpus=corpus)
-    total, losses = trainer.config.train.steps, {}
+    trainer = Trainer(config)
+    corpus, train = trainer.corpus, trainer.config.train
+    if single_epoch and corpus.passes(train.steps, train.batch, config.model.context) > 1:
+        raise XtrainError(f"{len(corpus.train):,} tokens are too few. Name more packages")
+    total, losses = train.steps, {}
     for until in np.linspace(0, total, EVALUATIONS + 1, dtype=int)[1:]:
         while trainer.steps < until:
             trainer.step()

@@ -8,6 +8,7 @@ from lessons.trainer import (
     adamw,
     batch,
     clip,
+    epoch,
     evaluate,
     main,
     sample,

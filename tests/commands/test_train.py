@@ -12,11 +12,12 @@ from pathlib import Path
 
 import pytest
 
+from tests.release import batches
 from tests.support import runs
 from tests.support.runs import TEXT, bits, contents, lines, refusal, succeeds
 from xtrain import checkpoint, load_config, nn, optim
 from xtrain.config import config_to_toml
-from xtrain.data import prepare
+from xtrain.data import Split, prepare
 from xtrain.run.report import describe
 from xtrain.train import main, train
 from xtrain.trainer import Trainer
@@ -304,18 +305,34 @@ def test_a_users_text_stays_text(on_cpu):
     assert train("run", "train.steps=2").config.train.prompt == text
 
 
+def test_a_run_keeps_its_place_in_the_epoch_when_its_batch_changes(on_cpu, no_plot, monkeypatch):
+    taken, draw = [], Split.batch
+
+    def noting(split, seed, step, batch, context):
+        taken.extend(range(step * batch, (step + 1) * batch))
+        return draw(split, seed, step, batch, context)
+
+    monkeypatch.setattr(Split, "batch", noting)
+    train("tiny.toml", "run.dir=run", "train.steps=3", "train.batch=4")
+    train("run", "train.steps=5", "train.batch=2")
+    train("run", "train.steps=6")
+    train("run", "train.steps=7", "train.batch=5")  # whose batches start at multiples of 5
+    assert taken == [*range(18), *range(20, 25)]
+
+
 def test_a_profile_writes_nothing(on_cpu, capsys):
     train("tiny.toml", "train.profile=true")
     assert "matmul" in capsys.readouterr().out and not Path("runs").exists()
 
 
-def test_a_run_of_format_1_opens_and_continues(on_each):
+def test_a_run_of_format_1_opens_and_continues(on_each, monkeypatch):
     """Never make this folder again: it stands for the runs that users have."""
     shutil.copytree(runs.ROOT / "tests/fixtures/run-format-1", "old")
     recorded, keys = lines("old"), ["data.path=text.txt", f"compute.device={on_each}"]
     trainer = train("old", *keys)
     assert trainer.steps == 20
     assert trainer.evaluate()["val_loss"] == pytest.approx(recorded[-1]["val_loss"], abs=1e-5)
+    batches.feed(monkeypatch)
     train("old", "train.steps=30", "model.dropout=0")  # that release drew other masks
     assert lines("old")[:-1] == recorded
     # As the release that made the folder went on, which needs the optimizer's state to be right.

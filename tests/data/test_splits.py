@@ -6,6 +6,8 @@ import pytest
 from tests.support.data import json_lines, load
 from xtrain.data import Reader, Split, Tokenizer, evaluation_batches, windows
 from xtrain.data.examples import Examples
+from xtrain.data.mixture import Mixture
+from xtrain.data.splits import shuffled, shuffled_rows
 from xtrain.errors import XtrainError
 
 
@@ -32,9 +34,62 @@ def test_a_batch_depends_on_its_arguments_alone():
     assert inputs.dtype == np.int32 and inputs.flags.c_contiguous and targets.flags.c_contiguous
     assert (inputs == inputs[:, :1] + np.arange(8)).all() and (targets == inputs + 1).all()
     assert set(inputs[:, 0]) == set(range(32))
+    assert (whole.batch(1, 5, 200, 8)[0] == inputs[:200]).all()  # the order ignores the batch size
     assert (parts.batch(1, 2, 500, 8)[0] == inputs).all()
     for seed, step in [(1, 3), (2, 2), (2, 1)]:
         assert (whole.batch(seed, step, 500, 8)[0] != inputs).any()
+
+
+@pytest.mark.parametrize("count", [1, 2, 3, 5, 16, 17, 1000])
+def test_an_epoch_is_a_permutation(count):
+    for epoch in range(3):
+        assert sorted(shuffled_rows(7, epoch, count, count)) == list(range(count))
+
+
+def test_the_order_looks_random():
+    assert len({tuple(shuffled_rows(0, epoch, 4, 4)) for epoch in range(300)}) == 24
+    first, second = np.reshape(shuffled_rows(0, 0, 10_000, 5000), (2, 5000))
+    correlations = np.corrcoef([np.arange(5000), first, np.roll(first, 1), second])
+    assert np.abs(correlations - np.eye(4)).max() < 0.06  # four standard deviations
+    # Of n random gaps between neighbours, 1 - 1/e are distinct. A fixed stride has only one.
+    assert len(set(np.diff(first) % 5000)) == pytest.approx(0.632 * 5000, rel=0.03)
+
+
+def test_the_order_stays_as_stored_runs_expect_it():
+    assert [shuffled(1, visit, 10**9) for visit in (0, 1, 10**9)] == [
+        170698815,
+        631195327,
+        811295609,
+    ]
+
+
+@pytest.mark.parametrize("length", [9, 10, 16, 17, 18, 25, 100, 201])
+def test_each_epoch_predicts_every_token_and_only_the_ends_again(length):
+    split = Split(*np.array_split(np.arange(length), 3))
+    rows = len(range(0, length + 6, 8))
+    for epoch in range(8):
+        inputs, targets = split.batch(3, epoch, rows, 8)
+        assert (targets == inputs[:, :1] + np.arange(1, 9)).all()
+        times = np.bincount(targets.ravel(), minlength=length)
+        assert (times[1:] >= 1).all() and (times[9:-8] == 1).all()
+
+
+def test_each_epoch_has_its_own_order_and_its_own_cuts():
+    split = Split(np.arange(794))  # 100 rows
+    starts = np.array([split.batch(0, epoch, 100, 8)[0][:, 0] for epoch in range(8)])
+    assert sorted(np.sort(starts)[:, 50] % 8) == list(range(8))
+    assert np.abs(np.corrcoef(starts) - np.eye(8)).max() < 0.4
+
+
+def test_each_text_of_a_mixture_has_epochs_of_its_own():
+    mixture = Mixture([Split(np.arange(234)), Split(np.arange(1000, 1074))], [3, 1])
+    targets = np.concatenate([mixture.batch(0, step, 5, 8)[1] for step in range(8)])
+    assert set(targets.flat) == {*range(1, 234), *range(1001, 1074)}
+
+
+def test_a_text_shorter_than_a_row_is_refused():
+    with pytest.raises(XtrainError, match="has 8 tokens and needs at least 9"):
+        Split(np.arange(8)).batch(0, 0, 1, 8)
 
 
 def examples(write, pairs, **keys):

@@ -6,7 +6,6 @@ import os
 import shutil
 from pathlib import Path
 
-import numpy as np
 import pytest
 import torch
 
@@ -15,7 +14,6 @@ from experiments import peer
 from experiments.benchmarks import __main__ as command
 from experiments.benchmarks import attention, device, gemm, kernels
 from experiments.benchmarks.harness import ROOT, Contestant, Process, Result, race
-from experiments.benchmarks.precisions import SingleEpoch
 from tests.support.helpers import assert_close
 from tests.support.training import toy_trainer
 from xtrain import ops
@@ -177,12 +175,6 @@ def test_single_kernels_are_timed_on_a_gpu(run, monkeypatch):
     assert run("gemm --rounds 1")["rows"][0]["share"] > 0
     assert run("attention --rounds 1")["rows"][0]["tflops"] > 0
     assert all(row["share"] > 0 for row in run("kernels --rounds 1")["rows"])
-
-
-def test_a_single_epoch_repeats_no_token():
-    split = SingleEpoch(np.arange(97))
-    seen = np.concatenate([split.batch(5, step, 4, 8)[1] for step in range(3)])
-    assert sorted(seen.flat) == list(range(1, 97))
 
 
 @pytest.mark.filterwarnings("error::RuntimeWarning")

@@ -1,6 +1,7 @@
 """Small jobs whose results a change must not alter. `pinned.json` holds what a release gave.
 
-They use documented names alone. To pin a new release, run `python -m tests.release.jobs` in it.
+They use documented names alone. To pin a new release, run `python -m tests.release.jobs` in it,
+and delete `batches.py`.
 """
 
 import gc

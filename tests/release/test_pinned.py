@@ -7,7 +7,7 @@ import shutil
 import pytest
 
 import xtrain
-from tests.release import jobs
+from tests.release import batches, jobs
 from tests.support import runs
 from xtrain.evaluate import evaluate
 from xtrain.pretrained import load_model
@@ -68,7 +68,8 @@ def test_the_methods_that_the_manual_shows():
 
 
 @pytest.mark.parametrize("name", jobs.CPU_RUNS)
-def test_losses(name, inputs):
+def test_losses(name, inputs, monkeypatch):
+    batches.feed(monkeypatch)
     # Another processor's BLAS adds in another order, which can tip a rounding to 16 bits.
     tolerance = 2e-3 if "16" in name else 2e-5
     assert jobs.losses(name) == pytest.approx(PINNED["losses"][name], rel=tolerance)
@@ -93,7 +94,8 @@ def test_a_stored_run_opens(version, loss, on_cpu):
     assert evaluate(model, tokenizer, "text.txt")["loss"] == pytest.approx(loss, abs=1e-5)
 
 
-def test_a_stored_run_with_a_frozen_base_continues(on_cpu, no_plot):
+def test_a_stored_run_with_a_frozen_base_continues(on_cpu, no_plot, monkeypatch):
+    batches.feed(monkeypatch)
     shutil.copytree(runs.ROOT / "tests/fixtures/run-format-2", "run")
     train("run", "data.path=text.txt", "train.steps=24", "train.log_every=1")
     losses = [line["loss"] for line in runs.lines("run")[2:]]

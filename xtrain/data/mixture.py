@@ -1,8 +1,8 @@
 """Several corpora in one run, each giving its share of the sequences.
 
 The sequences of a run are numbered from its first step on. How many of the first n come from each
-corpus follows from n alone. So there is no state, the shares are exact, and a corpus of examples
-still shows every one once in each of its own epochs.
+corpus follows from n alone. So there is no state, the shares are exact, and each corpus goes
+through epochs of its own.
 """
 
 from collections.abc import Sequence

@@ -1,5 +1,10 @@
-"""Tokens to batches. A row's targets are its inputs moved one place to the left."""
+"""Tokens to batches. A row's targets are its inputs moved one place to the left.
 
+Training goes through the rows in epochs, each of which visits every row once, in an order of its
+own. Which rows a step takes follows from the seed and the step, so there is no state to keep.
+"""
+
+import math
 from bisect import bisect_right
 from functools import lru_cache
 from itertools import accumulate
@@ -13,6 +18,7 @@ from xtrain.errors import XtrainError
 # Inputs and targets, each int32 and (rows, context). A packed batch has two more such arrays.
 Batch = tuple[np.ndarray, ...]
 IGNORED = -1  # a target that takes no part in the loss
+_FEISTEL_ROUNDS = 6  # with fewer than four, neighbouring places would give related rows
 
 
 def windows(ids: ArrayLike, context: int) -> Batch:
@@ -36,11 +42,23 @@ class Split:
         return self._starts[-1]
 
     def batch(self, seed: int, step: int, batch: int, context: int) -> Batch:
-        """Rows from random places. There is no state, so a continued run sees the same ones."""
+        """An epoch cuts the text into consecutive rows, so that every token is a target.
+
+        Each epoch shifts the cuts by another amount, or it would repeat the rows of the last.
+        A row that would stick out at an end of the text is moved inside.
+        """
+        last_start = len(self) - context - 1
+        if last_start < 0:
+            raise too_short("the text", len(self), context)
+        count = ceil_div(len(self) - 1 + context - 1, context)  # enough for the largest shift
+        visits = range(step * batch, (step + 1) * batch)
+        epochs = {visit // count for visit in visits}
+        shifts = {epoch: shuffled(seed, epoch, context) for epoch in epochs}
         rows = np.empty((batch, context + 1), np.int32)
-        starts = random_uint64(seed, step, batch) % np.uint64(len(self) - context)
-        for row, start in enumerate(starts.tolist()):
-            rows[row] = self.read(start, start + context + 1)
+        for i, visit in enumerate(visits):
+            start = shuffled(seed, visit, count) * context - shifts[visit // count]
+            start = min(max(start, 0), last_start)
+            rows[i] = self.read(start, start + context + 1)
         return rows[:, :-1].copy(), rows[:, 1:].copy()
 
     def windows(self, context: int, limit: int = 0) -> Batch:
@@ -89,17 +107,34 @@ def padding(rows: int, context: int) -> Batch:
 
 
 def shuffled_rows(seed: int, step: int, batch: int, count: int) -> list[int]:
-    """Which of `count` rows a step takes. Each epoch visits every row once, in a new order."""
-    chosen = []
-    for visit in range(step * batch, (step + 1) * batch):
-        epoch, place = divmod(visit, count)
-        chosen.append(_epoch_order(seed, epoch, count)[place])
-    return chosen
+    """Which of `count` rows a step takes."""
+    return [shuffled(seed, visit, count) for visit in range(step * batch, (step + 1) * batch)]
 
 
-@lru_cache(maxsize=64)  # each corpus of a mixture is in an epoch of its own
-def _epoch_order(seed: int, epoch: int, count: int) -> np.ndarray:
-    return random_uint64(seed, epoch, count).argsort(kind="stable")
+def shuffled(seed: int, visit: int, count: int) -> int:
+    """One entry of an endless list, in which each epoch is range(count) in a new random order.
+
+    A large corpus has too many rows to store their order, so a Feistel network computes it. That
+    writes a number as two digits, and adds a random function of each digit to the other in turn.
+    Every such round can be undone, so no two numbers give the same result.
+    """
+    epoch, number = divmod(visit, count)
+    base, tables = _feistel_network(seed, epoch, count)
+    while True:
+        high, low = divmod(number, base)
+        for table in tables:
+            high, low = low, (high + table[low]) % base
+        number = high * base + low
+        if number < count:  # two digits can hold a few more numbers, which go through again
+            return number
+
+
+@lru_cache(maxsize=128)  # each corpus of a mixture is in an epoch of its own
+def _feistel_network(seed: int, epoch: int, count: int) -> tuple[int, list[list[int]]]:
+    """The base in which two digits can hold any row's number, and each round's random function."""
+    base = math.isqrt(count - 1) + 1
+    tables = random_uint64(seed, epoch, _FEISTEL_ROUNDS * base) % np.uint64(base)
+    return base, tables.reshape(_FEISTEL_ROUNDS, base).tolist()
 
 
 def random_uint64(seed: int, counter: int, count: int) -> np.ndarray:

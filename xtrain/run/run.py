@@ -258,6 +258,7 @@ class Run(contextlib.ExitStack):
             why = f"{error}; {change}" if change else error
             raise XtrainError(f"cannot continue from {self.folder / LAST}: {why}") from None
         trainer.steps = self.saved_step = self.logged_step = saved.step
+        trainer.go_on_after(saved.sequences or saved.step * saved.config.train.batch)
         self._began -= saved.seconds
         if regrouped := resume.changed_groups(saved, resume.groups_of(trainer.optimizer)):
             self.remarks.append(regrouped)
@@ -334,6 +335,7 @@ class Run(contextlib.ExitStack):
                 base=self._base.checksum,
                 optimizer=trainer.optimizer.state_dict() if name == LAST else {},
                 corpus=trainer.corpus.fingerprint,
+                sequences=trainer.sequences,
                 seconds=self.seconds,
                 val_loss=val_loss,
                 custom_parts=self.custom_parts,

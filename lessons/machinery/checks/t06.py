@@ -172,21 +172,37 @@ def check_Tokenizer(Tokenizer):
         require(found == text[::-1], f"With {given}, {expected} is decoded as {found!r}.")
 
 
-def check_batch(batch):
-    ids, given = 10 * np.arange(8), "ids 0, 10, ..., 70, size 200 and context 3"
-    inputs, targets = batch(ids, 200, 3, np.random.default_rng(0))
-    require(np.shape(inputs) == (200, 3), f"With {given}, inputs has shape {np.shape(inputs)}.")
-    compare(inputs, inputs[:, :1] + [0, 10, 20], given, hint="a row is a slice", what="inputs")
-    hint = "each target is the token after its input"
-    compare(targets, inputs + 10, given, hint=hint, what="targets")
+def check_epoch(epoch):
+    ids, given = 10 * np.arange(61), "61 ids and a context of 3"
+    rng = default_rng(0)
+    epochs = [[int(start) for start in epoch(ids, 3, rng)] for _ in range(30)]
+    for starts in epochs:
+        expected = range(min(starts, default=0) % 3, 58, 3)
+        require(
+            sorted(starts) == list(expected),
+            f"With {given}, the sorted starts are {sorted(starts)}.\nHint: they are places in "
+            "`ids`, `context` apart, and each one that leaves room for context + 1 tokens comes "
+            "once.",
+        )
+    offsets = sorted({min(starts) for starts in epochs})
     require(
-        (starts := sorted(set(inputs[:, 0].tolist()))) == [0, 10, 20, 30, 40],
-        f"With {given}, the rows start at {starts}.\nHint: each row draws its own start, and any "
-        "that leaves room for context + 1 tokens can come up.",
+        offsets == [0, 1, 2],
+        f"With {given}, the offsets of 30 epochs are {offsets}.\nHint: each epoch draws its own "
+        "offset, from 0 to context - 1.",
     )
-    same, other = (batch(ids, 200, 3, np.random.default_rng(seed))[0] for seed in (0, 1))
-    seeded = np.array_equal(same, inputs) and not np.array_equal(other, inputs)
-    require(seeded, "The places should come from `rng`, so that a seed fixes them.")
+    orders = {tuple(starts) for starts in epochs}
+    require(len(orders) == 30, "Some epochs have the same order.\nHint: shuffle, with `rng`.")
+    seeded = list(epoch(ids, 3, default_rng(0))) == epochs[0]
+    require(seeded, "The offset and the order should come from `rng`, so that a seed fixes them.")
+
+
+def check_batch(batch):
+    ids, given = 10 * np.arange(8), "ids 0, 10, ..., 70, starts [4, 1] and context 3"
+    inputs, targets = batch(ids, [4, 1], 3)
+    expected = np.array([[40, 50, 60], [10, 20, 30]])
+    compare(inputs, expected, given, hint="a row is a slice, from its start on", what="inputs")
+    hint = "each target is the token after its input"
+    compare(targets, expected + 10, given, hint=hint, what="targets")
 
 
 def _leaves_no_tape():
@@ -272,8 +288,9 @@ def check_main(main):
         require(right, "The model's sizes, the steps or the rate are not those of the options.")
         given, hint = "a text of 100 characters", "hold out the last tenth"
         compare(held_out, [3, 4, 5] * 3 + [3], given, hint=hint, what="held_out")
-        first, second = np.array(batches(0)), np.array(batches(1))
+        first, second, last = (np.array(batches(step)) for step in (0, 1, steps - 1))
         require(first.shape == (2, 50, 4), "A batch has options.batch rows of options.context.")
+        require(last.shape == first.shape, "The starts run out: collect more epochs.")
         require(not np.array_equal(first, second), "Every step gets the same batch.")
         require(max(first.max(), second.max()) < 3, "The batches hold some of the held-out text.")
         calls.append(model)

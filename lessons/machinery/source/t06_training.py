@@ -306,15 +306,26 @@ check("t06.train_step", train_step)
 
 # %% [markdown]
 """
-### Exercise 6: Tokenizer and batch
+### Exercise 6: Tokenizer, epoch and batch
 
 A **tokenizer** turns text into ids and back. Yours has a token for each character that the text
 holds. Keep those, sorted, in the list `characters`: a character's id is its place there. `encode`
 returns a NumPy array, and a dictionary will make it quick enough for a million characters.
 
-`batch` cuts `size` rows out of the text's ids, each from a random place, and returns lesson 5's
-inputs and targets, both (size, context). A row therefore needs `context + 1` tokens.
-`rng.integers(n, size=size)` draws whole numbers from 0 to n - 1.
+Training cuts rows out of the text's ids. Where? Rows from random places would overlap and leave
+gaps: by the time the model had read as many tokens as the text has, it would have missed over a
+third of them. So we deal the rows like cards. Cut the whole text into consecutive rows, shuffle
+them, and use each one once. One such trip through the text is an **epoch**. A long run takes
+several, and each one gets a new order and new cuts, so that the model does not meet the same rows
+again.
+
+`epoch` returns the places where one epoch's rows start. The first is a random offset below
+`context`, and the others follow `context` apart, for as long as a row fits. A row needs
+`context + 1` tokens, since its targets are its inputs moved by one. `rng.integers(n)` draws a whole
+number from 0 to n - 1, and `rng.permutation(x)` returns a shuffled copy of x.
+
+`batch` cuts a row at each of `starts`, and returns lesson 5's inputs and targets, both
+(len(starts), context).
 """
 
 
@@ -330,12 +341,17 @@ class Tokenizer:
         raise NotImplementedError  # one line
 
 
-def batch(ids, size, context, rng):
-    raise NotImplementedError  # three lines
+def epoch(ids, context, rng):
+    raise NotImplementedError  # two lines
+
+
+def batch(ids, starts, context):
+    raise NotImplementedError  # two lines
 
 
 # %%
 check("t06.Tokenizer", Tokenizer)
+check("t06.epoch", epoch)
 check("t06.batch", batch)
 
 
@@ -462,13 +478,15 @@ Put it all together. `options` has these attributes, which come from the command
 | `prompt`, `tokens`, `temperature` | Sampling: a string, and how many tokens to add to it |
 
 Make a tokenizer, and encode the text. Hold out the ids from `len(ids) * 9 // 10` on. Make the
-model, and `train` it on batches from the rest. Then print a sample, as text.
+model. From the rest of the ids, collect one `epoch` after another in a list, until it has
+`steps * batch` starts. `train` the model, giving each step the next `batch` of those starts. Then
+print a sample, as text.
 """
 
 
 # %%
 def main(text, options):
-    raise NotImplementedError  # about fourteen lines
+    raise NotImplementedError  # about eighteen lines
 
 
 # %%
@@ -588,6 +606,7 @@ a run so short that noise never became the limit, the constant rate may catch up
 - AdamW divides each weight's average gradient by its typical size, so the learning rate is about
   how far a weight moves.
 - Warm up, decay, and clip.
+- Read the text in epochs: all of it, in a new order each time.
 - Believe only held-out text, and compare tokenizers in bits per byte.
 - Writing is guessing the next token, again and again.
 

@@ -53,8 +53,14 @@ class Tokenizer:
         return "".join(np.array(list(self.characters))[ids])
 
 
-def batch(ids, size, context, rng):
-    places = rng.choice(len(ids) - context, (size, 1)) + np.arange(context)
+def epoch(ids, context, rng):
+    starts = list(range(rng.choice(context), len(ids) - context, context))
+    rng.shuffle(starts)
+    return starts
+
+
+def batch(ids, starts, context):
+    places = np.add.outer(starts, np.arange(context))
     return ids[places], ids[places + 1]
 
 
@@ -86,7 +92,8 @@ def main(text, options):
     o, tokenizer, rng = options, t.Tokenizer(text), np.random.default_rng(options.seed)
     seen, held_out = np.split(tokenizer.encode(text), [int(0.9 * len(text))])
     model = t.GPT(len(set(text)), o.context, o.width, o.heads, o.layers, rng)
-    batches = [t.batch(seen, o.batch, o.context, rng) for _ in range(o.steps)]
+    starts = np.concatenate([t.epoch(seen, o.context, rng) for _ in range(o.steps * o.batch)])
+    batches = [t.batch(seen, starts[i * o.batch :][: o.batch], o.context) for i in range(o.steps)]
     t.train(model, batches.__getitem__, held_out, peak=o.lr, steps=o.steps)
     ids = t.sample(model, tokenizer.encode(o.prompt), o.tokens, o.temperature, rng=rng)
     print("It writes:", tokenizer.decode(ids))
@@ -107,6 +114,7 @@ _ANSWERS = (
     AdamW,
     train_step,
     Tokenizer,
+    epoch,
     batch,
     evaluate,
     train,
