@@ -107,7 +107,7 @@ def test_it_has_xtrains_losses_from_the_same_weights_and_batches():
 def test_the_command_learns_and_reads_a_file_however_it_was_saved(tmp_path):
     (plain := tmp_path / "plain.txt").write_bytes(TEXT.encode())
     (windows := tmp_path / "Zoë's.txt").write_text(TEXT, "utf-8-sig", newline="\r\n")
-    options = "--steps", "150", "--prompt", "that is", "--temperature", "0"
+    options = "--steps", "400", "--prompt", "that is", "--temperature", "0"
     printed = command(trainer.__file__, plain, *options).stdout
     assert "that is the question.\nto be" in printed
     assert command(trainer.__file__, windows, *options).stdout == printed

@@ -288,9 +288,11 @@ def check_main(main):
         require(right, "The model's sizes, the steps or the rate are not those of the options.")
         given, hint = "a text of 100 characters", "hold out the last tenth"
         compare(held_out, [3, 4, 5] * 3 + [3], given, hint=hint, what="held_out")
-        first, second, last = (np.array(batches(step)) for step in (0, 1, steps - 1))
+        first, second, last = np.array(batches(0)), np.array(batches(1)), None
+        with contextlib.suppress(ValueError):  # np.stack refuses an empty list
+            last = np.array(batches(steps - 1))
         require(first.shape == (2, 50, 4), "A batch has options.batch rows of options.context.")
-        require(last.shape == first.shape, "The starts run out: collect more epochs.")
+        require(np.shape(last) == first.shape, "The starts run out: collect more epochs.")
         require(not np.array_equal(first, second), "Every step gets the same batch.")
         require(max(first.max(), second.max()) < 3, "The batches hold some of the held-out text.")
         calls.append(model)
