@@ -98,12 +98,11 @@ def test_a_gemm_of_your_own_sees_every_matmul():
 @pytest.mark.parametrize("fused", [True, False])
 def test_twenty_adamw_steps_match_pytorch(device, fused):
     trainer = toy_trainer(device, optim=dict(clip=0.5, eps=1e-6), compute=dict(fused=fused))
-    reference, losses = reference_of(trainer), []
+    reference, before = reference_of(trainer), trainer.evaluate()["val_loss"]
     for _ in range(20):
         metrics, loss = step_both(trainer, reference)
         assert metrics["loss"] == pytest.approx(loss, rel=1e-5)
-        losses.append(loss)
-    assert losses[-1] < losses[0] - 0.1
+    assert trainer.evaluate()["val_loss"] < before - 0.1
     for name, weights in reference.model.state_dict().items():
         assert_close(trainer.model.state_dict()[name], weights, 1e-4, name)
 
