@@ -62,15 +62,17 @@ def _measuring(limit: float) -> Iterator[Usage]:
 class Budget:
     """A rank's `free` bytes, and the number of micro-batches in which its `rows` fit them."""
 
-    def __init__(self, config: Config, rows: int, free: int, is_stock: bool) -> None:
+    def __init__(self, config: Config, rows: int, free: int, is_stock: bool, shards: int) -> None:
         self.rows, self.free = rows, free
         self.limit = HEADROOM * free
         self.held = 0  # bytes between steps
         self.peak = 0
         self.recomputed = 0  # blocks under activation checkpointing
         self._recompute = config.compute.recompute
-        # On the CPU a save copies three of a weight's four numbers: all except its gradient.
-        self._while_saving = 7 / 4 if backend.current().device == "cpu" else 1
+        self._shards = shards  # of the optimizer's state
+        # For a weight a rank keeps its value, its gradient, and a share of two numbers of state.
+        # On the CPU a save copies three numbers: the value, and the state of all the ranks.
+        self._while_saving = 1 + 3 / (2 + 2 / shards) if backend.current().device == "cpu" else 1
         # The counts that are not yet ruled out. Equal micro-batches use the same blocks of the
         # pool, where two sizes would need two sets.
         if config.train.accumulate == "auto":
@@ -155,7 +157,7 @@ class Budget:
         if is_frozen:
             per_weight: float = 2 if settings.device == "cuda" and settings.dtype in HALVES else 4
         else:  # the weight, its gradient, and the optimizer's state
-            numbers = 3 if config.optim.name == "sgd" else 4
+            numbers = 2 + (1 if config.optim.name == "sgd" else 2) / self._shards
             per_weight = 4 * numbers * self._while_saving
         needed = per_weight * weight_count(model)
         without_positions = per_weight * weight_count(replace(model, context=1))

@@ -3,6 +3,7 @@
 Each divides its loss by the whole batch's count of targets, so the batch's gradient is the plain
 sum of theirs. After one all-reduce they all hold that sum, make the same update, and so stay equal.
 `mpiexec` or `srun` starts the processes, MPI introduces them, and NCCL carries sums between GPUs.
+`sharding.py` lets them share the update too.
 """
 
 import contextlib
@@ -11,18 +12,21 @@ import os
 import sys
 import time
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
+import numpy as np
+
 from xtrain import backend, nn, ops
-from xtrain.backend import hardware
+from xtrain.backend import hardware, writes
 from xtrain.backend.cpu import measuring
 from xtrain.backend.types import Array, Destination, is_integer
-from xtrain.errors import XtrainError
+from xtrain.errors import XtrainError, quoted
 from xtrain.nn.parameter import Buffer, Parameter
 from xtrain.tensor import Tensor
 
 T = TypeVar("T")
+Cuts = Sequence[Sequence[slice]]  # stretches of an array, each cut into one part for each rank
 # How Open MPI, MPICH and srun say how many processes they started.
 _LAUNCHERS = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
 _GRACE = 2.0  # seconds that a failing rank waits to see whether the others fail too
@@ -34,6 +38,7 @@ def world() -> "World":
     names = [name for name in _LAUNCHERS if os.environ.get(name)]
     names = [name for name in names if not (name.startswith("SLURM") and _in_sruns_shell())]
     started = int(os.environ[names[0]]) if names else 1
+    _refuse_torchrun(started)
     if started == 1:
         return World()
     alone = f"To run one process alone, unset {' and '.join(names)}"
@@ -52,6 +57,17 @@ def world() -> "World":
     joined = World(MPI)
     measuring.local_ranks = joined.local_size
     return joined
+
+
+def _refuse_torchrun(started: int) -> None:
+    """MPI cannot join the processes of PyTorch's launchers, so each would train on its own."""
+    count = os.environ.get("WORLD_SIZE", "")
+    if "LOCAL_RANK" in os.environ and count.isdecimal() and int(count) > started:
+        command = quoted([sys.executable, *sys.orig_argv[1:]])
+        raise XtrainError(
+            f"torchrun or a launcher like it started {count} processes, which would be {count} "
+            f"separate runs. Start them with MPI instead: {launcher(int(count))} {command}"
+        )
 
 
 def _in_sruns_shell() -> bool:
@@ -176,11 +192,61 @@ class World:
             nccl, comm = self.nccl
             dtype, add = int(nccl.DataType.Float32), int(nccl.RedOp.Sum)
             nccl.all_reduce(x.ptr, x.ptr, x.size, dtype, add, comm, x.stream)
-        elif backend.current().device == "cpu":
-            self.comm.Allreduce(self.mpi.IN_PLACE, x)
         else:
-            self.comm.Allreduce(self.mpi.IN_PLACE, on_host := backend.to_numpy(x))
-            backend.write(x, on_host)
+            with _on_host(x) as values:
+                self.comm.Allreduce(self.mpi.IN_PLACE, values)
+
+    def reduce_scatter(self, x: Array, cuts: Cuts, by: str) -> None:
+        """Replace this rank's parts of `x` with their sums over the ranks, and leave the rest."""
+        if by == "nccl":
+            self._nccl_reduce_scatter(x, cuts)
+            return
+        with _on_host(x) as values:
+            for parts in cuts:
+                whole, sizes = values[parts[0].start : parts[-1].stop], _sizes(parts)
+                own = np.empty(sizes[self.rank], np.float32)  # in place, MPI would spoil the rest
+                self.comm.Reduce_scatter(whole, own, sizes)
+                values[parts[self.rank]] = own
+
+    def all_gather(self, x: Array, cuts: Cuts, by: str) -> None:
+        """Copy every rank's parts of `x` to all the others."""
+        writes.announce(x)
+        if by == "nccl":
+            self._nccl_all_gather(x, cuts)
+            return
+        with _on_host(x) as values:
+            for parts in cuts:
+                whole = values[parts[0].start : parts[-1].stop]
+                self.comm.Allgatherv(self.mpi.IN_PLACE, (whole, _sizes(parts)))
+
+    # NCCL's reduce-scatter and all-gather need equal parts. Others are sent one by one, and a
+    # group lets NCCL start all the calls together.
+
+    def _nccl_reduce_scatter(self, x: Array, cuts: Cuts) -> None:
+        nccl, comm = self.nccl
+        dtype, add = int(nccl.DataType.Float32), int(nccl.RedOp.Sum)
+        nccl.group_start()
+        for parts in cuts:
+            if len(set(_sizes(parts))) == 1:
+                first, own = x[parts[0]], x[parts[self.rank]]
+                nccl.reduce_scatter(first.ptr, own.ptr, own.size, dtype, add, comm, x.stream)
+            else:
+                for owner, part in _nonempty(x, parts):
+                    nccl.reduce(part.ptr, part.ptr, part.size, dtype, add, owner, comm, x.stream)
+        nccl.group_end()
+
+    def _nccl_all_gather(self, x: Array, cuts: Cuts) -> None:
+        nccl, comm = self.nccl
+        dtype = int(nccl.DataType.Float32)
+        nccl.group_start()
+        for parts in cuts:
+            if len(set(_sizes(parts))) == 1:
+                first, own = x[parts[0]], x[parts[self.rank]]
+                nccl.all_gather(own.ptr, first.ptr, own.size, dtype, comm, x.stream)
+            else:
+                for owner, part in _nonempty(x, parts):
+                    nccl.broadcast(part.ptr, part.ptr, part.size, dtype, owner, comm, x.stream)
+        nccl.group_end()
 
     def copy_weights_of_first(self, model: nn.Module) -> None:
         """A model may draw its initial values from a generator that we have not seeded."""
@@ -240,6 +306,26 @@ def choose_all_reduce(asked: str, sharers: int) -> str:
         return "mpi"
     _ = world().nccl  # now, so that a refusal comes before step 1
     return "nccl"
+
+
+@contextlib.contextmanager
+def _on_host(x: Array) -> Iterator[Array]:
+    """For MPI to change in place. A GPU's array is copied to the host, and back afterwards."""
+    if backend.current().device == "cpu":
+        backend.sync()
+        yield x
+    else:
+        values = backend.to_numpy(x)
+        yield values
+        backend.write(x, values)
+
+
+def _sizes(parts: Sequence[slice]) -> list[int]:
+    return [part.stop - part.start for part in parts]
+
+
+def _nonempty(x: Array, parts: Sequence[slice]) -> list[tuple[int, Array]]:
+    return [(rank, x[part]) for rank, part in enumerate(parts) if part.stop > part.start]
 
 
 def _all_arrive(comm: Any, patience: float) -> bool:

@@ -19,7 +19,7 @@ from numpy.typing import ArrayLike
 
 from xtrain import backend, nn
 from xtrain.autograd import no_grad
-from xtrain.backend.types import ceil_div
+from xtrain.backend.types import Array, ceil_div
 from xtrain.errors import XtrainError
 from xtrain.forward_pass import Batch, ForwardPass, dropout_key
 from xtrain.models.experts import Experts
@@ -33,12 +33,17 @@ FP16_SCALE = 1024.0
 VALIDATION_KEY = dropout_key(0, 2**32)  # no run has so many steps
 
 
-def batch_of(tokens: np.ndarray, rows: slice, key: np.ndarray) -> Batch:
-    """Some rows of a host's batch, (2 or 4, B, ...), with the random numbers of their place."""
-    inputs, targets, *layout = (tensor(array[rows]) for array in tokens)
+def unpack(tokens: Array, key: Array, first_sequence: int) -> Batch:
+    """`tokens` is (2, B, ...), inputs and targets, or (4, B, ...) with positions and documents."""
+    inputs, targets, *layout = (Tensor(tokens[i]) for i in range(tokens.shape[0]))
     positions, documents = layout or (None, None)
     batch = Batch(inputs, targets, positions, documents)
-    return batch._replace(dropout_key=backend.array(key), first_sequence=rows.start)
+    return batch._replace(dropout_key=key, first_sequence=first_sequence)
+
+
+def batch_of(tokens: np.ndarray, rows: slice, key: np.ndarray) -> Batch:
+    """Some rows of a host's batch, with the random numbers of their place."""
+    return unpack(tensor(tokens[:, rows]).array, backend.array(key), rows.start)
 
 
 def target_counts(tokens: np.ndarray) -> np.ndarray:

@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 import numpy as np
 from msgspec.structs import replace
 
-from xtrain import backend, hooks, nn, optim, parallel, tracing
+from xtrain import backend, hooks, nn, optim, parallel, sharding, tracing
 from xtrain.autograd import start_gradient
 from xtrain.backend.matmuls import groups_on_device
 from xtrain.backend.types import Array, ceil_div, round_up
@@ -27,13 +27,14 @@ from xtrain.forward_pass import Batch, ForwardPass, Generator, dropout_key
 from xtrain.memory import Budget
 from xtrain.models import build, speedrun
 from xtrain.models.experts import Experts
-from xtrain.objective import Function, Objective, Sum, means
+from xtrain.objective import AllReduce, Function, Objective, Sum, means
 from xtrain.ops import fp8
 from xtrain.optim.base import diverged
 from xtrain.optim.roles import hidden_matrices
+from xtrain.optim.shards import Shards, new_shards
 from xtrain.pretrained import Pretrained, read_model
 from xtrain.scoring import Scorer
-from xtrain.split_check import SplitCheck, batch_of, validation_sums
+from xtrain.split_check import SplitCheck, batch_of, unpack, validation_sums
 from xtrain.step import train_step
 from xtrain.tensor import Tensor, tensor
 from xtrain.tuning import lora
@@ -42,6 +43,7 @@ from xtrain.user_model import interface, probe, saving
 
 __all__ = ["Trainer"]
 T = TypeVar("T")
+OptimizerFactory = Callable[[nn.Module, OptimConfig], optim.Optimizer]
 
 
 class Trainer:
@@ -59,7 +61,7 @@ class Trainer:
         corpus: Corpus | None = None,
         tokenizer: Tokenizer | None = None,
         model: build.Factory | None = None,
-        optimizer: Callable[[nn.Module, OptimConfig], optim.Optimizer] | None = None,
+        optimizer: OptimizerFactory | None = None,
         gemm: Callable[..., None] | None = None,
         loss: Callable[[Tensor, Tensor], Tensor] | None = None,
         objective: Function | None = None,
@@ -103,15 +105,16 @@ class Trainer:
         with self._computing():
             self._refuse_early()
             rows = self.rows.stop - self.rows.start
-            self.memory = Budget(self.config, rows, free_memory, self._builds_stock_model)
+            shards = self.world.size if self._may_shard else 1
+            self.memory = Budget(self.config, rows, free_memory, self._builds_stock_model, shards)
             self._read_corpus(corpus, start.tokenizer if start else tokenizer)
             with self.memory.building():
                 self.model = self._build_model(factory, start)
-                make_optimizer = optimizer or optim.BY_NAME[self.config.optim.name]
-                self.optimizer = make_optimizer(self.model, self.config.optim)
+                self.optimizer = self._build_optimizer(optimizer)
                 self._show_uses_to_muon()
                 if groups:
                     optim.set_groups(self.optimizer, groups)
+                self._check_sharding()
             self._parameter_watch = saving.ParameterWatch(self.model)
             self.loss_scaler = optim.LossScaler() if self.settings.precision == "fp16" else None
             self.packed = self._pack()  # the corpus, if its examples share sequences
@@ -226,20 +229,13 @@ class Trainer:
         """The device's part. With `compute.graph`, Python runs this twice, and then never again."""
         self._modes.train()
         self.objective.begin_step()
-        inputs, targets, *layout = (Tensor(tokens[i]) for i in range(tokens.shape[0]))
-        positions, documents = layout or (None, None)
-        batch = Batch(
-            inputs,
-            targets,
-            positions,
-            documents,
-            total_targets=Tensor(total_targets),
-            total_sequences=self.config.train.batch,
-            dropout_key=key,
-            first_sequence=self.rows.start,
+        batch = unpack(tokens, key, self.rows.start)._replace(
+            total_targets=Tensor(total_targets), total_sequences=self.config.train.batch
         )
-        all_reduce = None
-        if self.all_reduce:
+        all_reduce: AllReduce | None = None
+        if isinstance(self.optimizer.shards, sharding.RankShards):
+            all_reduce = self.optimizer.shards.sum_over_ranks
+        elif self.all_reduce:
             all_reduce = functools.partial(self.world.all_reduce, by=self.all_reduce)
         if self.has_own_objective:
             all_reduce = functools.partial(self.objective.reduce, total_targets, all_reduce)
@@ -388,6 +384,20 @@ class Trainer:
 
         return means(sum(self.world.gather(self._fit(work)), start=[]))
 
+    def optimizer_state(self) -> dict[str, np.ndarray]:
+        """For a checkpoint. Every rank must call it, and all except rank 0 get an empty dict."""
+        with backend.using(self.settings):
+            if self.world.rank == 0:
+                return self.optimizer.state_dict()
+            if self.is_sharded:
+                for _ in self.optimizer.state_items():  # which sends this rank's parts
+                    pass
+            return {}
+
+    @property
+    def is_sharded(self) -> bool:
+        return isinstance(self.optimizer.shards, sharding.RankShards)
+
     @property
     def data(self) -> Corpus:
         """What the batches are drawn from."""
@@ -530,6 +540,34 @@ class Trainer:
                 "freezes it. Start from an instruction-tuned model, or train the embedding and the "
                 "head too: set model.lora=0, and leave them out of model.freeze"
             )
+
+    @property
+    def _may_shard(self) -> bool:
+        """As far as is known before the model is built. A callback may read the gradients, or ask
+        for the optimizer's state on one rank, and a sharded optimizer allows neither."""
+        asked = self.config.compute.shard
+        if asked == "auto":
+            return self.world.size > 1 and self.callback is None
+        return asked and bool(self.all_reduce)
+
+    def _build_optimizer(self, factory: OptimizerFactory | None) -> optim.Optimizer:
+        factory = factory or optim.BY_NAME[self.config.optim.name]
+        trained = sum(p.numel() for p in self.model.parameters() if p.requires_grad)
+        is_wanted = self.config.compute.shard is True or trained >= sharding.WORTHWHILE
+        if not (self._may_shard and is_wanted):
+            return factory(self.model, self.config.optim)
+        shards = functools.partial(sharding.RankShards, world=self.world, by=self.all_reduce)
+        with new_shards.using(shards):
+            return factory(self.model, self.config.optim)
+
+    def _check_sharding(self) -> None:
+        obstacle = self.is_sharded and self.world.first(lambda: sharding.obstacle(self.optimizer))
+        if not obstacle:
+            return
+        if self.config.compute.shard is True:
+            raise XtrainError(f"compute.shard = true, but {obstacle}")
+        self.remarks.append(f"the optimizer is not sharded: {obstacle}")
+        self.optimizer.set_shards(Shards(self.optimizer.flat))
 
     def _show_uses_to_muon(self) -> None:
         def choose() -> set[str]:

@@ -1,9 +1,9 @@
-"""What NCCL adds to a gpt2-124m step with one rank, and an estimate for 8 and 64 GPUs.
+"""What NCCL and sharding add to a gpt2-124m step with one rank, and an estimate for 8 and 64 GPUs.
 
     python -m experiments.benchmarks parallel
 
-It needs a GPU, and the extra nccl-cu12 or nccl-cu13. The two step times are measured. The table is
-arithmetic on them, with link speeds that are assumed: see docs/gpus.md.
+It needs a GPU, and the extra nccl-cu12 or nccl-cu13. The times of the steps and of the update are
+measured. The table is arithmetic on them, with link speeds that are assumed: see docs/gpus.md.
 """
 
 import argparse
@@ -12,7 +12,8 @@ import numpy as np
 
 from experiments.benchmarks import workloads
 from experiments.benchmarks.harness import Contestant, Json, race, timed
-from xtrain import XtrainError
+from xtrain import XtrainError, backend
+from xtrain.trainer import Trainer
 
 # The bytes a second that each GPU can send in an all-reduce, assumed and not measured.
 CLUSTERS = [
@@ -22,6 +23,11 @@ CLUSTERS = [
     (64, "100 Gb/s a machine", 10e9),
 ]
 HOP_SECONDS = 5e-6  # assumed too: the delay of one message
+VARIANTS = {
+    "plain": "compute.all_reduce=auto",
+    "nccl": "compute.all_reduce=nccl",
+    "sharded": "compute.all_reduce=nccl compute.shard=true",
+}
 STEPS = 10  # in a turn
 ROUNDS = 7
 COLUMNS = {
@@ -31,6 +37,7 @@ COLUMNS = {
     "all_reduce_ms": ".1f",
     "tokens_per_s": ",.0f",
     "efficiency": ".0%",
+    "sharded_tokens_per_s": ",.0f",
 }
 
 
@@ -39,12 +46,19 @@ def ring_seconds(gpus: int, size: float, bandwidth: float) -> float:
     return 2 * (gpus - 1) * (HOP_SECONDS + size / gpus / bandwidth)
 
 
-def estimate(step_seconds: float, gradient_bytes: float, tokens: int) -> list[Json]:
-    """Each GPU keeps the measured share of the batch, and nothing overlaps the all-reduce."""
+def estimate(
+    step_seconds: float, gradient_bytes: float, tokens: int, sharded_seconds: float, update: float
+) -> list[Json]:
+    """Each GPU keeps the measured share of the batch, and nothing overlaps the all-reduce.
+
+    A sharded step sends as many bytes, and does only its share of the `update`. That is too
+    hopeful for Muon once there are more GPUs than matrices.
+    """
     rows = []
     for gpus, link, bandwidth in CLUSTERS:
         sending = ring_seconds(gpus, gradient_bytes, bandwidth)
         total = step_seconds + sending
+        sharded = sharded_seconds - update * (1 - 1 / gpus) + sending
         rows.append(
             {
                 "gpus": gpus,
@@ -53,6 +67,7 @@ def estimate(step_seconds: float, gradient_bytes: float, tokens: int) -> list[Js
                 "all_reduce_ms": 1e3 * sending,
                 "tokens_per_s": gpus * tokens / total,
                 "efficiency": step_seconds / total,
+                "sharded_tokens_per_s": gpus * tokens / sharded,
             }
         )
     return rows
@@ -62,10 +77,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--set", nargs="+", default=[], metavar="KEY=VALUE", help="config keys")
 
 
+def update_alone(trainer: Trainer) -> Contestant:
+    """The optimizer's step as a graph, on the last gradient."""
+    update = backend.replay(trainer.optimizer.step)
+
+    def call() -> None:
+        with backend.using(trainer.settings):
+            update()
+
+    call()  # the second call captures it, in the race's warm-up
+    return Contestant(timed(call, STEPS, wait=trainer.metrics))
+
+
 def measure(args: argparse.Namespace) -> Json:
     trainers = {}
-    for name, all_reduce in ("plain", "auto"), ("nccl", "nccl"):
-        keys = ["compute.device=cuda", "compute.graph=true", f"compute.all_reduce={all_reduce}"]
+    for name, key in VARIANTS.items():
+        keys = ["compute.device=cuda", "compute.graph=true", key]
         config = workloads.load_config("gpt2-124m", " ".join(keys + args.set))
         trainers[name] = workloads.warm_trainer(config)
     contestants = {
@@ -74,17 +101,22 @@ def measure(args: argparse.Namespace) -> Json:
     }
     results = race({"step": contestants}, args.rounds)["step"]
 
-    weights, with_nccl = (trainer.model.state_dict() for trainer in trainers.values())
-    if not all(np.array_equal(weights[name], with_nccl[name]) for name in weights):
+    weights, *others = (trainer.model.state_dict() for trainer in trainers.values())
+    if not all(np.array_equal(weights[name], other[name]) for other in others for name in weights):
         raise XtrainError("the weights with NCCL differ from those without")
+    results |= race({"alone": {"update": update_alone(trainers["plain"])}}, args.rounds)["alone"]
+    seconds = {name: result.median for name, result in results.items()}
     tokens = config.train.batch * config.model.context
     gradient_bytes = sum(4 * values.size for values in weights.values())  # in float32
+    buckets = trainers["plain"].optimizer.buckets
     return {
         "precision": trainers["nccl"].settings.precision,
         "tokens": tokens,
-        "plain_ms": 1e3 * results["plain"].median,
-        "nccl_ms": 1e3 * results["nccl"].median,
+        **{f"{name}_ms": 1e3 * value for name, value in seconds.items()},
         "gradient_bytes": gradient_bytes,
+        "state_bytes": sum(x.nbytes for bucket, _ in buckets for x in bucket.state.values()),
         "table": "estimated, not run",
-        "rows": estimate(results["nccl"].median, gradient_bytes, tokens),
+        "rows": estimate(
+            seconds["nccl"], gradient_bytes, tokens, seconds["sharded"], seconds["update"]
+        ),
     }

@@ -208,6 +208,17 @@ def test_a_launcher_without_the_extra_is_an_error(variable, on_cpu, monkeypatch)
     assert not Path("runs").exists()
 
 
+def test_torchrun_is_refused_with_the_line_that_works(on_cpu, monkeypatch):
+    """These are the variables that it gives its second process."""
+    for name, value in {"WORLD_SIZE": "2", "RANK": "1", "LOCAL_RANK": "1"}.items():
+        monkeypatch.setenv(name, value)
+    message = runs.one_message(command("tiny.toml", "train.steps=1"))
+    assert f"mpiexec -n 2 {sys.executable} -m xtrain.train tiny.toml train.steps=1" in message
+    assert not Path("runs").exists()
+    monkeypatch.setenv("WORLD_SIZE", "1")
+    assert parallel.world.__wrapped__().size == 1
+
+
 def test_one_process_imports_neither_library(on_cpu, monkeypatch):
     monkeypatch.setenv("SLURM_NTASKS", "8")  # as in a batch script that does not use srun
     listing = "import atexit, sys; atexit.register(lambda: print(*sys.modules))"
@@ -257,7 +268,9 @@ def test_nccl_with_one_rank_changes_no_bit(precision, on_cpu):
 
 def test_the_estimate_of_scaling():
     """By hand: 8 GPUs each send 14 eighths of 1 GB at 20 GB/s, in 14 messages of 5 µs."""
-    (row,) = (row for row in bench_parallel.estimate(0.1, 1e9, 1000) if row["link"] == "PCIe")
+    rows = bench_parallel.estimate(0.1, 1e9, 1000, sharded_seconds=0.101, update=0.008)
+    (row,) = (row for row in rows if row["link"] == "PCIe")
+    assert row["sharded_tokens_per_s"] == pytest.approx(8000 / (0.101 - 0.007 + 0.08757))
     assert row["all_reduce_ms"] == pytest.approx(87.57)
     assert row["tokens_per_s"] == pytest.approx(8000 / 0.18757)
     assert row["efficiency"] == pytest.approx(100 / 187.57)

@@ -423,6 +423,9 @@ class ComputeConfig(Section, kw_only=True):
     tuning: _Path = ""
     # The library that sums the ranks' gradients. See docs/gpus.md#several-gpus.
     all_reduce: Literal["auto", "mpi", "nccl"] = "auto"
+    # Whether each rank updates only a part of the weights, and keeps only that part of the
+    # optimizer's state (ZeRO-1). See docs/gpus.md#a-sharded-optimizer.
+    shard: _Auto | bool = "auto"
     # What computes on the CPU: NumPy, or kernels that numba compiles. `auto` follows `$XTRAIN_CPU`
     # if that is set, and otherwise takes numba if it is installed.
     cpu: Literal["auto", "numpy", "numba"] = "auto"

@@ -18,6 +18,7 @@ from xtrain.config import OptimConfig
 from xtrain.errors import Diverged, XtrainError
 from xtrain.nn import Parameter
 from xtrain.optim.flat import FlatParameters
+from xtrain.optim.shards import new_shards
 
 
 class BaseOptimizer:
@@ -26,6 +27,7 @@ class BaseOptimizer:
         self.flat = FlatParameters(parameters)
         self.weights, self.grads = self.flat.weights, self.flat.grads
         self.grad_norm = backend.full((), 0)  # before clipping
+        self.shards = new_shards.get()(self.flat)  # in one process, the one shard is everything
 
         # The clock.
         self._clock = backend.array(np.array([config.lr, 0], float32))
@@ -74,6 +76,7 @@ class BaseOptimizer:
         self.blocked = self.failed_at if unless is None else unless
         with no_grad(), self.flat.steady():  # `steady` matters only to fusion
             self.run_update(scale)
+        self.shards.gather_weights()
 
     def follow_config(self) -> None:
         """Let a change to `config` take effect."""
@@ -98,7 +101,8 @@ class BaseOptimizer:
             failed_at = np.where(is_first_failure, number, failed_at)
             return norm, scale, number - skipped, number, failed_at, since + (failed_at != 0)
 
-        squares = backend.reduce("squares", self.flat.gather_grads(), (0,))
+        self.flat.gather_grads()
+        squares = self.shards.sum_of_squares()
         scale = backend.empty((), float32)
         counters = self.step_number, self.failed_at, self._steps_since_failure
         out = self.grad_norm, scale, self.update_number, *counters

@@ -2,17 +2,18 @@
 
 import itertools
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from typing import Any, Literal
 
 from xtrain import backend
 from xtrain.autograd import no_grad
 from xtrain.backend import writes
-from xtrain.backend.types import Array, Shape
+from xtrain.backend.types import Array, Shape, round_up
 from xtrain.errors import XtrainError
 from xtrain.nn.parameter import copy_of
 from xtrain.optim.assign import Undo, assign
 from xtrain.optim.flat import ALIGNMENT, FlatParameters
+from xtrain.optim.stored import Part
 from xtrain.tensor import Tensor
 
 RuleLayout = Literal["each", "flat", "stacked"]
@@ -70,71 +71,95 @@ def _checked(what: str, value: object, array: Array) -> Tensor:
 
 
 class Bucket:
-    def __init__(
-        self,
-        flat: FlatParameters,
-        names: list[str],
-        layout: RuleLayout,
-        init_state: Callable[[Tensor], dict[str, Tensor]],
-    ) -> None:
-        self.flat, self.names, self.layout = flat, names, layout
-        # Where each parameter starts and stops along the first axis of a vector or a stack.
-        sizes = [self._view(flat.weights, [name]).shape[:1] or (1,) for name in names]
-        bounds = itertools.pairwise(itertools.accumulate((n for (n,) in sizes), initial=0))
-        self.bounds = dict(zip(names, bounds, strict=True))
+    """It is a sequence of rows: the elements of a vector, the matrices of a stack, or with the
+    layout "each" a single row, which is the parameter."""
 
-        weight = Tensor(self._view(flat.weights, names))
+    def __init__(self, flat: FlatParameters, names: list[str], layout: RuleLayout) -> None:
+        self.flat, self.names, self.layout = flat, names, layout
+        parameters = [flat.parameters[name] for name in names]
+        self.row_shape: Shape
+        if layout == "flat":
+            self.row_shape, counts = (), [round_up(p.numel(), ALIGNMENT) for p in parameters]
+        elif layout == "stacked":
+            self.row_shape = _matrix_shape(parameters[0])
+            counts = [math.prod(p.shape[:-2]) for p in parameters]
+        else:
+            self.row_shape, counts = parameters[0].shape, [1]
+        bounds = itertools.pairwise(itertools.accumulate(counts, initial=0))
+        self.rows_of = {name: range(*pair) for name, pair in zip(names, bounds, strict=True)}
+        self.rows = range(sum(counts))
+        self.own_rows = self.rows  # those that this rank updates: all, unless it is sharded
+        self.state: dict[str, Array] = {}  # by kind, for `own_rows`
+
+    def make_state(self, init_state: Callable[[Tensor], dict[str, Tensor]]) -> None:
+        if not self.own_rows:
+            return
+        weight = Tensor(self._view(self.flat.weights, self.own_rows))
         with no_grad():
             state = init_state(weight)
-        self.state: dict[str, Array] = {}
         for kind, x in state.items():
             self._check_state(kind, x, weight.shape)
-            self.state[kind] = _on_its_own(x, [flat.weights, *self.state.values()])
+            self.state[kind] = _on_its_own(x, [self.flat.weights, *self.state.values()])
 
     def update(
         self, names: list[str], rule: Callable[..., Any], scale: Array, hyper: Any, blocked: Array
     ) -> None:
         """Apply the rule to these neighbours, which are usually the whole bucket."""
-        flat, weights = self.flat, self._view(self.flat.weights, names)
-        arrays = {kind: self._part(x, names) for kind, x in self.state.items()}
+        rows = self._own(range(self.rows_of[names[0]].start, self.rows_of[names[-1]].stop))
+        if not rows:
+            return
+        flat, weights = self.flat, self._view(self.flat.weights, rows)
+        arrays = {kind: self._part(x, rows) for kind, x in self.state.items()}
         with Undo([weights, *arrays.values()], blocked) as undo:  # for a rule that works in place
             weight, state = Tensor(weights), State(arrays, blocked, undo)
-            new = rule(weight, Tensor(self._view(flat.grads, names)) * Tensor(scale), state, hyper)
+            new = rule(weight, Tensor(self._view(flat.grads, rows)) * Tensor(scale), state, hyper)
         if new is None and not undo.has_saved(weights):
             raise XtrainError("the rule must return the new weight, or change `weight` in place")
         new = _checked("weight", weight if new is None else new, weights)
         # In mixed precision the same pass writes the weights' 16-bit copy.
-        copies = [] if flat.half_weights is None else [self._view(flat.half_weights, names)]
+        copies = [] if flat.half_weights is None else [self._view(flat.half_weights, rows)]
         state.write([(x, new) for x in (weights, *copies)])
 
-    def state_views(self) -> dict[str, Array]:
+    def state_parts(self) -> dict[str, Part]:
         """Each parameter's own part of the state, so that a checkpoint suits any buckets."""
-        views = {}
+        parts = {}
         for (kind, x), name in itertools.product(self.state.items(), self.names):
-            part, p = self._part(x, [name]), self.flat.parameters[name]
+            rows, p = self.rows_of[name], self.flat.parameters[name]
             if self.layout == "flat":
-                part = part[: p.numel()].reshape(p.shape)
+                rows, shape = rows[: p.numel()], p.shape  # without the padding
             elif self.layout == "stacked":
-                is_like_weight = x.shape[1:] == _matrix_shape(p)
-                part = part.reshape(p.shape if is_like_weight else (*p.shape[:-2], *x.shape[1:]))
-            views[f"{kind}.{name}"] = part
-        return views
+                is_like_weight = x.shape[1:] == self.row_shape
+                shape = p.shape if is_like_weight else (*p.shape[:-2], *x.shape[1:])
+            else:
+                shape = x.shape
+            own = self._own(rows)
+            if own or not rows:  # a parameter may be empty
+                start = (own.start - rows.start) * math.prod(x.shape[1:])
+                parts[f"{kind}.{name}"] = Part(self._part(x, own), shape, start)
+        return parts
 
-    def _view(self, array: Array, names: Sequence[str]) -> Array:
-        """These parameters' part of a flat array, as the rule sees it."""
-        if self.layout == "each":
-            return self.flat.view(array, names[0])
-        part = array[self.flat.span(names)]
-        if self.layout == "flat":
-            return part
-        matrix = _matrix_shape(self.flat.parameters[names[0]])
-        count = sum(math.prod(self.flat.parameters[name].shape[:-2]) for name in names)
-        return part[: count * math.prod(matrix)].reshape(count, *matrix)
+    def span(self, rows: range) -> slice:
+        """Where these rows lie in a flat array. The padding after the last row counts with it."""
+        whole, size = self.flat.span(self.names), math.prod(self.row_shape)
+        start, stop = (
+            whole.stop if row == self.rows.stop else whole.start + row * size
+            for row in (rows.start, rows.stop)
+        )
+        return slice(start, stop)
 
-    def _part(self, state: Array, names: Sequence[str]) -> Array:
+    def _own(self, rows: range) -> range:
+        start, stop = max(rows.start, self.own_rows.start), min(rows.stop, self.own_rows.stop)
+        return range(start, max(start, stop))
+
+    def _view(self, array: Array, rows: range) -> Array:
+        """These rows of a flat array, as the rule sees them."""
+        shape = self.row_shape if self.layout == "each" else (len(rows), *self.row_shape)
+        return array[self.span(rows)][: math.prod(shape)].reshape(shape)
+
+    def _part(self, state: Array, rows: range) -> Array:
         if self.layout == "each":
             return state
-        return state[self.bounds[names[0]][0] : self.bounds[names[-1]][1]]
+        return state[rows.start - self.own_rows.start : rows.stop - self.own_rows.start]
 
     def _check_state(self, kind: str, x: object, shape: Shape) -> None:
         """It must be clear which part of the state is which parameter's."""

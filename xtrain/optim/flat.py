@@ -28,8 +28,8 @@ class FlatParameters:
         bounds = itertools.pairwise(itertools.accumulate(sizes, initial=0))
         self.spans = {name: slice(*pair) for name, pair in zip(parameters, bounds, strict=True)}
         self.weights = backend.full((sum(sizes),), 0)
-        self._message = backend.full((sum(sizes) + len(sizes),), 0)  # see `sum_over_ranks`
-        self.grads = self._message[: sum(sizes)]
+        self.message = backend.full((sum(sizes) + len(sizes),), 0)  # see `sum_over_ranks`
+        self.grads, self.flags = self.message[: sum(sizes)], self.message[sum(sizes) :]
         for name, p in parameters.items():
             p.array = backend.deposit(p.array, Destination(self.view(self.weights, name)))
             p.grad_buffer = self.view(self.grads, name)
@@ -96,11 +96,11 @@ class FlatParameters:
         """Add up the ranks' gradients. All must update a parameter if any has reached it, so after
         the gradients the message has a flag for each parameter."""
         self.gather_grads()
-        flags = backend.deposit(1.0, Destination(self._message[self.grads.size :]))
+        flags = backend.deposit(1.0, Destination(self.flags))
         unreached = self.unreached()
         for names in unreached:
             backend.deposit(0.0, Destination(flags[self.positions(names)]))
-        all_reduce(self._message)
+        all_reduce(self.message)
         if unreached:
             with contextlib.suppress(CaptureError):  # a captured step does as the one before it
                 sums = backend.to_numpy(flags)

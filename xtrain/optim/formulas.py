@@ -17,6 +17,7 @@ from xtrain.nn.parameter import copy_of
 from xtrain.optim.assign import Undo
 from xtrain.optim.base import BaseOptimizer
 from xtrain.optim.groups import Group
+from xtrain.optim.stored import Part
 from xtrain.tensor import Tensor
 
 
@@ -38,9 +39,9 @@ class FormulaOptimizer(BaseOptimizer):
         self.state[kind] = flat, list(self.parameters) if names is None else names
         return flat
 
-    def own_state_views(self) -> dict[str, Array]:
+    def state_parts(self) -> dict[str, Part]:
         return {
-            f"{kind}.{name}": self.flat.view(flat, name)
+            f"{kind}.{name}": Part(self.flat.view(flat, name), self.parameters[name].shape)
             for kind, (flat, names) in self.state.items()
             for name in names
         }

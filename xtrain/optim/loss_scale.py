@@ -35,7 +35,7 @@ class LossScaler:
         """Undo the scale, update unless a gradient overflowed, and return the true loss."""
         grads = optimizer.flat_grads()
         loss = backend.elementwise(np.divide, scaled_loss.array, self.factor)
-        squares = backend.reduce("squares", grads, (0,))
+        squares = optimizer.shards.sum_of_squares()
         skip, blocked = backend.empty((), float32), backend.empty((), float32)
         backend.elementwise(
             _verdict, squares, loss, optimizer.failed_at, self.factor, out=(skip, blocked)

@@ -7,7 +7,7 @@ makes one kernel of it.
 
 import copy
 import itertools
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -15,17 +15,18 @@ from msgspec.structs import replace
 
 from xtrain import backend, ops
 from xtrain.aliases import read_only
-from xtrain.backend.types import HALVES, Array, float32, float64, int64
+from xtrain.backend.types import Array
 from xtrain.config import OptimConfig
 from xtrain.nn import Module
 from xtrain.nn.module import check_shapes
 from xtrain.optim import groups as grouping
-from xtrain.optim import schedule
+from xtrain.optim import schedule, stored
 from xtrain.optim.buckets import Bucket, RuleLayout, State, what_must_match
 from xtrain.optim.formulas import FormulaOptimizer
 from xtrain.optim.groups import Group
 from xtrain.optim.reach import MissedSteps
 from xtrain.optim.roles import hidden_matrices, input_embeddings
+from xtrain.optim.shards import Shards
 from xtrain.tensor import Tensor
 
 _SHARED = "other parameters share this hyperparameter"
@@ -107,7 +108,7 @@ class Optimizer(FormulaOptimizer):
         `self.rule`, and the inner loop runs once, over the whole bucket.
         """
         for bucket, treatment in self.buckets:
-            rule = self._optimizer_of(treatment.optimizer_class).rule
+            rule = self.optimizer_of(treatment.optimizer_class).rule
             scheduled = [Tensor(x) for x in self._table.row(treatment)]  # lr, decay and momentum
             betas = treatment.group.betas or self.config.betas
             eps = self.config.eps if treatment.group.eps is None else treatment.group.eps
@@ -163,7 +164,7 @@ class Optimizer(FormulaOptimizer):
         group, now = treatment.group, self._scheduled
         peak_lr = group.lr
         if peak_lr is None:
-            peak_lr = self._optimizer_of(treatment.optimizer_class).peak_lr()
+            peak_lr = self.optimizer_of(treatment.optimizer_class).peak_lr()
         lr = now.lr if peak_lr == self.config.lr else now.lr * self.multiple_of(peak_lr)
         weight_decay = 0.0
         if treatment.decays or group.weight_decay is not None:
@@ -180,7 +181,7 @@ class Optimizer(FormulaOptimizer):
         # Only matrices decay: not biases, nor the gains of norms.
         return Treatment(optimizer_class, group, decays=self.parameters[name].ndim > 1)
 
-    def _optimizer_of(self, optimizer_class: type["Optimizer"]) -> "Optimizer":
+    def optimizer_of(self, optimizer_class: type["Optimizer"]) -> "Optimizer":
         """Another class only lends its rule, so it is made for a model with no parameters."""
         if optimizer_class is type(self):
             return self
@@ -197,16 +198,18 @@ class Optimizer(FormulaOptimizer):
 
         def key(name: str) -> tuple[Treatment, Hashable]:
             treatment = self.treatment(name)
-            layout = self._optimizer_of(treatment.optimizer_class).layout
+            layout = self.optimizer_of(treatment.optimizer_class).layout
             return treatment, what_must_match(layout, self.parameters[name])
 
         self.buckets: list[tuple[Bucket, Treatment]] = []
         for (treatment, _), names in itertools.groupby(
             self.parameters if self.has_rule else (), key
         ):
-            owner = self._optimizer_of(treatment.optimizer_class)
-            bucket = Bucket(self.flat, list(names), owner.layout, owner.init_state)
-            self.buckets.append((bucket, treatment))
+            layout = self.optimizer_of(treatment.optimizer_class).layout
+            self.buckets.append((Bucket(self.flat, list(names), layout), treatment))
+        self.shards.share_out([bucket for bucket, _ in self.buckets])
+        for bucket, treatment in self.buckets:
+            bucket.make_state(self.optimizer_of(treatment.optimizer_class).init_state)
         self._table = schedule.Table(treatment for _, treatment in self.buckets)
         self._table.write(self._numbers_for)
 
@@ -224,27 +227,35 @@ class Optimizer(FormulaOptimizer):
         self.groups = grouping.by_parameter(groups, self.parameters, self.config, self.embeddings)
         self._known_config.embedding_lr = self.config.embedding_lr
         self._known_config.groups = copy.deepcopy(self.config.groups)
+        self.set_shards(self.shards)
+
+    def set_shards(self, shards: Shards) -> None:
+        """Make the buckets anew for these, and move the state into them."""
         old = self.state_dict() if self.steps_begun or self._has_loaded else {}
+        self.shards = shards
         self._make_buckets()
-        for name, x in self._state_views().items():
-            if name in old and old[name].shape == x.shape:
-                _load(x, old[name])
+        for name, part in self.state_parts().items():
+            if name in old and old[name].shape == part.shape:
+                part.load(old[name])
 
     # ---- State, for checkpoints ----
 
     def state_dict(self) -> dict[str, np.ndarray]:
-        """Host copies, named "kind.parameter"."""
-        state = {name: _stored_form(x) for name, x in self._state_views().items()}
-        return state | self._missed.state_dict()
+        """Host copies, named "kind.parameter". If it is sharded, every rank must ask."""
+        return dict(self.state_items())
+
+    def state_items(self) -> Iterator[tuple[str, np.ndarray]]:
+        yield from stored.whole_arrays(self.state_parts(), self.shards.gather)
+        yield from self._missed.state_dict().items()
 
     def load_state_dict(self, state: Mapping[str, np.ndarray]) -> None:
         """The count of steps is not part of the state: give it to `set_clock`."""
         state = self._missed.load_from(state)
         self._divide_as_in(state)
-        views = self._state_views()
-        check_shapes(state, views, "the optimizer's values")
-        for name, x in views.items():
-            _load(x, state[name])
+        parts = self.state_parts()
+        check_shapes(state, stored.outline(parts, self.shards.gather), "the optimizer's values")
+        for name, part in parts.items():
+            part.load(state[name])
         self._has_loaded = True
 
     def _divide_as_in(self, state: Mapping[str, np.ndarray]) -> None:
@@ -253,34 +264,21 @@ class Optimizer(FormulaOptimizer):
             return
         probe = ops.zeros(1, 2, 2)
         ours = self.init_state(probe if self.layout == "stacked" else probe[0]).keys()
-        theirs = self._optimizer_of(self.for_the_rest).init_state(probe[0]).keys()
+        theirs = self.optimizer_of(self.for_the_rest).init_state(probe[0]).keys()
         hidden = set(self.hidden)
         for name in self.parameters:
-            stored = {kind for kind in {*ours, *theirs} if f"{kind}.{name}" in state}
-            if stored == ours != theirs and self.parameters[name].ndim > 1:
+            kinds = {kind for kind in {*ours, *theirs} if f"{kind}.{name}" in state}
+            if kinds == ours != theirs and self.parameters[name].ndim > 1:
                 hidden.add(name)
-            elif stored == theirs != ours:
+            elif kinds == theirs != ours:
                 hidden.discard(name)
         self.set_hidden(hidden)
 
-    def _state_views(self) -> dict[str, Array]:
-        views = self.own_state_views()
+    def state_parts(self) -> dict[str, stored.Part]:
+        parts = super().state_parts()
         for bucket, _ in self.buckets:
-            views |= bucket.state_views()
-        return views
-
-
-def _stored_form(x: Array) -> np.ndarray:
-    """A checkpoint's floats are float32. That holds 16 bits exactly, and 64 are kept as bits."""
-    values = backend.to_numpy(x)
-    if x.dtype == float64:
-        return values.view(int64)
-    return values.astype(float32) if x.dtype in HALVES else values
-
-
-def _load(x: Array, stored: np.ndarray) -> None:
-    is_bits = x.dtype == float64 and stored.dtype == int64
-    backend.write(x, stored.view(float64) if is_bits else stored)
+            parts |= bucket.state_parts()
+        return parts
 
 
 def set_groups(optimizer: Optimizer, groups: Sequence[Mapping[str, Any]]) -> None:

@@ -70,7 +70,8 @@ def _time_all(trainer: Trainer, seconds: float, place: Path, may_be_kept: bool) 
             undo.enter_context(probe.state_restored(model))
         step = _time_steps(trainer, seconds)
         evaluation = max(world.gather(_time_validation(trainer) + _time_task(trainer)))
-        sample, save = world.first(lambda: (_time_sample(trainer), _time_save(trainer, place)))
+        sample = world.first(lambda: _time_sample(trainer))
+        save = _time_save(trainer, place)
     if trainer.data.val is not None:
         evaluation += save / 3  # the best weights are saved, without the optimizer's state
     return Costs(step, evaluation, sample, save)
@@ -130,14 +131,18 @@ def _time_sample(trainer: Trainer) -> float:
 
 def _time_save(trainer: Trainer, place: Path) -> float:
     """On the run's own disk. Frozen weights are left out, as they are written only once."""
-    near = next(path for path in (place, *place.absolute().parents) if path.is_dir())
-    with folder.writing(near), tempfile.TemporaryDirectory(prefix=".timing", dir=near) as temporary:
-        began = perf_counter()
+    began = perf_counter()
+    state = trainer.optimizer_state()
+
+    def write() -> float:
+        near = next(path for path in (place, *place.absolute().parents) if path.is_dir())
         weights = {name: x.numpy() for name, x in trainer.optimizer.parameters.items()}
-        state = trainer.optimizer.state_dict()
         saved = checkpoint.Checkpoint(trainer.config, trainer.corpus.tokenizer, 0, weights, state)
-        checkpoint.save(Path(temporary, checkpoint.LAST), saved)
-        return perf_counter() - began
+        with folder.writing(near), tempfile.TemporaryDirectory(prefix=".timing", dir=near) as trial:
+            checkpoint.save(Path(trial, checkpoint.LAST), saved)
+            return perf_counter() - began
+
+    return trainer.world.first(write)
 
 
 def settle(config: Config, costs: Costs, start: int, fixed: Collection[str]) -> tuple[Config, str]:

@@ -79,7 +79,10 @@ def describe(trainer: Trainer, more_remarks: Sequence[str] = ()) -> list[str]:
         f"{'fused' if settings.fused else 'unfused'}, {'graph' if settings.graph else 'no graph'}",
     ]
     lines += [f"optim    {line}" for line in _who_takes_what(trainer.optimizer)]
-    if trainer.all_reduce:
+    if trainer.is_sharded:
+        sums = f"reduce-scatter and all-gather by {trainer.all_reduce}"
+        lines.append(f"ranks    {world.size}, with a sharded optimizer, {sums}")
+    elif trainer.all_reduce:
         lines.append(f"ranks    {world.size}, all-reduce by {trainer.all_reduce}")
     remarks = [*trainer.corpus.notes, *settings.remarks]
     in_numpy = (settings.device, settings.cpu) == ("cpu", "numpy")

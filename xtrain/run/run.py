@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, get_args
 
 import msgspec
+import numpy as np
 
 from xtrain import backend, checkpoint, parallel
 from xtrain.checkpoint import BEST, LAST
@@ -305,14 +306,16 @@ class Run(contextlib.ExitStack):
             folder.log(self.folder, line | more)
             if "val_loss" in line and line["val_loss"] < self._loss_to_beat():
                 with self._unless_in_use():
-                    self._save(BEST, line["val_loss"])
+                    self._save(BEST, {}, line["val_loss"])
                     config, fingerprint = self.trainer.config, self.trainer.corpus.fingerprint
                     windows = config.model.context, config.train.eval_tokens
                     self._best = _Best(fingerprint, *windows, line["val_loss"])
 
     def save(self, final: bool = True) -> None:
+        """Every rank must call it at the same step, since each may hold a part of the state."""
+        state = self.trainer.optimizer_state()
         with contextlib.nullcontext() if final else self._unless_in_use():
-            self.world.first(lambda: self._save(LAST))
+            self.world.first(lambda: self._save(LAST, state))
             self.saved_step = self.trainer.steps
 
     @contextlib.contextmanager
@@ -324,7 +327,7 @@ class Run(contextlib.ExitStack):
             if self.world.rank == 0:
                 warnings.warn(f"{error}. Step {self.trainer.steps:,} is not in it", stacklevel=1)
 
-    def _save(self, name: str, val_loss: float | None = None) -> None:
+    def _save(self, name: str, state: dict[str, np.ndarray], val_loss: float | None = None) -> None:
         trainer = self.trainer
         with backend.using(trainer.settings):
             saved = checkpoint.Checkpoint(
@@ -333,7 +336,7 @@ class Run(contextlib.ExitStack):
                 step=trainer.steps,
                 weights=self._base.rest_of(trainer.model),
                 base=self._base.checksum,
-                optimizer=trainer.optimizer.state_dict() if name == LAST else {},
+                optimizer=state,
                 corpus=trainer.corpus.fingerprint,
                 sequences=trainer.sequences,
                 seconds=self.seconds,

@@ -105,3 +105,4 @@ def of_compute(asked: Config, settings: Settings, all_reduce: str = "") -> Itera
     yield compute.tuning and settings.gemm != "cublas", "the gemm is not cuBLAS", "compute.tuning"
     nothing_to_add = compute.all_reduce != "auto" and not all_reduce
     yield nothing_to_add, "there is one process", "compute.all_reduce"
+    yield compute.shard is True and not all_reduce, "there is one process", "compute.shard"
