@@ -1,4 +1,4 @@
-"""Talk to a model: a turn for each line of standard input, and its replies on standard output."""
+"""Talk to a model. Each line of standard input is a turn, and replies go to standard output."""
 
 import argparse
 import contextlib
@@ -182,13 +182,15 @@ def _from_a_pipe(chat: Chat) -> None:
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser("xtrain chat", description=__doc__)
     cli.add_model(parser)
-    parser.add_argument("--system", metavar="TEXT", help="a system prompt, which is never dropped")
-    parser.add_argument("--tools", metavar="FILE", help="a JSON list of tools that it may call")
+    parser.add_argument("--system", metavar="TEXT", help="the system prompt")
+    parser.add_argument(
+        "--tools", metavar="FILE", help="a JSON list of the tools that the model may call"
+    )
     add_sampling_options(parser)
     cli.add_compute_keys(parser)
-    options = vars(parser.parse_intermixed_args(argv))
+    options = vars(cli.parse_with_keys(parser, argv))
     advice = 'Give a system prompt as --system "two words", and turns on standard input'
-    overrides = cli.use_compute_keys(options.pop("compute"), advice)
+    overrides = cli.use_compute_keys(options.pop("overrides"), advice)
     if options["tools"] is not None:
         options["tools"] = _read_tools(options["tools"])
     model, tokenizer = load_model(options.pop("model"), *overrides)

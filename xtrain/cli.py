@@ -1,6 +1,7 @@
 """The `xtrain` console script, and what every command does about errors."""
 
 import argparse
+import difflib
 import functools
 import importlib
 import io
@@ -12,10 +13,20 @@ from collections.abc import Callable, Sequence
 from xtrain import __version__, backend
 from xtrain.config import Config, apply_overrides, config_to_dict
 from xtrain.config.family import came_from_users_code
+from xtrain.config.loading import KEYS
 from xtrain.errors import XtrainError
 from xtrain.run import unused
 
-COMMANDS = ("train", "sample", "chat", "evaluate", "export", "compare", "info")
+COMMANDS = {
+    "train": "Train a model from a config or a preset, or continue a run.",
+    "sample": "Continue a prompt with a model.",
+    "chat": "Talk to a fine-tuned model.",
+    "evaluate": "Score a model on a text or on multiple-choice questions.",
+    "export": "Write a run's model as a folder that transformers loads.",
+    "compare": "Show several runs side by side, and plot their losses.",
+    "info": "List what this machine supports.",
+}
+COMPUTE_KEYS = [key for key in KEYS if key.startswith("compute.")]
 Main = Callable[[Sequence[str] | None], None]
 
 
@@ -62,12 +73,41 @@ def add_model(parser: argparse.ArgumentParser) -> None:
 
 def add_compute_keys(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "compute",
+        "overrides",
         nargs="*",
         metavar="section.key=value",
         default=[],
-        help="compute keys such as compute.device=cpu, model.family, and model.options.NAME",
+        help="a compute key such as compute.device=cpu, or model.family or model.options.NAME",
     )
+
+
+def parse_with_keys(
+    parser: argparse.ArgumentParser, argv: Sequence[str] | None, keys: Sequence[str] = COMPUTE_KEYS
+) -> argparse.Namespace:
+    """Parse a command that takes `overrides` of these keys, before or after its options."""
+    words = list(sys.argv[1:] if argv is None else argv)
+    args, rest = parser.parse_known_intermixed_args(words)
+    for word in rest:
+        name, equals, _ = word.partition("=")
+        is_override = equals and "." in name  # --optim.lr=1e-3 is an ordinary spelling too
+        if word.startswith("-") and not is_override:
+            raise XtrainError(_unknown_option(parser.prog, words[words.index(word) :], keys))
+    args.overrides = [*args.overrides, *(word.removeprefix("--") for word in rest)]
+    return args
+
+
+def _unknown_option(program: str, words: list[str], keys: Sequence[str]) -> str:
+    """Other trainers take `--steps 10`, so find the key that the first of `words` stands for."""
+    option, _, value = words[0].partition("=")
+    if not value and len(words) > 1 and not words[1].startswith("--"):
+        value = words[1]
+    name = option.lstrip("-").replace("-", "_").rpartition(".")[2]
+    names = [key.partition(".")[2] for key in keys]
+    nearest = difflib.get_close_matches(name[:100], names, n=1, cutoff=0.65)
+    meant = [f"{key}={value or 'VALUE'}" for key in keys if key.partition(".")[2] in nearest]
+    if meant:
+        return f"there is no option {option}: did you mean {' or '.join(meant)}?"
+    return f"there is no option {option}: see `{program} --help`"
 
 
 def use_compute_keys(overrides: Sequence[str], advice: str) -> list[str]:
@@ -89,14 +129,17 @@ def use_compute_keys(overrides: Sequence[str], advice: str) -> list[str]:
 
 
 def main() -> None:
+    listing = "".join(f"  {name:<10}{purpose}\n" for name, purpose in COMMANDS.items())
     parser = argparse.ArgumentParser(
-        "xtrain", description="A transformer trainer that you can read."
+        "xtrain",
+        description=f"A transformer trainer that is written to be read.\n\ncommands:\n{listing}",
+        epilog="Start with `xtrain train quickstart`. `xtrain help COMMAND` explains a command.",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("--version", action="version", version=f"xtrain {__version__}")
-    parser.add_argument("command", choices=COMMANDS, help="each takes --help")
-    name = parser.parse_args(sys.argv[1:2]).command
-    importlib.import_module(f"xtrain.{name}").main(sys.argv[2:])
-
-
-if __name__ == "__main__":
-    main()
+    parser.add_argument("command", choices=COMMANDS, metavar="COMMAND", help="one of the above")
+    words = sys.argv[1:] or ["help"]
+    if words[0] == "help":
+        words = [*words[1:2], "--help"]
+    name = parser.parse_args(words[:1]).command
+    importlib.import_module(f"xtrain.{name}").main(words[1:])

@@ -90,17 +90,32 @@ def _table(result: dict[str, Any]) -> Iterator[str]:
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser("xtrain evaluate", description=__doc__)
     cli.add_model(parser)
-    parser.add_argument("text", metavar="TEXT", help="text or a task: a file, a folder or a glob")
-    parser.add_argument("--json", action="store_true", help="write one JSON object")
-    parser.add_argument("--encoding", default="utf-8", metavar="NAME", help="of TEXT (utf-8)")
-    parser.add_argument("--text-field", default="text", metavar="NAME", help="of JSON Lines (text)")
     parser.add_argument(
-        "--context", type=int, default=0, metavar="N", help="tokens in a window (the model's most)"
+        "text",
+        metavar="TEXT",
+        help="a file, folder or quoted glob of text or of multiple-choice questions",
+    )
+    parser.add_argument("--json", action="store_true", help="print the results as JSON")
+    parser.add_argument(
+        "--encoding", default="utf-8", metavar="NAME", help="the files' encoding (default: utf-8)"
+    )
+    parser.add_argument(
+        "--text-field",
+        default="text",
+        metavar="NAME",
+        help="the field of a record that holds its text (default: text)",
+    )
+    parser.add_argument(
+        "--context",
+        type=int,
+        default=0,
+        metavar="N",
+        help="score in windows of N tokens (default: the model's context)",
     )
     cli.add_compute_keys(parser)
-    args = parser.parse_intermixed_args(argv)
+    args = cli.parse_with_keys(parser, argv)
     overrides = cli.use_compute_keys(
-        args.compute, "For several files, name their folder or quote a glob"
+        args.overrides, "For several files, name their folder or quote a glob"
     )
 
     find_files(args.text, "TEXT")  # a slip here should not have to wait for the model

@@ -1,4 +1,4 @@
-"""Write a run's model and tokenizer as a folder that transformers loads, or PEFT."""
+"""Write a run's model and tokenizer as a folder that transformers loads."""
 
 import argparse
 import dataclasses

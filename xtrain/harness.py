@@ -118,8 +118,18 @@ def main(argv: Sequence[str] | None = None) -> None:
         epilog="The keys are those of evaluate. For the other options, see: lm-eval run --help",
         allow_abbrev=False,
     )
-    parser.add_argument("model", metavar="MODEL", help="as for evaluate. It comes first")
-    parser.add_argument("--context", type=int, default=0, metavar="N", help="the most tokens")
+    parser.add_argument(
+        "model",
+        metavar="MODEL",
+        help="a run folder, a Hugging Face folder or a hub name, before any option",
+    )
+    parser.add_argument(
+        "--context",
+        type=int,
+        default=0,
+        metavar="N",
+        help="the most tokens that the model sees (default: its context)",
+    )
     args, rest = parser.parse_known_args(argv)
     keys = [word for word in rest if word.startswith(("compute.", "model."))]
     for option, instead in [("--device", "compute.device"), ("--model", "MODEL")]:

@@ -1,4 +1,4 @@
-"""Write a prompt and the model's continuation of it, and nothing else, to standard output."""
+"""Continue a prompt with a model, and write the whole text to standard output."""
 
 import argparse
 import itertools
@@ -15,27 +15,55 @@ from xtrain.user_model.interface import max_context
 def add_sampling_options(parser: argparse.ArgumentParser) -> None:
     """Each is parsed to the keyword of `generate` that has its name."""
     add = parser.add_argument
-    add("--tokens", type=int, default=200, metavar="N", help="at most this many (200)")
-    add("--temperature", type=float, default=0.8, metavar="X", help="0 is greedy (0.8)")
-    add("--top-k", type=int, default=0, metavar="K", help="sample from the K likeliest")
-    add("--top-p", type=float, default=1.0, metavar="P", help="and from those that add up to P")
-    add("--stop", action="append", default=[], metavar="TEXT", help="end before this; repeatable")
-    add("--seed", type=int, metavar="N", help="without it, each sample differs")
+    add(
+        "--tokens",
+        type=int,
+        default=200,
+        metavar="N",
+        help="the most tokens to generate (default: 200)",
+    )
+    add(
+        "--temperature",
+        type=float,
+        default=0.8,
+        metavar="X",
+        help="divide the logits by X; 0 always takes the likeliest token (default: 0.8)",
+    )
+    add("--top-k", type=int, default=0, metavar="K", help="sample only from the K likeliest tokens")
+    add(
+        "--top-p",
+        type=float,
+        default=1.0,
+        metavar="P",
+        help="sample only from the fewest tokens whose probabilities add up to P",
+    )
+    add(
+        "--stop",
+        action="append",
+        default=[],
+        metavar="TEXT",
+        help="stop just before TEXT would appear; it may be given several times",
+    )
+    add("--seed", type=int, metavar="N", help="make the result repeatable (default: a random seed)")
 
 
 @cli.command
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser("xtrain sample", description=__doc__)
     cli.add_model(parser)
-    parser.add_argument("--prompt", default="", metavar="TEXT", help="what to continue")
+    parser.add_argument("--prompt", default="", metavar="TEXT", help="the text to continue")
     parser.add_argument(
-        "--samples", type=int, default=1, metavar="N", help="this many at once, with --- between"
+        "--samples",
+        type=int,
+        default=1,
+        metavar="N",
+        help="generate N continuations, separated by lines of --- (default: 1)",
     )
     add_sampling_options(parser)
     cli.add_compute_keys(parser)
-    options = vars(parser.parse_intermixed_args(argv))
+    options = vars(cli.parse_with_keys(parser, argv))
     overrides = cli.use_compute_keys(
-        options.pop("compute"), 'Give a prompt as --prompt "two words"'
+        options.pop("overrides"), 'Give a prompt as --prompt "two words"'
     )
     prompt, samples = options.pop("prompt"), options.pop("samples")
     if samples < 1:

@@ -13,7 +13,7 @@ from typing import Any
 
 from xtrain import cli, parallel
 from xtrain.config import Config
-from xtrain.config.loading import PRESETS
+from xtrain.config.loading import KEYS, PRESETS
 from xtrain.diagnostics.profiler import profile_table
 from xtrain.errors import Diverged, XtrainError
 from xtrain.hooks import QuitNow
@@ -140,7 +140,10 @@ def _stop_requests() -> Iterator[threading.Event]:
 @cli.command
 def main(argv: Sequence[str] | None = None) -> None:
     presets = f"The presets are {', '.join(PRESETS)}."
-    parser = argparse.ArgumentParser("xtrain train", description=__doc__, epilog=presets)
+    example = "For example: xtrain train quickstart data.path=notes run.dir=runs/notes"
+    parser = argparse.ArgumentParser(
+        "xtrain train", description=f"{__doc__} {presets}", epilog=example
+    )
     parser.add_argument(
         "source", metavar="CONFIG", help="a TOML file, a preset's name, or a run folder to continue"
     )
@@ -149,11 +152,11 @@ def main(argv: Sequence[str] | None = None) -> None:
         nargs="*",
         metavar="section.key=value",
         default=[],
-        help="such as data.path=notes train.steps=500. A run's config.toml has every key",
+        help="a config key to override, as in train.steps=500. docs/config.md lists them all",
     )
-    args, dashed = parser.parse_known_args(argv)  # --optim.lr=1e-3 is an ordinary spelling too
     try:
-        train(args.source, *args.overrides, *dashed)
+        args = cli.parse_with_keys(parser, argv, KEYS)
+        train(args.source, *args.overrides)
     except (XtrainError, OSError, MemoryError):
         if parallel.world().rank > 0:  # all have failed alike, and rank 0 says why
             sys.exit(1)

@@ -13,7 +13,7 @@ from xtrain.config.parsing import read_toml, show, types_of, unknown
 from xtrain.errors import XtrainError
 
 PRESETS = {path.stem: path for path in sorted(Path(__file__).parent.glob("presets/*.toml"))}
-_KEYS = [f"{name}.{key}" for name, kind in types_of(Config).items() for key in types_of(kind)]
+KEYS = [f"{name}.{key}" for name, kind in types_of(Config).items() for key in types_of(kind)]
 _OPTIONS = "model.options."
 # A stored config.toml may lack these, and still be whole.
 OPTIONAL_KEYS = {"optim.groups", "optim.momentum_start", "optim.momentum_warmup"}
@@ -36,13 +36,13 @@ def typed_keys(source: str | Path) -> set[str]:
     if not os.path.isfile(path := Path(os.path.expanduser(source))):
         return set()
     keys = set(_flatten(read_toml(path)))
-    whole_section = {key for key in _KEYS if key.startswith("optim.")} - OPTIONAL_KEYS
+    whole_section = {key for key in KEYS if key.startswith("optim.")} - OPTIONAL_KEYS
     return set() if keys >= whole_section else keys
 
 
 def changed_keys(old: Config, new: Config) -> set[str]:
     before, after = (_flatten(config_to_dict(config)) for config in (old, new))
-    return {key for key in _KEYS if before[key] != after[key]}
+    return {key for key in KEYS if before[key] != after[key]}
 
 
 def apply_overrides(config: Config, overrides: Sequence[str]) -> Config:
@@ -149,8 +149,8 @@ def _build(values: dict[str, Any]) -> Config:
         if dotted.startswith(_OPTIONS) and "" not in dotted.split(".") and len(dotted) < 200:
             value = _with_entry(sections["model"].get("options"), dotted[len(_OPTIONS) :], value)
             dotted = "model.options"
-        if dotted not in _KEYS:
-            raise unknown("key", dotted, _KEYS)
+        if dotted not in KEYS:
+            raise unknown("key", dotted, KEYS)
         name, key = dotted.split(".")
         sections[name][key] = value
     return Config(**{name: kind(**sections[name]) for name, kind in types_of(Config).items()})
