@@ -15,7 +15,7 @@ TEST = .venv-test/bin
 unexport PYTHONDONTWRITEBYTECODE
 PYTEST = OPENBLAS_NUM_THREADS=1 OMP_NUM_THREADS=1 $(TEST)/python -m pytest -n auto --maxprocesses 8
 
-.PHONY: quickstart lessons test test-gpu test-full lint reference
+.PHONY: quickstart lessons test test-gpu test-full lint reference site
 
 quickstart: .venv/ready
 	.venv/bin/python -m xtrain.train quickstart
@@ -43,6 +43,15 @@ lint: .venv-test/ready
 # The manual's pages on config keys and the API, from the comments and docstrings in the code.
 reference: .venv-test/ready
 	$(TEST)/python -m docs.tools.reference
+
+# The manual and the course as a static website, in site/. A broken link fails the build.
+site: .venv-site/ready
+	.venv-site/bin/python -m docs.tools.website
+
+.venv-site/ready: docs/tools/requirements.txt
+	$(PYTHON) -m venv .venv-site
+	.venv-site/bin/python -m pip install --quiet --no-compile -r $<
+	touch $@
 
 .venv/ready: pyproject.toml
 	$(PYTHON) -m venv .venv

@@ -56,17 +56,18 @@ def config_page() -> Iterator[str]:
     for name, defaults in config_to_dict(Config()).items():
         section = types_of(Config)[name]
         comments = field_comments(section)
-        rows = ["| Key | Default | Meaning | Accepts |", "|---|---|---|---|"]
+        rows = ["| Key and default | Meaning |", "|---|---|"]
         for key, default in defaults.items():
             if not comments[key]:
                 raise SystemExit(f"{name}.{key} needs a comment above it in xtrain/config/keys.py")
             meaning, accepts = with_links(comments[key]), accepted(types_of(section)[key])
-            rows.append(f"| `{name}.{key}` | `{json.dumps(default)}` | {meaning} | {accepts} |")
+            setting = f"{name}.{key} = {json.dumps(default)}"
+            rows.append(f"| `{setting}` | {meaning}<br>Accepts {accepts}. |")
         yield from (f"## [{name}]", inspect.getdoc(section), "\n".join(rows))
 
 
 def accepted(kind: object) -> str:
-    """The words of the error message for a bad value, made short enough for a column."""
+    """The words of the error message for a bad value, without what only an error needs to say."""
     words = re.sub(r"^a path .*", "a path", describe(kind))
     words = words.replace(" and at most 1e+30", "")
     words = re.sub(r", at least (\S+) and at most ", r" from \1 to ", words)
@@ -108,7 +109,7 @@ def api_page() -> Iterator[str]:
 
     yield "## xtrain.nn"
     yield "A layer without a description has PyTorch's meaning."
-    yield table(nn, {*nn.__all__, *layers.__all__} - {"init"})
+    yield bullets(nn, {*nn.__all__, *layers.__all__} - {"init"})
     yield f"A module has {listed(vars(nn.Module))}."
     yield f"`nn.init` has {listed(x for x in vars(nn.init) if x.endswith('_'))}."
 
@@ -118,7 +119,7 @@ def api_page() -> Iterator[str]:
         "PyTorch's meaning."
     )
     functions = {x for x in ops.__all__ + vocabulary.__all__ if inspect.isfunction(getattr(ops, x))}
-    yield table(ops, functions)
+    yield bullets(ops, functions)
     yield f"`linalg` has {listed(['norm', 'vector_norm'])}."
     methods = set(vars(Tensor)) - functions - {"after_write", "edge", "kinship", "update_"}
     yield f"Most ops are also methods of a `Tensor`, which has these as well: {listed(methods)}."
@@ -141,13 +142,13 @@ def field_lines(owner: type) -> Iterator[str]:
             yield f"- `{name}`: {comment}" if comment else f"- `{name}`"
 
 
-def table(module: object, names: set[str]) -> str:
-    rows = ["| Name | Description |", "|---|---|"]
+def bullets(module: object, names: set[str]) -> str:
+    lines = []
     for name in sorted(names):
         thing = getattr(module, name)
-        words = " ".join(docstring(thing).split()).replace("|", r"\|")
-        rows.append(f"| `{name}{signature(thing)}` | {words} |")
-    return "\n".join(rows)
+        words = " ".join(docstring(thing).split())
+        lines.append(f"- `{name}{signature(thing)}`" + (f": {words}" if words else ""))
+    return "\n".join(lines)
 
 
 def listed(names: object) -> str:

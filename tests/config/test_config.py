@@ -205,7 +205,7 @@ def test_any_value_is_kept_or_refused(saved, key, value):
 
 def test_the_reference_lists_every_key_with_its_default_and_range():
     page = (ROOT / "docs/config.md").read_text(encoding="utf-8")
-    rows = re.findall(r"^\| `(\w+\.\w+)` \| `(.*?)` \| .+ \| (.*?) \|$", page, re.MULTILINE)
+    rows = re.findall(r"^\| `(\w+\.\w+) = (.*?)` \| .+<br>Accepts (.*)\. \|$", page, re.MULTILINE)
     assert [key for key, _, _ in rows] == list(DEFAULTS)
     for key, default, accepts in rows:
         section, name = key.split(".")
