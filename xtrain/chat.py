@@ -24,7 +24,10 @@ __all__ = ["Chat"]
 
 
 class Chat:
-    """A conversation. Only what a turn adds is read. `options` are those of `generate`."""
+    """A conversation with a model, which keeps its KV cache from turn to turn.
+
+    `options` are those of `generate`, and `messages` is the history.
+    """
 
     def __init__(
         self,
@@ -63,10 +66,10 @@ class Chat:
         return []
 
     def reply(self, message: str, role: str | None = None) -> Iterator[str]:
-        """In chunks as they come. However much of it is taken becomes the assistant's turn.
+        """Yield the model's answer in chunks. As much of it as you read is added to the history.
 
-        Unless `role` says otherwise, the message is the result of the first of `open_calls`, or
-        the user's if there is none. The model replies once every call has its result.
+        Unless `role` says otherwise, the message is the result of the first of `open_calls`, or the
+        user's if there is none. The model replies once every call has its result.
         """
         calls = self.open_calls
         new: Message = {"role": role or ("tool" if calls else "user"), "content": message}

@@ -29,7 +29,7 @@ def evaluate(
     context: int = 0,
     text_field: str = "text",
 ) -> dict[str, Any]:
-    """A task's accuracies, if the rows have `prompt`, `choices` and `answer`, or a text's loss."""
+    """The results of `xtrain evaluate` as a dict: a text's loss, or a task's accuracies."""
     context = context_for(model, context)
     found = select(str(path), "TEXT")
     reader = Reader(found.files, DataConfig(encoding=encoding).encoding, text_field, str(path))

@@ -36,7 +36,7 @@ _QWEN_SPLIT = r"\\p{L}+|\\p{N}| ?"  # from the pattern in Qwen's tokenizer.json:
 
 
 def export(source: str | Path, folder: str | Path, *, adapter: bool = False) -> Path:
-    """Write into a new or empty folder. Returns the path that the weights were read from.
+    """Export a model into a new or empty folder, and return the path that it was read from.
 
     With `adapter`, the LoRA weights are written alone, and not merged into the model's.
     """

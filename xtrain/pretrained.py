@@ -163,9 +163,10 @@ def _from_hub(source: str | Path) -> Path:
 
 
 def load_model(source: str | Path, *overrides: str) -> tuple[nn.Module, Tokenizer]:
-    """A model for sampling and scoring, on the current device, and its tokenizer.
+    """Load a run, a Hugging Face folder or a hub model onto the device in use.
 
-    `overrides` may set `model.family` and `model.options.NAME`.
+    Returns the model and its tokenizer. `overrides` may set `model.family` and
+    `model.options.NAME`. The logits from `tokenizer.vocab_size` on are padding.
     """
     named = parse_overrides(overrides)
     for key in named:
@@ -192,9 +193,10 @@ def load_model(source: str | Path, *overrides: str) -> tuple[nn.Module, Tokenize
 def save_model(
     model: nn.Module, tokenizer: Tokenizer, folder: str | Path, config: ModelConfig | None = None
 ) -> Path:
-    """Write a MODEL into a new or empty folder. Adapters are merged into their weights.
+    """Write a model into a new or empty folder that every command opens. Adapters are merged.
 
-    `config` is for a model that was made by hand, and does not keep its config as `self.config`.
+    `config` is for a model that was made by hand, and does not keep its config as `self.config`. Of
+    several ranks, only one should call this.
     """
     require_empty(folder := Path(os.path.expanduser(folder)))
     config = config or interface.config_of(model) or vars(model).get("config")

@@ -315,7 +315,10 @@ class Trainer:
     # ---- Results ----
 
     def metrics(self) -> dict[str, Any]:
-        """Those of the last step. This waits for the device, and raises if training diverged."""
+        """The last step's `step`, `loss`, `lr` and `grad_norm`, and any other terms, as a dict.
+
+        This waits for the device, and raises an error if training has diverged.
+        """
         with self._computing(), self._tracing_divergence():
             self._parameter_watch.refuse_new(self.optimizer.parameters)  # a save may come next
             scalars = self._last_loss, self.optimizer.grad_norm, self.optimizer.failed_at
@@ -405,7 +408,7 @@ class Trainer:
 
     @property
     def micro_batches(self) -> list[slice]:
-        """Which of this rank's rows each one takes. They are final after the first step."""
+        """The rows of this rank's share that each micro-batch takes, once a step is done."""
         return _equal_parts(slice(0, self.memory.rows), self.memory.accumulate)
 
     def _all_micro_batches(self) -> list[slice]:

@@ -146,7 +146,7 @@ def bullets(module: object, names: set[str]) -> str:
     lines = []
     for name in sorted(names):
         thing = getattr(module, name)
-        words = " ".join(docstring(thing).split())
+        words = with_links(" ".join(docstring(thing).split()))
         lines.append(f"- `{name}{signature(thing)}`" + (f": {words}" if words else ""))
     return "\n".join(lines)
 

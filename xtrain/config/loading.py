@@ -46,7 +46,7 @@ def changed_keys(old: Config, new: Config) -> set[str]:
 
 
 def apply_overrides(config: Config, overrides: Sequence[str]) -> Config:
-    """A new config. Only the result is checked, so the overrides may come in any order."""
+    """A copy of the config with `section.key=value` overrides, which may come in any order."""
     values, changes = _flatten(config_to_dict(config)), parse_overrides(overrides)
     by_rule = _with_auto(values, given=())
     edited = [key for key in config.train.auto if values[key] != by_rule[key]]  # from Python
@@ -66,10 +66,12 @@ def config_from_dict(sections: Mapping[str, Any]) -> Config:
 
 
 def config_to_dict(config: Config) -> dict[str, dict[str, Any]]:
+    """Every key, in the form that `config_from_dict` reads."""
     return msgspec.to_builtins(config)
 
 
 def config_to_toml(config: Config) -> str:
+    """Every key, as the text of a TOML file."""
     import tomli_w
 
     sections = config_to_dict(config)

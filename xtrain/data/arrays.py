@@ -48,7 +48,10 @@ def from_arrays(
     train: tuple[ArrayLike, ArrayLike],
     val: tuple[ArrayLike, ArrayLike] | None = None,
 ) -> Corpus:
-    """Each split is (inputs, targets): ids of one shape, whose first axis counts the examples."""
+    """A corpus of your own examples. Each split is a pair `(inputs, targets)`.
+
+    Both are ids of the shape `(examples, ..., T)`, and the target -1 is ignored.
+    """
     training = _split("train", train, tokenizer.vocab_size)
     validation = None if val is None else _split("val", val, tokenizer.vocab_size)
     arrays = [x for split in (training, validation) if split for x in (split.inputs, split.targets)]

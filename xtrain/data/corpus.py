@@ -33,6 +33,8 @@ from xtrain.errors import XtrainError
 
 @dataclass(frozen=True)
 class Corpus:
+    """A tokenizer, and the training and validation splits that it has tokenized."""
+
     tokenizer: Tokenizer
     train: Split
     val: Split | None

@@ -39,7 +39,13 @@ _NOT_AT_THE_START: dict[str, dict] = {
 
 
 class Tokenizer:
-    """Make one with `from_bytes`, `from_characters`, `train_bpe`, `from_file` or `from_json`."""
+    """Turns text into token ids and back.
+
+    Make one with `from_bytes`, `from_characters`, `train_bpe`, `from_file` or `from_json`. Its
+    attributes are `vocab_size`; `begin_tokens`, which go before every text; `end_tokens`, any of
+    which ends a text, and of which `end_of_text` is the first; a `fingerprint`; and a model's
+    `chat_template`, `named_templates` and `generation_config`.
+    """
 
     def __init__(self, backend: tokenizers.Tokenizer) -> None:
         # Settings meant for classifiers would cut text short, pad it, or encode it at random.
@@ -114,6 +120,7 @@ class Tokenizer:
 
     @classmethod
     def from_json(cls, text: str) -> "Tokenizer":
+        """Read the text of a tokenizer.json."""
         with library_errors("not a usable tokenizer.json"):
             tokenizer = cls(tokenizers.Tokenizer.from_str(text))
             if '"xtrain_' in text:  # parsing a large file a second time is slow
@@ -132,7 +139,7 @@ class Tokenizer:
             raise XtrainError(f"{path}: {error}") from None
 
     def to_json(self, chat: bool = True) -> str:
-        """With `chat=False`, the chat templates and the settings for transformers are left out."""
+        """The text of a tokenizer.json. `chat=False` leaves out templates and hub settings."""
         our_keys: dict[str, object] = {}
         chat_settings = self.chat_template, self.template_tokens, self.generation_config
         if chat and any(chat_settings):
@@ -181,7 +188,7 @@ class Tokenizer:
     # ---- Text to ids ----
 
     def encode(self, text: str) -> np.ndarray:
-        """int32 ids. No token is added; a special token's name in the text becomes that token."""
+        """The int32 ids, with no token added. A special token's name becomes that token."""
         ids = self.encode_unchecked([text])[0]
         self.refuse_unknown(text, ids)
         return ids
@@ -301,10 +308,14 @@ class Tokenizer:
     # ---- Ids to text ----
 
     def decode(self, ids: ArrayLike) -> str:
+        """The text of these ids, including any special tokens."""
         return self.backend.decode(np.asarray(ids, np.int64).tolist(), skip_special_tokens=False)
 
     def stream(self, after: Sequence[int] | np.ndarray = ()) -> DecodeStream:
-        """Decode one token at a time. `after` is the prompt: it can decide a leading space."""
+        """A decoder whose `step(id)` and `flush()` return text, and never half a character.
+
+        `after` is the prompt's ids, which can decide whether the text starts with a space.
+        """
         prompt = tuple(map(int, after))
         return DecodeStream(self._spelling, () if prompt == self.begin_tokens else prompt)
 

@@ -68,7 +68,7 @@ def attention(
     bias: Tensor | None = None,  # broadcast likewise, and added to the scaled scores
     positions: Tensor | None = None,  # (T,) or (B, T): where the queries stand among the keys
 ) -> Tensor:
-    """Returns (B, T, heads, size)."""
+    """Attention, which gives (B, T, heads, size). docs/api.md#attention explains the options."""
     _check_inputs(q, k, v)
     (batch, length, heads, size), key_length = q.shape, k.shape[1]
     if scale is None:

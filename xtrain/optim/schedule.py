@@ -15,7 +15,7 @@ from xtrain.config import OptimConfig
 
 
 def learning_rate(config: OptimConfig, step: int) -> float:
-    """For the update that follows `step` earlier ones: a warm-up, then a decay to `final_lr`."""
+    """The learning rate after `step` updates: a linear warm-up, and then a decay."""
     if step < config.warmup:
         return config.lr * (step + 1) / (config.warmup + 1)
     if not config.decay_steps:
