@@ -56,7 +56,7 @@ site: .venv-site/ready
 .venv/ready: pyproject.toml
 	$(PYTHON) -m venv .venv
 	.venv/bin/python -m pip install --quiet -e ".$(if $(CUDA),[$(CUDA)])"
-	.venv/bin/python -m pip install --quiet --only-binary numba,llvmlite "numba>=0.61" \
+	.venv/bin/python -m pip install --quiet --only-binary numba,llvmlite "numba>=0.62" \
 		|| echo "numba has no wheel for this machine, so the CPU will work in NumPy alone"
 	touch $@
 

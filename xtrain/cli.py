@@ -35,11 +35,7 @@ def command(function: Main) -> Callable[..., None]:
 
     @functools.wraps(function)
     def run(argv: Sequence[str] | None = None) -> None:
-        for name in ("stdout", "stderr"):
-            if getattr(sys, name) is None:  # it was closed, as by `>&-`
-                setattr(sys, name, open(os.devnull, "w"))  # noqa: SIM115
-        if isinstance(sys.stdout, io.TextIOWrapper):  # a console may not have a sample's characters
-            sys.stdout.reconfigure(errors="backslashreplace")
+        _set_up_output()
         warnings.formatwarning = lambda message, *where, **more: f"xtrain: {message}\n"
         try:
             function(argv)
@@ -52,7 +48,8 @@ def command(function: Main) -> Callable[..., None]:
             sys.exit(f"xtrain: {error}")
         except MemoryError as error:
             sys.exit(
-                f"xtrain: out of memory: {error}. Raise train.accumulate, or lower model.context"
+                f"xtrain: out of memory: {error}. Work on fewer or shorter sequences at a time: "
+                "in training, raise train.accumulate or lower model.context"
             )
         except KeyboardInterrupt:
             sys.exit(130)
@@ -63,6 +60,18 @@ def command(function: Main) -> Callable[..., None]:
                 os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
     return run
+
+
+def _set_up_output() -> None:
+    """Files and pipes get UTF-8, where Windows would use a code page with few characters."""
+    for name in ("stdout", "stderr"):
+        if getattr(sys, name) is None:  # it was closed, as by `>&-`
+            setattr(sys, name, open(os.devnull, "w"))  # noqa: SIM115
+        stream = getattr(sys, name)
+        if isinstance(stream, io.TextIOWrapper):
+            is_settled = stream.isatty() or os.environ.get("PYTHONIOENCODING")
+            encoding = stream.encoding if is_settled else "utf-8"
+            stream.reconfigure(encoding=encoding, errors="backslashreplace")
 
 
 def add_model(parser: argparse.ArgumentParser) -> None:

@@ -91,6 +91,8 @@ class Budget:
         if is_stock:
             self._remedy_for_weights = "Lower model.width or model.layers"
             self._check_stock_model(config)
+        if config.model.lora:  # the check above counts only the frozen weights
+            self._remedy_for_weights = "Lower model.lora, or start from a smaller model"
         # Inputs and targets in int32, and the copies that drawing them makes.
         require(4 * 2 * 4 * config.train.batch * config.model.context, free, "Lower train.batch")
 

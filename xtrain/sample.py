@@ -5,11 +5,14 @@ import itertools
 import sys
 from collections.abc import Sequence
 
-from xtrain import cli
+from xtrain import backend, cli, memory
+from xtrain.backend.settings import Settings
 from xtrain.errors import XtrainError
 from xtrain.generate import generate, generate_batch
 from xtrain.pretrained import load_model
 from xtrain.user_model.interface import max_context
+
+SAMPLE_BYTES = 2000  # at least, for one sample's random generator, tokens and text
 
 
 def add_sampling_options(parser: argparse.ArgumentParser) -> None:
@@ -68,6 +71,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     prompt, samples = options.pop("prompt"), options.pop("samples")
     if samples < 1:
         raise XtrainError(f"samples is {samples}: expected 1 or more")
+    with backend.using(Settings()):  # the texts are kept on the host
+        memory.require(samples * SAMPLE_BYTES, backend.free_memory(), "Lower --samples")
 
     model, tokenizer = load_model(options.pop("model"), *overrides)
     if len(tokenizer.encode_prompt(prompt)) > (longest := max_context(model)):

@@ -3,7 +3,6 @@
 import contextlib
 import json
 import math
-import os
 import string
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,6 +12,7 @@ import numpy as np
 
 from xtrain.data import Reader, Tokenizer, formats
 from xtrain.data.messages import present
+from xtrain.data.tokenizer import shared_length
 from xtrain.errors import XtrainError
 from xtrain.scoring import TOKENS_AT_ONCE, Ending, Scorer
 
@@ -122,7 +122,7 @@ def encode_choices(
     # A tokenizer joins a space to the word after it, so the prompt's last spaces count as choice.
     texts = [prompt.rstrip(), *(prompt + choice for choice in choices)]
     alone, *wholes = (tokenizer.encode_prompt(text).tolist() for text in texts)
-    shared = len(os.path.commonprefix([alone, *wholes]))
+    shared = shared_length(alone, *wholes)
     notes = [INSIDE_A_TOKEN] if shared < len(alone) else []
     if not shared:
         start = opening(tokenizer)

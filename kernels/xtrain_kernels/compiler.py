@@ -24,6 +24,10 @@ class LinkError(RuntimeError):
     """The linker refused some PTX. The message holds its log."""
 
 
+class UnknownGPU(LinkError):
+    """The linker cannot make code for this compute capability."""
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Kernel:
     """A function that takes arrays as flat pointers, with what its launch needs to know."""
@@ -96,7 +100,12 @@ def to_cubin(ptx: str, capability: Capability) -> bytes:
     from cuda.bindings import nvjitlink  # cuda.core's Linker needs a driver in its older versions
 
     source = ptx.encode() + b"\0"
-    linker = nvjitlink.create(1, ["-arch=sm_" + "".join(map(str, _architecture(capability)))])
+    linker_name = "nvJitLink {}.{}".format(*nvjitlink.version())
+    architecture = "sm_" + "".join(map(str, _architecture(capability)))
+    try:
+        linker = nvjitlink.create(1, [f"-arch={architecture}"])
+    except nvjitlink.nvJitLinkError as error:
+        raise UnknownGPU(f"{linker_name} does not know {architecture} ({error})") from None
     try:
         nvjitlink.add_data(linker, nvjitlink.InputType.PTX, source, len(source), "kernel")
         nvjitlink.complete(linker)
@@ -107,7 +116,6 @@ def to_cubin(ptx: str, capability: Capability) -> bytes:
         log = bytearray(nvjitlink.get_error_log_size(linker))
         nvjitlink.get_error_log(linker, log)
         reason = " ".join(log.rstrip(b"\0").decode(errors="replace").split())
-        linker_name = "nvJitLink {}.{}".format(*nvjitlink.version())
         raise LinkError(f"{linker_name} cannot assemble a kernel ({error}): {reason}") from None
     finally:
         nvjitlink.destroy(linker)

@@ -148,6 +148,11 @@ def test_the_toolkit_is_in_the_key(tmp_path, monkeypatch):
     assert len(names | {name()}) == 3
 
 
+def test_a_gpu_newer_than_the_toolkit_gets_the_remedy():
+    with pytest.raises(XtrainError, match="does not know sm_990 .* newer than .* pip install"):
+        launcher.compile_kernel(gemm_naive, KINDS, (99, 0))
+
+
 @pytest.mark.parametrize(
     "ptx, expected",
     [

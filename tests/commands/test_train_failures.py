@@ -29,7 +29,7 @@ from tests.support.runs import (
     succeeds,
     wait_until,
 )
-from xtrain import checkpoint, load_config
+from xtrain import backend, checkpoint, load_config, sample
 from xtrain.backend import hardware
 from xtrain.config import config_to_toml
 from xtrain.data import prepare
@@ -369,6 +369,13 @@ def test_a_last_step_that_ruins_the_weights_is_not_saved(on_each):
 def test_what_cannot_fit_is_refused_before_the_data_is_read(keys, remedy, on_each):
     message = refusal("tiny.toml", "data.path=not read.txt", *keys.split())
     assert "GiB of memory" in message and "GiB free" in message and remedy in message
+
+
+def test_absurd_sizes_are_refused_by_their_own_names(on_cpu, monkeypatch):
+    assert "Lower --samples" in refusal("no run", "--samples", f"{10**10}", main=sample.main)
+    assert "model.lora" in refusal("tiny.toml", "data.path=not read.txt", "model.lora=1048576")
+    monkeypatch.setattr(backend, "free_memory", lambda: 20 << 20)
+    assert "Lower model.lora" in refusal("tiny.toml", "model.lora=8192")
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs RLIMIT_AS")

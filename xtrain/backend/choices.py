@@ -126,7 +126,7 @@ def numba_problem() -> str | None:
         return f"numba does not load ({error}). {remedy}"
     if numba.config.DISABLE_JIT:
         return "NUMBA_DISABLE_JIT is set"
-    return f"numba is older than 0.61. {remedy}" if numba.version_info.short < (0, 61) else None
+    return f"numba is older than 0.62. {remedy}" if numba.version_info.short < (0, 62) else None
 
 
 def is_turing(settings: Settings) -> bool:

@@ -210,7 +210,7 @@ class ModelConfig(Section, kw_only=True):
     rope_context: _Size = 8192
     # The rank of the LoRA adapters, which are then the only weights that are trained. 0 turns LoRA
     # off. See docs/fine-tuning.md#lora-and-frozen-weights.
-    lora: _SizeOrZero = 0
+    lora: Annotated[int, Meta(ge=0, le=8192)] = 0
     # The factor on each adapter's output. PEFT calls it `lora_alpha / r`.
     lora_scale: _Amount = 2.0
     # Globs for the parameters or modules that are not trained, as in

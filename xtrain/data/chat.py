@@ -12,7 +12,6 @@ The next prompt usually starts with all of that, and so the same example goes on
 writes an earlier turn differently by then, as Qwen3's drops a thought, a new example starts.
 """
 
-import os
 import re
 from bisect import bisect_left
 from collections.abc import Iterator
@@ -34,7 +33,7 @@ from xtrain.data.messages import (
     is_trained,
 )
 from xtrain.data.template import any_of, encode, escaped, render, special_tokens
-from xtrain.data.tokenizer import Tokenizer
+from xtrain.data.tokenizer import Tokenizer, shared_length
 from xtrain.errors import XtrainError
 
 Example = tuple[np.ndarray, np.ndarray]  # ids, and (spans, 2): each run of targets' start and stop
@@ -139,7 +138,7 @@ def _split_off_reply(tokenizer: Tokenizer, conversation: Conversation) -> tuple[
     if not earlier:  # the assistant speaks first, and a template needs a message to prompt after
         (text,) = render(tokenizer, conversation, (1, False))
         (blank,) = render(tokenizer, conversation._replace(messages=[_BLANK]), (1, False))
-        prompt = os.path.commonprefix([text, blank.partition(BREAK)[0]]).rstrip(" ")
+        prompt = text[: shared_length(text, blank.partition(BREAK)[0])].rstrip(" ")
         return prompt, text.removeprefix(prompt)
     prompt, text = render(tokenizer, conversation, (len(earlier), True), (len(earlier) + 1, False))
     if text.startswith(prompt):
@@ -149,7 +148,7 @@ def _split_off_reply(tokenizer: Tokenizer, conversation: Conversation) -> tuple[
     # others open a thought, or end in an empty one. After a bare question, only their ends differ.
     bare, text = render(tokenizer, Conversation([_QUESTION, reply]), (1, True), (2, False))
     if not text.startswith(bare):
-        bare = os.path.commonprefix([_EMPTY_THOUGHT.sub("", bare), text, whole(_QUESTION, _BLANK)])
+        bare = text[: shared_length(_EMPTY_THOUGHT.sub("", bare), text, whole(_QUESTION, _BLANK))]
     return prompt, text.removeprefix(bare)
 
 

@@ -38,6 +38,14 @@ _NOT_AT_THE_START: dict[str, dict] = {
 }
 
 
+def shared_length(*sequences: Sequence[object]) -> int:
+    """How many characters or ids at their start are the same in all of them."""
+    for i, items in enumerate(zip(*sequences, strict=False)):
+        if items.count(items[0]) < len(items):
+            return i
+    return min(map(len, sequences))
+
+
 class Tokenizer:
     """Turns text into token ids and back.
 

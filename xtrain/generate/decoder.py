@@ -6,7 +6,6 @@ then reads one more token of every text. The caller sees to eval mode and `no_gr
 
 import contextlib
 import functools
-import os
 import weakref
 from collections.abc import Callable, Iterator
 from typing import cast
@@ -17,6 +16,7 @@ from xtrain import backend, nn
 from xtrain.backend import writes
 from xtrain.backend.matmuls import groups_on_device
 from xtrain.backend.types import Array, Destination, float32, int32, round_up
+from xtrain.data.tokenizer import shared_length
 from xtrain.models.cache import FromTheStart, KVCache
 from xtrain.models.experts import Experts
 from xtrain.tensor import Tensor
@@ -175,7 +175,7 @@ class KeptCache:
             decoder = Decoder(model, len(texts), slots)
         elif reuse_prefix and self._weights and self._weights.unchanged(tensors):
             # The last token is read in any case, for its logits.
-            known = len(os.path.commonprefix([self.ids, texts[0][:-1]]))
+            known = shared_length(self.ids, texts[0][:-1])
         weights = _WeightWatcher(tensors) if reuse_prefix else None
         decoder.prefill(texts, known)
 

@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import time
+import types
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -40,6 +41,15 @@ def test_without_numba(monkeypatch, capsys):
         backend.choose(device="cpu", cpu="numba")
     info.main([])
     assert "times as fast" in capsys.readouterr().out
+
+
+def test_auto_passes_over_a_numba_whose_llvmlite_is_too_old(monkeypatch):
+    monkeypatch.delenv("XTRAIN_CPU")
+    monkeypatch.setattr("numba.version_info", types.SimpleNamespace(short=(0, 61)))
+    monkeypatch.setattr(choices, "numba_problem", choices.numba_problem.__wrapped__)
+    assert backend.choose(device="cpu").cpu == "numpy"
+    with pytest.raises(XtrainError, match="older than 0.62"):
+        backend.choose(device="cpu", cpu="numba")
 
 
 def test_small_arrays_compile_nothing(monkeypatch):

@@ -165,6 +165,12 @@ def compile_kernel(
     ptx = compiler.to_ptx(kernel, kinds, capability)
     try:
         return compiler.to_cubin(ptx, capability), ptx
+    except compiler.UnknownGPU as error:
+        raise XtrainError(
+            f"{error}, so this GPU is newer than the installed CUDA packages. In a new virtual "
+            'environment without PyTorch, run pip install ".[cu13]", which takes the latest. '
+            "Until they support it, set compute.device=cpu"
+        ) from None
     except compiler.LinkError as error:
         if "Unsupported .version" not in str(error):
             raise XtrainError(str(error)) from None
