@@ -88,7 +88,7 @@ class Op:
         profiler = backend.current().profiler
         op._source = profiler.source() if profiler else ""
         operands = [backend.on_device(x.array) if isinstance(x, Tensor) else x for x in inputs]
-        with _running(op, "forward"):
+        with backend.lock, _running(op, "forward"):
             result = op.forward(*operands, **options)
             arrays = result if isinstance(result, tuple) else (result,)
             if profiler:
@@ -135,18 +135,16 @@ def _record(op: Op, operands: list[Any], arrays: tuple[Array, ...]) -> tuple[Ten
     writes.watch_op(op, operands)
     if (listed := new_ops.get()) is not None:
         listed.append(weakref.ref(op))
-    return tuple(Tensor(y, edge=Edge(op, i, y.shape, y.dtype)) for i, y in enumerate(arrays))
+    return tuple([Tensor(y, edge=Edge(op, i, y.shape, y.dtype)) for i, y in enumerate(arrays)])
 
 
-@contextlib.contextmanager
-def _running(op: Op, direction: str) -> Iterator[None]:
+def _running(op: Op, direction: str) -> contextlib.AbstractContextManager[None]:
     """Tell the backend which op is at work."""
     is_outermost = writes.running_op.get() is None
-    asynchronous = op.asynchronous and is_outermost and any(op._edges)
-    with backend.lock, writes.running_op.using(writes.RunningOp(op, direction, asynchronous)):
-        if not asynchronous:
-            backend.sync()
-        yield
+    asynchronous = op.asynchronous and is_outermost
+    if not asynchronous:
+        backend.sync()
+    return writes.running_op.using(writes.RunningOp(op, direction, asynchronous))
 
 
 # ---- Backward ----
@@ -231,7 +229,7 @@ def _first_gradient(root: Tensor, grad: Tensor | None) -> Array:
         return backend.one().reshape(root.shape) if root.ndim else backend.one()
     # In effect this is `grad.array`. It is copied if backward may add to it, as in
     # `x.backward(p.grad)`. Otherwise it is a new view, since `_send` compares by identity.
-    return grad.array.copy() if writes.is_gradient(grad.array) else grad.array[...]
+    return backend.clone(grad.array) if writes.is_gradient(grad.array) else grad.array[...]
 
 
 def _leaf_destination(leaf: Tensor) -> Destination:

@@ -8,7 +8,6 @@ block. `set` is for lasting choices, and in the main thread it also sets the oth
 import contextlib
 import contextvars
 import threading
-from collections.abc import Iterator
 from typing import Generic, TypeVar
 
 T = TypeVar("T")
@@ -25,15 +24,9 @@ class Variable(Generic[T]):
         own = self._own.get()
         return self._default if own is None else own
 
-    @contextlib.contextmanager
-    def using(self, value: T) -> Iterator[None]:
+    def using(self, value: T) -> contextlib.AbstractContextManager[None]:
         """Set it for this thread, until the `with` block ends."""
-        before = self._own.get()
-        self._own.set(value)
-        try:
-            yield
-        finally:
-            self._own.set(before)
+        return _Using(self._own, value)
 
     def set(self, value: T) -> contextlib.ExitStack:
         """Set it from now on, or until the result is closed.
@@ -48,3 +41,17 @@ class Variable(Generic[T]):
             undo.callback(setattr, self, "_default", self._default)
             self._default = value
         return undo
+
+
+class _Using:
+    """Every op enters one, and `contextlib.contextmanager` would take three times as long."""
+
+    def __init__(self, variable: contextvars.ContextVar, value: object) -> None:
+        self.variable, self.value = variable, value
+
+    def __enter__(self) -> None:
+        self.before = self.variable.get()
+        self.variable.set(self.value)
+
+    def __exit__(self, *error: object) -> None:
+        self.variable.set(self.before)

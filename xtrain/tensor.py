@@ -131,6 +131,7 @@ class Tensor:
     def data(self) -> Array:
         """The array, for a user's code, which may write to it. The engine itself uses `array`."""
         writes.before_write(writes.memory_in(self.array))
+        backend.sync()
         if isinstance(self.array, np.ndarray):  # NumPy announces none of its own writes
             writes.note(self.array, writes.handed_out)
         return xtrain.ops.with_tensor_methods(self.array, self)
@@ -565,9 +566,10 @@ def _default_type(values: np.ndarray, requires_grad: bool) -> np.dtype:
 
 
 def checked_type(dtype: DTypeLike, requires_grad: bool) -> np.dtype:
-    is_float = np.dtype(dtype) in (float32, float64, *HALVES)
-    if is_float or (np.dtype(dtype) in (int32, int64, bool_) and not requires_grad):
-        return np.dtype(dtype)
+    dtype = np.dtype(dtype)
+    is_float = dtype in (float32, float64) or dtype in HALVES
+    if is_float or (dtype in (int32, int64, bool_) and not requires_grad):
+        return dtype
     raise TypeError(f"a tensor holds floats, or with no gradient int32, int64 or bool; not {dtype}")
 
 

@@ -1,10 +1,10 @@
-"""Both CPU backends beside PyTorch's eager mode, in fp32, each in a process of its own.
+"""Both CPU backends beside PyTorch, eager and compiled, in fp32, each in a process of its own.
 
     python -m experiments.benchmarks cpu
     python -m experiments.benchmarks cpu gpt2 token --avx2
 
 `token` and `score` are GPT-2 124M's, beside transformers: a sampled token, and the loss of 512
-tokens. The others are training steps. A ratio is PyTorch's time over the contestant's.
+tokens. The others are training steps. A ratio is PyTorch's best time over the contestant's.
 """
 
 import argparse
@@ -40,6 +40,7 @@ CASES = {
     "score": Case("model.vocab_size=50257", 1, "gpt2-124m"),
 }
 INFERENCE = ("token", "score")
+PEERS = {"torch": "eager", "torch compile": "compile"}  # `generate` compiles nothing on a CPU
 TOKENS = 32  # in the prompt, and sampled after it
 AVX2 = {
     "NUMBA_CPU_NAME": "haswell",
@@ -91,8 +92,8 @@ def prepare(case: str, name: str, keys: str, smoke: bool) -> Contestant:
         call = their_inference(case, config) if name == "torch" else our_inference(case, config)
         call()  # compiles
         return Contestant(timed(call, calls, units=TOKENS if case == "token" else 1))
-    if name == "torch":
-        return training.with_torch(config, calls, architecture, "eager")
+    if name in PEERS:
+        return training.with_torch(config, calls, architecture, PEERS[name])
     return training.with_xtrain(config, calls, architecture)
 
 
@@ -114,9 +115,10 @@ def measure(args: argparse.Namespace) -> Json:
     keys, rows = " ".join(args.set), []
     environment = AVX2 if args.avx2 else {}
     for case in args.cases:
+        peers = ["torch"] if case in INFERENCE or args.smoke else list(PEERS)
         contestants = {
             name: Process(prepare, case, name, keys, args.smoke, environment=environment)
-            for name in ("torch", "numpy", "numba")
+            for name in (*peers, "numpy", "numba")
         }
         if args.mpi and case not in INFERENCE:
             options = {
@@ -125,9 +127,11 @@ def measure(args: argparse.Namespace) -> Json:
             }
             contestants["mpiexec"] = Process(prepare, case, "mpiexec", keys, args.smoke, **options)
         results = race({case: contestants}, args.rounds, pause=0.15)[case]
+        finished = [results[name] for name in peers if not results[name].error]
+        best = min(finished, key=lambda result: result.median, default=None)
         for name, result in results.items():
             row = {"case": case, "contestant": name} | result.row()
-            if not result.error and not results["torch"].error:
-                row["ratio"] = result.speedup_over(results["torch"])
+            if not result.error and best:
+                row["ratio"] = result.speedup_over(best)
             rows.append(row)
     return {"avx2": args.avx2, "keys": args.set, "rows": rows}

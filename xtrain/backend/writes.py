@@ -5,7 +5,6 @@ values. So each write is announced first, and whoever is going to read that memo
 Under fusion there is a second kind of reader: a lazy op, which has been called but has not run yet.
 """
 
-import itertools
 import weakref
 from collections.abc import Iterable
 from typing import Any, NamedTuple, Protocol
@@ -38,17 +37,34 @@ running_op: Variable[RunningOp | None] = Variable("running_op", None)
 # While this is a set, announced memory is added to it. That tells a graph what it overwrites.
 written: Variable[weakref.WeakSet | None] = Variable("written", None)
 
-# Readers are held weakly. Most are gone before the next write, so only the survivors are indexed.
+
+class WeakList(list[weakref.ref]):
+    """Objects that are held weakly. Every op joins one, so that must cost next to nothing."""
+
+    _prune_at = 1024
+
+    def add(self, item: object) -> None:
+        self.append(weakref.ref(item))
+        if len(self) >= self._prune_at:
+            self[:] = [reference for reference in self if reference() is not None]
+            self._prune_at = 2 * len(self) + 1024
+
+    def take_all(self) -> list[Any]:
+        alive = [item for reference in self if (item := reference()) is not None]
+        self.clear()
+        return alive
+
+
+# Most readers are gone before the next write, so only the survivors are indexed.
 Readers = weakref.WeakValueDictionary[int, Any]
-_new_readers: Readers = Readers()
-_lazy_readers: Readers = Readers()
+_new_readers = WeakList()
+_lazy_readers = WeakList()
 _readers_of: dict[int, Readers] = {}  # by the memory's id
-_serial = itertools.count()
 
 # Two kinds of memory can change with no announcement. Each of these tables is a weak set, by id.
-MemorySet = weakref.WeakValueDictionary[int, Memory]
-handed_out: MemorySet = MemorySet()  # the user has its array, from a tensor's `data`
-gradients: MemorySet = MemorySet()  # it holds a leaf's gradient, which backward adds to in place
+MemorySet = dict[int, weakref.ref]
+handed_out: MemorySet = {}  # the user has its array, from a tensor's `data`
+gradients: MemorySet = {}  # it holds a leaf's gradient, which backward adds to in place
 
 
 def memory_of(x: Array) -> Memory:
@@ -71,12 +87,13 @@ def with_copies(tree: Any, memory: Memory) -> Any:
 
     if not any(map(is_inside, trees.leaves(tree))):
         return tree
+    sync()  # the kernel that writes it may still be queued
     return trees.map_leaves(lambda x: x.copy() if is_inside(x) else x, tree)
 
 
 def watch(reader: Reader) -> None:
     """Tell this reader of later writes, for as long as it lives."""
-    _new_readers[next(_serial)] = reader
+    _new_readers.add(reader)
 
 
 def watch_op(op: Reader, operands: Iterable[object]) -> None:
@@ -103,7 +120,6 @@ def before_write(memories: list[Memory]) -> None:
                 for reader in readers:
                     reader.before_write(memory)
                 _index_new_readers()  # a lazy op that ran may have left an op with the same array
-        sync()  # a kernel that is still queued is a reader too
 
 
 def _take_readers_of(memory: Memory) -> list[Reader]:
@@ -118,8 +134,7 @@ def _take_readers_of(memory: Memory) -> list[Reader]:
 def _index_new_readers() -> None:
     if not _new_readers:
         return
-    for serial, reader in list(_new_readers.items()):
-        del _new_readers[serial]
+    for reader in _new_readers.take_all():
         for memory in reader.watched_memory():
             if id(memory) not in _readers_of:
                 _readers_of[id(memory)] = Readers()
@@ -140,7 +155,9 @@ def is_gradient(x: object) -> bool:
 
 def note(x: Array, table: MemorySet) -> None:
     """Add an array's memory to `handed_out` or to `gradients`."""
-    table[id(memory_of(x))] = memory_of(x)
+    memory = memory_of(x)
+    if (key := id(memory)) not in table:
+        table[key] = weakref.ref(memory, lambda _: table.pop(key, None))
 
 
 # ---- Lazy ops, which only fusion makes ----
@@ -152,8 +169,8 @@ class LazyReader(Reader, Protocol):
 
 
 def watch_lazy(reader: LazyReader) -> None:
-    serial = next(_serial)
-    _new_readers[serial] = _lazy_readers[serial] = reader
+    _new_readers.add(reader)
+    _lazy_readers.add(reader)
 
 
 def resolved(placeholder: Memory) -> None:
@@ -167,4 +184,5 @@ def flush() -> None:
     """Run every lazy op whose result somebody holds. The last goes first, and fuses the others."""
     with lock:
         while _lazy_readers:
-            _lazy_readers.popitem()[1].flush()
+            if (reader := _lazy_readers.pop()()) is not None:
+                reader.flush()

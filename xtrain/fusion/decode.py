@@ -1,7 +1,8 @@
-"""The patterns of a decode step, which reads one token of each sequence, on a GPU.
+"""The patterns of a decode step, which reads one token of each sequence.
 
-Such a step has so little arithmetic that its time is its number of launches. So chains of lazy ops
-do not run by themselves: the matmul or the attention that reads them computes them.
+On a GPU such a step has so little arithmetic that its time is its number of launches. So chains of
+lazy ops do not run by themselves: the matmul or the attention that reads them computes them. The
+compiled CPU backend has only the pattern for attention.
 """
 
 import functools
@@ -30,11 +31,18 @@ WIDTHS = range(64, 16384 + 1, 8)  # of x: enough for a block to share, and littl
 MOST_OUTPUTS = 65535  # a grid's second axis
 HEAD_SIZES = range(16, 512 + 1)
 LONG_PROMPT = 64  # tokens. A shorter one's scores are too few to matter
+_plain_store = inspect.unwrap(KVCache.store)
 
 
 def _applies() -> bool:
     """The other values of `compute.gemm` ask to see every matmul."""
     return backend.current().gemm == "cublas" and not autograd.grad_enabled.get()
+
+
+def _applies_on_cpu() -> bool:
+    now = backend.current()
+    compiled = (now.cpu, now.gemm, now.precision) == ("numba", "numpy", "fp32")
+    return compiled and not autograd.grad_enabled.get()
 
 
 class Operand:
@@ -104,13 +112,15 @@ class LazyStore(LazyOp):
 
 
 def store(cache: KVCache, name: Hashable, new: Tensor, positions: Tensor) -> Tensor | None:
-    if not (_applies() and new.ndim == 4 and new.shape[1] == 1 and name in cache.tables):
+    if not (_applies() or _applies_on_cpu()):
+        return None
+    if not (new.ndim == 4 and new.shape[1] == 1 and name in cache.tables):
         return None
     table = cache.tables[name]
     shape = (new.shape[0], cache.slots, *new.shape[2:])
     if (table.size, table.dtype) != (math.prod(shape), new.dtype) or shape[3] not in HEAD_SIZES:
         return None
-    reference = functools.partial(inspect.unwrap(KVCache.store), cache, name)
+    reference = functools.partial(_plain_store, cache, name)
     op = LazyStore(reference, [new, positions], shape, new.dtype)
     op.table = table.reshape(shape)
     return op.tensor()
@@ -120,7 +130,11 @@ def attend(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Tensor | None:
     positions, settings = options.positions, backend.current()
     plain = options.causal and options.documents is None and options.bias is None
     asks_for_reference = settings.attention in ("loop", "batched")
-    if not (_applies() and plain) or positions is None or options.dropout or asks_for_reference:
+    if not plain or positions is None or options.dropout or asks_for_reference:
+        return None
+    if _applies_on_cpu() and _is_one_query(q, k, positions):
+        return _one_query_on_cpu(q, k, v, positions, options.for_kernel())
+    if not _applies():
         return None
     has_flash = backend.attention_for(settings, q.shape[3], dropout=False) == "flash"
     if has_flash and options.scale > 0 and _is_long_prompt(q, k, positions):
@@ -134,19 +148,55 @@ def attend(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Tensor | None:
 
 def _one_query(q: Tensor, k: Tensor, v: Tensor, positions: Tensor, how: AttentionParams) -> Tensor:
     """It takes the formulas of the query and of the new key and value, and stores those two."""
-    stores = [op for x in (k, v) if (op := lazy_op(x, LazyStore))]
-    if len(stores) < 2 or any(evaluate(op.inputs[1]).array is not positions.array for op in stores):
-        stores = []
+    stores = _stores_at(positions, k, v)
     cache = [op.table for op in stores] or [k.array, v.array]
     formulas = [_of_heads(x) for x in [q, *(op.inputs[0] for op in stores)]]
     batch, _, heads, size = q.shape
     out = backend.empty((batch, heads, size), matmul_type(q, k, v))
     writes.announce(*(op.table for op in stores))
     primitives(".decode").attend(formulas, *cache, positions.array.reshape(-1), how, out)
+    _mark_done(stores)
+    return Tensor(out.reshape(q.shape))
+
+
+def _one_query_on_cpu(
+    q: Tensor, k: Tensor, v: Tensor, positions: Tensor, how: AttentionParams
+) -> Tensor | None:
+    stores = _stores_at(positions, k, v)
+    if not stores or {q.dtype, k.dtype, v.dtype} != {float32}:
+        return None
+    new, cache = [evaluate(op.inputs[0]) for op in stores], [op.table for op in stores]
+    writes.announce(*cache)
+    y = OneQuery.apply(q, *new, positions, cache=cache, how=how)
+    _mark_done(stores)
+    return y
+
+
+class OneQuery(autograd.Op):
+    names = ("attention",)
+    asynchronous = True  # it looks at `positions`, but no kernel writes integers
+
+    def forward(
+        self, q: Array, k: Array, v: Array, positions: Array, *, cache: list[Array],
+        how: AttentionParams,
+    ) -> Array:  # fmt: skip
+        y = backend.empty((*q.shape[:3], v.shape[3]), q.dtype)
+        primitives().one_query(q, (k, v), cache, positions.reshape(-1), how, y)
+        return y
+
+
+def _stores_at(positions: Tensor, k: Tensor, v: Tensor) -> list[LazyStore]:
+    """Both of the lazy writes to the cache, or none."""
+    stores = [op for x in (k, v) if (op := lazy_op(x, LazyStore))]
+    if len(stores) < 2 or any(evaluate(op.inputs[1]).array is not positions.array for op in stores):
+        return []
+    return stores
+
+
+def _mark_done(stores: list[LazyStore]) -> None:
     for op in stores:
         if op.result is None:
             op.set_result(Tensor(op.table))
-    return Tensor(out.reshape(q.shape))
 
 
 def _is_long_prompt(q: Tensor, k: Tensor, positions: object) -> bool:

@@ -11,6 +11,7 @@ the work again. Their gradients add up at the inputs, as they would have at the 
 import copy
 import itertools
 import math
+import operator
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, Self, TypeVar
@@ -93,7 +94,7 @@ class LazyOp:
 
     def tensor(self) -> Tensor:
         """The tensor for the caller. No op stays lazy on an array that may change unannounced."""
-        for x in tuple(map(resolved, self.inputs)):
+        for x in [resolved(x) for x in self.inputs]:
             if isinstance(x, Tensor) and writes.changes_unannounced(x.array):
                 self.before_write(writes.memory_of(x.array))
         return LazyTensor(self) if self.result is None else _snapshot(self.result)
@@ -180,9 +181,9 @@ class LazyTensor(Tensor):
     """Reading or setting anything that it does not know makes its op run."""
 
     op: LazyOp
-    shape = property(lambda self: self.op.shape)
-    dtype = property(lambda self: self.op.dtype)
-    requires_grad = property(lambda self: self.op.requires_grad)
+    shape = property(operator.attrgetter("op.shape"))
+    dtype = property(operator.attrgetter("op.dtype"))
+    requires_grad = property(operator.attrgetter("op.requires_grad"))
 
     def __init__(self, op: LazyOp) -> None:
         object.__setattr__(self, "kinship", None)
@@ -224,7 +225,7 @@ def _snapshot(x: Input) -> Input:
         return x.op
     if not isinstance(x, Tensor):
         return x
-    snapshot = Tensor(backend.on_device(x.array), edge=x.edge)
+    snapshot = Tensor(backend.on_device(x.array), edge=autograd.edge_of(x))
     snapshot.half_copy = x.half_copy
     return snapshot
 

@@ -47,7 +47,7 @@ class KVCache:
     def store(self, name: Hashable, new: Tensor, positions: Tensor) -> Tensor:
         """Write `new` to a table, and return the table as (B, slots, kv_heads, size)."""
         B, T = new.shape[:2]
-        rows = new.array.reshape(B * T, -1)
+        rows = backend.reshape(new.array, (B * T, -1))
         if name not in self.tables:
             self.tables[name] = backend.full((B * self.slots, rows.shape[1]), 0, new.dtype)
         table, indices = self.tables[name], positions.array

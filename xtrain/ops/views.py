@@ -39,6 +39,8 @@ class Permute(Op):
 
 
 class Slice(Op):
+    asynchronous = True
+
     def forward(self, x: Array, key: tuple[Any, ...]) -> Array:
         self.key = key if ... in key else (*key, ...)  # with "...", even one element is a view
         return x[self.key]
@@ -59,6 +61,8 @@ def sections(sizes: Sequence[int], axis: int) -> list[tuple[slice, ...]]:
 
 
 class Split(Op):
+    asynchronous = True
+
     def forward(self, x: Array, sizes: Sequence[int], axis: int) -> tuple[Array, ...]:
         self.keys = sections(sizes, axis)
         return tuple(x[key] for key in self.keys)

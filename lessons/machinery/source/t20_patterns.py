@@ -304,7 +304,7 @@ And here is the first half of your `write`. Every primitive that overwrites an a
 a reader when it is made, and so does each op on the tape, since the activations that it saved are
 in the same danger. `_take_readers_of` finds the readers of one memory, without visiting the others,
 in an index that `_index_new_readers` keeps up to date.
-(`written` tells a CUDA graph what it overwrites, and `sync` lets queued kernels finish.)
+(`written` tells a CUDA graph what it overwrites.)
 """
 
 # %%

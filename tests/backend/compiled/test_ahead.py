@@ -7,9 +7,11 @@ import numpy as np
 import pytest
 
 import xtrain
-from tests.support.helpers import assert_same_bits, toy_config, toy_corpus
-from xtrain import Op, nn, ops
+from tests.support.decoding import random_model
+from tests.support.helpers import assert_close, assert_same_bits, toy_config, toy_corpus
+from xtrain import Op, backend, nn, ops
 from xtrain.backend import writes
+from xtrain.generate.decoder import Decoder
 from xtrain.models import build_model
 from xtrain.trainer import Trainer
 
@@ -60,6 +62,7 @@ CASES = {
     "recomputed": (dict(bias=True, dropout=0.1), dict(recompute=True), build_model),
     "bf16": (dict(bias=True), dict(precision="bf16"), build_model),
     "experts": (dict(family="llama", experts=3), {}, build_model),
+    "muon": (dict(family="speedrun"), {}, build_model),
     "unfused": (dict(bias=True), dict(fused=False), build_model),
 }
 QUICK = ["gpt2", "nosy", "recomputed"]
@@ -79,6 +82,7 @@ def threads(request, monkeypatch):
 def test_running_ahead_changes_no_bit(device, threads, name, monkeypatch):
     model, compute, build = CASES[name]
     config = toy_config("cpu", model=model | dict(layers=2), compute=compute)
+    config.optim.name = "muon" if name == "muon" else "adamw"
     lengths, finish = [], pool.Pool.finish
     monkeypatch.setattr(
         pool.Pool, "finish", lambda x, **left: lengths.append(len(x.queue)) or finish(x, **left)
@@ -97,6 +101,56 @@ def test_running_ahead_changes_no_bit(device, threads, name, monkeypatch):
     lengths.clear()
     assert_same_bits(queued, weights())
     assert max(lengths) == 1
+
+
+@pytest.mark.parametrize(
+    "family, keys, prompts",
+    [
+        ("gpt2", {}, [[3, 1, 4]]),
+        pytest.param(
+            "llama", dict(window=5, head_size=40), [[3], [1, 4, 1, 5, 9, 2]], marks=pytest.mark.slow
+        ),
+    ],
+)
+def test_a_decode_step_runs_ahead_and_matches_numpy(
+    device, threads, family, keys, prompts, monkeypatch
+):
+    model = random_model(family, width=32, **keys).eval()
+    monkeypatch.setattr(writes, "handed_out", writes.MemorySet())
+    lengths, finish = [], pool.Pool.finish
+    monkeypatch.setattr(
+        pool.Pool, "finish", lambda x, **left: lengths.append(len(x.queue)) or finish(x, **left)
+    )
+    with xtrain.no_grad():
+        decoder = Decoder(model, len(prompts), 24)
+        decoder.prefill(prompts)
+        for token in range(18):
+            prompts = [[*text, token] for text in prompts]
+            lengths.clear()
+            decoder.decode(prompts)
+            assert max(lengths) >= 2 * 8  # both layers, with no wait in between
+            found = decoder.host_logits()
+            with xtrain.use(device="cpu", cpu="numpy"):
+                expected = [model(xtrain.tensor([text])).numpy()[0, -1] for text in prompts]
+            assert_close(found, expected, 2e-5)
+        backend.write(decoder.positions, 24)
+        with pytest.raises(IndexError):
+            decoder.step()
+
+
+def test_a_queued_result_is_copied_only_once_it_is_there(device, threads, monkeypatch):
+    monkeypatch.setattr(writes, "handed_out", writes.MemorySet())
+    first, second, x = nn.Linear(16, 16), nn.Linear(16, 16), xtrain.randn(8, 16)
+
+    def step():
+        y = first(x).detach()
+        z = second(y)
+        assert z.edge  # it has saved y
+        backend.deposit(0.0, backend.types.Destination(y.array))
+        z.sum().backward()
+
+    backend.replay(step)()
+    assert_close(second.weight.grad.numpy()[0], first(x).numpy().sum(0), 1e-5)
 
 
 def test_an_error_leaves_nothing_in_the_queue(device):

@@ -37,7 +37,7 @@ class Strided(NamedTuple):
 def apply_formula(
     formula: Formula, args: Sequence[Any], outs: Sequence[Array], unless: Array
 ) -> None:
-    worth_a_kernel = outs[0].size >= limits.ELEMENTS and (unless is None or unless == 0)
+    worth_a_kernel = limits.is_large(outs[0]) and (unless is None or unless == 0)
     in_floats = worth_a_kernel and not is_exact(formula, args, outs)
     if not (in_floats and _try_kernel(formula, (), args, outs, ())):
         reference.apply_formula(formula, args, outs, unless)
@@ -50,8 +50,11 @@ def rowwise(
     outs: Sequence[Array],
     sums: Sequence[Destination],
 ) -> None:
-    size = outs[0].size if outs else sums[0].array.size * math.prod(rows)
-    if not (size >= limits.ELEMENTS and _try_kernel(formula, rows, args, outs, sums)):
+    if outs:
+        is_large = limits.is_large(outs[0])
+    else:
+        is_large = sums[0].array.size * math.prod(rows) >= limits.ELEMENTS
+    if not (is_large and _try_kernel(formula, rows, args, outs, sums)):
         reference.rowwise(formula, rows, args, outs, sums)
 
 

@@ -22,6 +22,7 @@ _SOFTMAX = Kernel("layers.softmax", 2, "fii")
 _CROSS_ENTROPY = Kernel("layers.cross_entropy", 4, "fii")
 _ADD_ROWS = Kernel("layers.add_rows", 3, "")
 _ATTENTION = Kernel("attention.attention", 10, "fiiiif")
+_ONE_QUERY = Kernel("attention.one_query", 7, "fi")
 
 
 def _for_numpy(x: Array) -> bool:
@@ -156,3 +157,21 @@ def attention(
     for out, result in zip(grads or [y], wide_grads or [wide_y], strict=True):
         if result is not out:
             reference.write(out, result)
+
+
+def one_query(
+    q: Array,
+    new: Sequence[Array],
+    cache: Sequence[Array],
+    positions: Array,
+    options: AttentionParams,
+    y: Array,
+) -> None:
+    """Store the `new` key and value (B, 1, kv_heads, size) in a float32 `cache` at `positions`,
+    (B,) or (1,). Then q attends to the slots up to there."""
+    batch, slots, kv_heads, _ = cache[0].shape
+    if not all(0 <= at < slots for at in positions.tolist()):  # the kernel checks nothing
+        raise IndexError(f"the positions {positions} do not all lie in a cache of {slots} slots")
+    places = np.full(batch, positions, int32)
+    arrays = *map(limits.rows, (q, *new)), *cache, places, y
+    _ONE_QUERY(batch * kv_heads, arrays, options.scale, options.window or slots, scratch=slots)

@@ -10,6 +10,14 @@ from xtrain.backend.types import Array, float32
 ELEMENTS = 1 << 13
 MATMUL = 1 << 18  # multiplications. Below this OpenBLAS too keeps to one thread
 TASK = 1 << 14  # elements: a few microseconds' work
+TOKEN = 192  # elements of one token's activations
+
+
+def is_large(x: Array) -> bool:
+    """Whether it is worth a kernel. NumPy must first wait for the queue, and a decode step would
+    do that after every matmul. So there the limit is lower."""
+    is_one_token = x.ndim >= 3 and x.shape[1] == 1
+    return x.size >= ELEMENTS or (is_one_token and x.size >= TOKEN)
 
 
 def floats(x: Array) -> Array:

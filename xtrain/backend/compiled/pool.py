@@ -21,7 +21,10 @@ from xtrain.backend.compiled import limits, native
 from xtrain.backend.cpu.measuring import usable_cores
 from xtrain.backend.types import Array, Shape
 
-LONGEST, MOST_BYTES = 32, 1 << 25  # of the queue: its jobs, and the arrays that they keep alive
+LONGEST = 128  # jobs in the queue
+# Queued jobs keep their arrays alive. That costs at most what has been allocated since the oldest.
+MOST_BYTES = 1 << 24
+_allocated = 0  # bytes, ever
 # Places on the board: the system's yield, each job with its tasks, and each thread's memory.
 GIVE_WAY, QUEUE, SCRATCH = 24, 32, 32 + 2 * LONGEST
 _KERNELS = "xtrain.backend.compiled.kernels"
@@ -63,8 +66,7 @@ class Pool:
         )
         self.board[GIVE_WAY] = ctypes.cast(give_way, ctypes.c_void_p).value
         self.post, self.work = _load("post", ctypes.c_char_p), _load("work", ctypes.c_int64)
-        self.queue: list[Any] = []  # jobs with their arrays and bytes, which must outlive the work
-        self.bytes = 0  # of the arrays in the queue
+        self.queue: list[Any] = []  # each job, its arrays, which must outlive it, and `_allocated`
         # Whether a job may stay in the queue after `run` returns. `ahead.py` sets this in a step.
         self.may_queue: Callable[[], bool] | None = None
         self.asleep: list[threading.Lock] = []  # each sleeping helper's alarm
@@ -89,15 +91,19 @@ class Pool:
             while self.asleep and tasks > 1:
                 self.asleep.pop().release()
             if tasks:
-                size = sum([x.nbytes for x in arrays if x is not None])
-                self.queue.append((job, arrays, size))
-                self.bytes += size
+                self.queue.append((job, arrays, _allocated))
                 self.post(self.address, job, tasks)
             if not (self.may_queue and self.may_queue()):
                 self.finish()
             # Half of a full queue is left, so that the helpers have work while Python goes on.
-            while len(self.queue) >= LONGEST or self.bytes >= MOST_BYTES:
+            while self._is_full():
                 self.finish(jobs_left=len(self.queue) // 2)
+
+    def _is_full(self) -> bool:
+        if not self.queue:
+            return False
+        _, _, allocated_before = self.queue[0]
+        return len(self.queue) >= LONGEST or _allocated - allocated_before >= MOST_BYTES
 
     def finish(self, jobs_left: int = 0) -> None:
         """Join the helpers, until only so many jobs are in the queue."""
@@ -105,7 +111,6 @@ class Pool:
             with self.busy:
                 self.work(self.address, 0, jobs_left)
                 del self.queue[: len(self.queue) - jobs_left]
-                self.bytes = sum([size for _, _, size in self.queue])
 
 
 @functools.cache
@@ -128,7 +133,9 @@ def empty(shape: Shape, dtype: Any) -> Array:
 
 def _aligned(shape: Shape, dtype: Any) -> Array:
     """A vector that straddles two cache lines takes twice as long to load."""
+    global _allocated
     memory = cpu.empty((math.prod(shape) * np.dtype(dtype).itemsize + 64,), np.uint8)
+    _allocated += len(memory)
     return np.ndarray(
         shape, dtype, memory, -ctypes.addressof(ctypes.c_char.from_buffer(memory)) % 64
     )

@@ -8,9 +8,10 @@ import math
 
 from numba import float32
 
-from xtrain.backend.compiled.kernels.gemm import Matrix, matmul, pack, part, transposed
+from xtrain.backend.compiled.kernels.gemm import Matrix, dots, matmul, pack, part, transposed
+from xtrain.backend.compiled.kernels.layers import softmax_row
 from xtrain.backend.compiled.kernels.vectors import (
-    Array, Pointer, address_of, data, exp, first, floats_at, function, inline, kept, load,
+    Array, Pointer, address_of, bits_of, data, exp, first, floats_at, function, inline, kept, load,
     multiply_add, size, spread, store, stride, where,
 )  # fmt: skip
 from xtrain.backend.compiled.native import LANES
@@ -160,3 +161,33 @@ def attention(
                 matmul(p, ys, dvs, n, width, m, ONE, ONE, zero, scratch)
             else:
                 matmul(transposed(p), vs, ys, m, width, n, ONE, ZERO, zero, scratch)
+
+
+@inline
+def copy_row(source: Matrix, target: Matrix, width: int) -> None:
+    for c in range(0, width, LANES):
+        store(target[0] + c, load(source[0] + c, width - c), width - c)
+
+
+@function
+def one_query(
+    task: int, scratch: Pointer, q: Array, new_k: Array, new_v: Array, k: Array, v: Array,
+    positions: Array, y: Array, scale: float, window: int,
+) -> None:  # fmt: skip
+    """A decode step, which reads only the slots that it sees. A task is as in `attention`."""
+    b, kv, sharing = task // size(k, 2), task % size(k, 2), size(q, 2) // size(k, 2)
+    at, width, zero = bits_of(data(positions)[b]), size(v, 3), task * 0
+    copy_row(head(new_k, b, kv, zero), head(k, b, kv, at), size(k, 3))
+    copy_row(head(new_v, b, kv, zero), head(v, b, kv, at), width)
+
+    start = max(zero, at - window + 1)
+    n, ks, vs = at + 1 - start, head(k, b, kv, start), head(v, b, kv, start)
+    for h in range(kv * sharing, kv * sharing + sharing):
+        scores = scratch, n, zero + 1
+        dots(head(q, b, h, zero), transposed(ks), scores, zero + 1, n, size(k, 3), ONE, ZERO, zero)
+        softmax_row(scratch, scratch, n, n, scale, ONE)
+        for c in range(0, width, LANES):
+            sums = spread(0.0)
+            for j in range(n):
+                sums = multiply_add(scratch[j], load(vs[0] + (j * vs[1] + c), width - c), sums)
+            store(head(y, b, h, zero)[0] + c, sums, width - c)
