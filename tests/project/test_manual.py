@@ -125,6 +125,7 @@ def test_the_page_on_sampling(follow):
 
 @pytest.mark.slow
 def test_the_pages_on_runs_formats_and_speed(follow):
+    Path("text.txt").write_text(TEXT * 2, "utf-8")  # for the longer context
     _, output = follow("runs.md")
     assert "model.width" in output and Path("compare.png").is_file()
     variables, _ = follow("formats.md")
