@@ -101,7 +101,8 @@ def measure(args: argparse.Namespace) -> Json:
     }
     results = race({"step": contestants}, args.rounds)["step"]
 
-    weights, *others = (trainer.model.state_dict() for trainer in trainers.values())
+    with backend.using(trainers["plain"].settings):
+        weights, *others = (trainer.model.state_dict() for trainer in trainers.values())
     if not all(np.array_equal(weights[name], other[name]) for other in others for name in weights):
         raise XtrainError("the weights with NCCL differ from those without")
     results |= race({"alone": {"update": update_alone(trainers["plain"])}}, args.rounds)["alone"]
