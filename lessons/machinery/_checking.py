@@ -1,5 +1,6 @@
 """Running an exercise's check, and remembering how it went."""
 
+import contextlib
 import importlib
 import textwrap
 import traceback
@@ -8,8 +9,9 @@ from types import ModuleType
 from typing import Any, NamedTuple
 from unittest import mock
 
-from lessons import _my_trainer
+from lessons import _my_trainer, judge
 from lessons._definitions import source_of
+from lessons._functions import remove_leftover_raises
 from lessons._my_trainer import FILE, SOLUTIONS
 from lessons.checks import engine
 from lessons.judge import Wrong, require
@@ -49,14 +51,27 @@ def grade(exercise: str, answer: Any) -> Verdict:
     if exercise not in (known := exercises(lesson)):
         raise XtrainError(f"there is no exercise {exercise!r}: expected one of {', '.join(known)}")
     test = getattr(importlib.import_module(f"lessons.checks.{lesson}"), f"check_{name}")
-    return _verdict(exercise, lambda: test(answer))
+    verdict = _verdict(exercise, lambda: test(answer))
+    if verdict.status == "blank":  # or finished, with the stub's `raise` still below it
+        with contextlib.ExitStack() as undo:
+            if remove_leftover_raises(answer, undo):
+                without = _verdict(exercise, lambda: test(answer))
+                if without.status == "passed":
+                    undo.pop_all()
+                    return without
+    return verdict
 
 
 def _verdict(exercise: str, test: Callable[[], Any], source: str = "") -> Verdict:
+    judge.launches.clear()
     try:
-        # Always on the CPU: the simulator names a stray index, where a card would corrupt memory.
+        # Always on the CPU: the simulator names a stray index, where a GPU would corrupt memory.
         with backend.use(device="cpu", precision="fp32"):
             note = test()
+        if judge.launches:
+            from lessons.compiling import require_compilable  # it imports numba
+
+            require_compilable(judge.launches)
     except NotImplementedError:
         message = "Put your code in the place of `raise NotImplementedError`, and run both cells."
         return Verdict(exercise, "blank", message)
@@ -126,7 +141,13 @@ def check(exercise: str, answer: Any) -> None:
     """Try an answer and print the verdict. A wrong answer does not stop the notebook."""
     # This stands if the check is interrupted, so that a report does not enter the same loop again.
     _latest[exercise] = answer, Verdict(exercise, "wrong", "It was stopped. Is a loop endless?")
-    verdict, source = _attempt(exercise, answer)
+    try:
+        verdict, source = _attempt(exercise, answer)
+    except KeyboardInterrupt as interruption:
+        if interruption.args:  # from the simulator, which knows the kernel's line
+            _latest[exercise] = answer, Verdict(exercise, "wrong", str(interruption))
+        print(describe(_latest[exercise][1]))
+        raise
     _latest[exercise] = answer, verdict
     print(describe(verdict._replace(message=f"{verdict.message}\n{_save(exercise, source)}")))
 

@@ -1,6 +1,7 @@
 """Python source as a list of named definitions, and the source of an answer that a notebook ran."""
 
 import ast
+import contextlib
 import functools
 import inspect
 import linecache
@@ -9,6 +10,7 @@ import sys
 from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
+from lessons._functions import unwrapped, without_leftover_raises
 from lessons.judge import require
 
 _PACKAGES = {*sys.stdlib_module_names, "numpy", "numba"}  # numba for lesson 3's kernel
@@ -64,13 +66,15 @@ def source_of(answer: Any, name: str, provided: Collection[str] = ()) -> str | N
                     add(home[used].text, home, namespace)
                 elif line := _restated(used, namespace[used]):
                     texts.append(line)
+                elif home := _latest_cell(used, namespace):
+                    add(home[used].text, home, namespace)
         texts.append(text)
 
     namespace = next((function.__globals__ for function in _functions(answer)), {})
     if not (cell := _home(answer, name, namespace)):
         return None
     add(cell[name].text, cell, namespace)
-    source = "\n\n\n".join(dict.fromkeys(texts)) + "\n"
+    source = without_leftover_raises("\n\n\n".join(dict.fromkeys(texts)) + "\n")
     for package in _imported(source):
         require(package in _PACKAGES, f"It uses {package}, and your trainer has only NumPy.")
     return source
@@ -78,7 +82,7 @@ def source_of(answer: Any, name: str, provided: Collection[str] = ()) -> str | N
 
 def _functions(value: Any) -> list[Any]:
     members = vars(value).values() if inspect.isclass(value) else [value]
-    return list(filter(inspect.isfunction, map(inspect.unwrap, members)))
+    return list(filter(inspect.isfunction, map(inspect.unwrap, map(unwrapped, members))))
 
 
 def _home(value: Any, name: str, namespace: dict[str, Any]) -> dict[str, Definition] | None:
@@ -86,9 +90,24 @@ def _home(value: Any, name: str, namespace: dict[str, Any]) -> dict[str, Definit
     for function in _functions(value):
         if function.__globals__ is namespace and getattr(value, "__qualname__", "") == name:
             cell = definitions("".join(linecache.getlines(function.__code__.co_filename)))
-            if name in cell:
+            return cell if name in cell else _latest_cell(name, namespace)
+    return None
+
+
+def _latest_cell(name: str, namespace: dict[str, Any]) -> dict[str, Definition] | None:
+    """The definitions of the last cell that bound `name`. IPython keeps every cell in `In`."""
+    for text in reversed(namespace.get("In", [])):
+        with contextlib.suppress(SyntaxError):
+            if name in (cell := definitions(_under_magic(text))):
                 return cell
     return None
+
+
+def _under_magic(text: str) -> str:
+    """A cell under a line such as %%time is kept as a call, with the code as its last argument."""
+    while text.startswith("get_ipython().run_cell_magic("):
+        text = ast.literal_eval(ast.parse(text).body[0].value.args[-1])
+    return text
 
 
 def _globals(table: symtable.SymbolTable) -> Iterator[str]:
@@ -101,7 +120,8 @@ def _restated(name: str, value: Any) -> str | None:
     """A line that binds `name` to what some other cell bound it to."""
     if inspect.ismodule(value):
         return f"import {name}" if value.__name__ == name else f"import {value.__name__} as {name}"
-    if type(value) in (int, float, str, bool):
+    with contextlib.suppress(ValueError, SyntaxError):  # numbers and strings, and tuples of them
+        ast.literal_eval(repr(value))
         return f"{name} = {value!r}"
     module = getattr(value, "__module__", None) or "numpy"  # whose ufuncs may name none
     if module != "__main__" and getattr(sys.modules.get(module), name, None) is value:

@@ -1,7 +1,7 @@
 """What checks are written with. A failure names the input, the index and the likely cause."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,6 +12,15 @@ __all__ = ["Wrong", "compare", "compare_counts", "require", "simulate", "unwritt
 
 class Wrong(Exception):
     """An answer is wrong. The message is for the learner."""
+
+
+class Launch(NamedTuple):
+    kernel: Any
+    args: tuple[Any, ...]
+    counts: Any
+
+
+launches: list[Launch] = []  # of the check that is running, which launches the answer first
 
 
 def require(condition: Any, message: str) -> None:
@@ -70,19 +79,37 @@ def unwritten(*shape: int) -> np.ndarray:
 
 
 def simulate(
-    kernel: Any, grid: Any, block: Any, *args: Any, given: str, cause: str = "", **options: Any
+    kernel: Any,
+    grid: Any,
+    block: Any,
+    *args: Any,
+    given: str,
+    cause: str = "",
+    hint: str = "",
+    **options: Any,
 ) -> Any:
     """Launch a kernel, and return its `Counts`. A race, a barrier that not all threads reach or an
-    index out of bounds becomes a `Wrong` that names the thread. `cause` explains the last."""
+    error becomes a `Wrong` that names the thread and the line. `cause` explains an index that is
+    out of bounds, and `hint` arithmetic that fails."""
     from lessons import simulator  # it imports numba, which most lessons do without
 
     try:
-        return simulator.launch(kernel, grid, block, *args, **options)
+        counts = simulator.launch(kernel, grid, block, *args, **options)
     except simulator.Fault as fault:
         raise Wrong(f"With {given}, {fault}") from None
-    except IndexError as error:
-        cause = cause or "no guard for the threads that lie past the edge"
-        raise Wrong(f"With {given}, {error}.\nLikely cause: {cause}.") from None
+    except (NotImplementedError, Wrong):
+        raise
+    except Exception as error:
+        advice = ""
+        if isinstance(error, IndexError):
+            cause = cause or "no guard for the threads that lie past the edge"
+            advice = f"\nLikely cause: {cause}."
+        elif isinstance(error, ArithmeticError | ValueError):
+            advice = f"\nHint: {hint or 'a GPU would go on with inf or nan from there'}."
+        where = " ".join(getattr(error, "__notes__", ["the launch failed"]))
+        raise Wrong(f"With {given}, {where}: {type(error).__name__}: {error}.{advice}") from None
+    launches.append(Launch(kernel, args, counts))
+    return counts
 
 
 _COUNTS = {

@@ -1,36 +1,16 @@
-"""Timing a learner's matrix product beside cuBLAS, where there is a card."""
+"""Timing a learner's matmul beside cuBLAS, where there is a GPU."""
 
 import functools
-import types
 from typing import Any
 
 import numpy as np
 
 from experiments import lab
-from lessons.simulator import notation
+from lessons.compiling import compiled
 from xtrain import backend
 from xtrain.backend import hardware
 
 SIDE = 2048
-
-
-def compiled(kernel: Any) -> Any:
-    """A kernel in the simulator's notation, with the real words in their place. Others as is."""
-    if not hasattr(kernel, "threads"):
-        return kernel
-    from xtrain_kernels import compiler, registers, vectors
-
-    real = vars(vectors)  # which has imported the others
-    words = {id(getattr(notation, name)): real.get(name) for name in notation.__all__}
-
-    def rebuilt(function: Any) -> Any:
-        return types.FunctionType(function.__code__, names, closure=function.__closure__)
-
-    names: dict[str, Any] = {}
-    for name, value in kernel.__globals__.items():
-        is_inline = isinstance(value, types.FunctionType) and hasattr(value, "is_inline")
-        names[name] = registers.inline(rebuilt(value)) if is_inline else words.get(id(value), value)
-    return compiler.Kernel(rebuilt(kernel), kernel.threads)
 
 
 def beside_cublas(kernel: Any, tile: tuple[int, int], block: Any, transposed: bool = False) -> str:
@@ -41,8 +21,8 @@ def beside_cublas(kernel: Any, tile: tuple[int, int], block: Any, transposed: bo
     try:
         with backend.use(device="cuda", precision="fp32", gemm="cublas"):
             return "\n" + _timed(kernel, tile, block, transposed)
-    except Exception as error:  # the simulator runs any Python, and the compiler only some
-        return f"\nIt could not be timed on your card: {' '.join(str(error).split())[:400]}"
+    except Exception as error:  # the check goes on to say why the compiler refuses it
+        return f"\nIt could not be timed on your GPU: {' '.join(str(error).split())[:400]}"
 
 
 def _timed(kernel: Any, tile: tuple[int, int], block: Any, transposed: bool) -> str:
@@ -58,9 +38,9 @@ def _timed(kernel: Any, tile: tuple[int, int], block: Any, transposed: bool) -> 
     found, b = backend.to_numpy(c), b.T if transposed else b
     cublas = functools.partial(backend.matmul, a, b, c)
     if not np.array_equal(found, backend.to_numpy(cublas())):
-        return f"On your card its product of two {SIDE} x {SIDE} matrices is wrong."
+        return f"On your GPU its product of two {SIDE} x {SIDE} matrices is wrong."
     yours, theirs = lab.seconds(run), lab.seconds(cublas)
     return (
-        f"On your card, at {SIDE} x {SIDE}: {2 * SIDE**3 / yours / 1e9:,.0f} GFLOP/s, which is "
+        f"On your GPU, at {SIDE} x {SIDE}: {2 * SIDE**3 / yours / 1e9:,.0f} GFLOP/s, which is "
         f"{theirs / yours:.1%} of cuBLAS in float32."
     )

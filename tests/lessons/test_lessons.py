@@ -5,6 +5,7 @@ import json
 import re
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 pytest.importorskip("nbclient", reason="needs the lessons extra")
@@ -82,6 +83,44 @@ def test_right_answer_of_another_design_passes(exercise, answer):
     assert answer is not solution(exercise)
     verdict = grade(exercise, answer)
     assert verdict.status == "passed", verdict.message
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("lesson", ["t01", "t02", "t03", "t14", "t17", "t18", "t19"])
+def test_the_compiler_agrees_with_the_rules(compiler, lesson):
+    for name, answer in other_designs(lesson):
+        for right in answer, solution(f"{lesson}.{name}"):
+            verdict = grade(f"{lesson}.{name}", right)
+            assert verdict.status == "passed", verdict.message
+    for name, answer, words in mistakes(lesson):
+        assert words in grade(f"{lesson}.{name}", answer).message
+
+
+def test_the_compiler_refuses_what_no_rule_names(compiler):
+    from numba import cuda
+
+    def add(a, b, out):
+        for i in reversed(range(cuda.grid(1), len(out), cuda.gridsize(1))):
+            out[i] = a[i] + b[i]
+
+    message = grade("t01.add", add).message
+    assert "Untyped global name 'reversed'" in message and "The line: `for i in rev" in message
+    assert grade("t01.add", solution("t01.add")).status == "passed"
+
+
+def test_a_stubs_raise_below_a_right_kernel_is_taken_out():
+    from numba import cuda
+
+    from lessons import simulator
+
+    def add(a, b, out):
+        for i in range(cuda.grid(1), len(out), cuda.gridsize(1)):
+            out[i] = a[i] + b[i]
+        raise NotImplementedError
+
+    assert grade("t01.add", add).status == "passed"
+    simulator.launch(add, 1, 2, np.ones(3), np.ones(3), out := np.zeros(3))
+    assert out.tolist() == [2, 2, 2]
 
 
 @pytest.mark.parametrize("lesson", WITH_RIGHT_ANSWERS)

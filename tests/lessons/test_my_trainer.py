@@ -223,6 +223,22 @@ def schedule(step, peak, floor, warmup, total):
     assert not hasattr(module, "unrelated")
 
 
+def test_a_piece_may_be_timed_use_other_cells_and_keep_its_stubs_raise(work):
+    cells = [
+        "import sys; sys.path += ['..']\nimport numpy as np\nfrom lessons import check, my_trainer",
+        "AXES = (-1, -2)\nONE = np.float32(1)",
+        "%%time\ndef add(a, b):\n    return record(ONE * a.data + b.data, [a, b], lambda g: [g,g])",
+        SOLUTIONS["matmul"].text.replace("-1, -2", "*AXES"),
+        SOLUTIONS["backward"].text + "\n    raise NotImplementedError  # about eight lines",
+        "check('t04.add', add)\ncheck('t04.matmul', matmul)\ncheck('t04.backward', backward)",
+    ]
+    report = _notebooks.examine(v4.new_notebook(cells=list(map(v4.new_code_cell, cells))))
+    passed = [x["exercise"] for x in report["checks"] if x["status"] == "passed"]
+    assert passed == ["t04.backward", "t04.add", "t04.matmul"]
+    text = (work / "my_trainer.py").read_text(encoding="utf-8")
+    assert "AXES = (-1, -2)" in text and "ONE = np.float32(1)" in text and "raise" not in text
+
+
 def test_a_piece_cannot_borrow_from_the_engine(answer, file):
     cell = "def probabilities(x):\n    return xtrain.ops.softmax(xtrain.tensor(x)).numpy()"
     assert "not right yet. It uses xtrain" in answer("t05.probabilities", "import xtrain", cell)
@@ -236,9 +252,9 @@ def test_a_crash_names_the_learners_own_line(answer):
 
 def test_an_answer_whose_helper_has_a_pieces_name_still_passes(answer):
     cell = """def softmax(x):
-    return np.exp(x - np.logaddexp.reduce(x, 1, keepdims=True))
+    return x - np.logaddexp.reduce(x, 1, keepdims=True)  # its logarithm
 def cross_entropy(logits, targets):
-    return -np.log(softmax(logits)[range(len(targets)), targets]).mean()"""
+    return -softmax(logits)[range(len(targets)), targets].mean()"""
     assert "passes. But it cannot go into" in answer("t05.cross_entropy", cell)
 
 

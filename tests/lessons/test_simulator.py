@@ -1,5 +1,6 @@
 """The simulator's counts, against ones worked out by hand, and the faults that it must find."""
 
+import _thread
 import threading
 
 import numpy as np
@@ -95,4 +96,18 @@ def test_endless_loop_is_stopped_and_leaves_nothing_behind(monkeypatch):
     for worker in set(threading.enumerate()) - before - set(threads.Worker.idle):
         worker.join(10)
         assert not worker.is_alive()
+    assert launch(lambda: cuda.syncthreads(), 1, 8).barriers == 1
+
+
+def test_an_interrupt_ends_a_loop_that_touches_no_array_and_names_its_line():
+    workers = []
+
+    def kernel():
+        workers.append(threading.current_thread())
+        threading.Timer(0.1, _thread.interrupt_main).start()
+        while True: pass  # fmt: skip  # noqa: E701
+
+    with pytest.raises(KeyboardInterrupt, match="thread 0 of block 0 at `while True: pass`"):
+        launch(kernel, 1, 2)
+    assert not workers[0].is_alive()
     assert launch(lambda: cuda.syncthreads(), 1, 8).barriers == 1

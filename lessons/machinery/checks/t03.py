@@ -7,6 +7,10 @@ from xtrain.backend.types import ceil_div
 
 _TILE = 4
 _ALONE = "a few threads do the work of all. Each should compute one element of c"
+_UNFILLED = (
+    "nan comes from an element of c that nobody stored, or from a part of a tile that nobody "
+    "filled. Past an edge, store zeros in both tiles: 0 times nan is nan"
+)
 
 
 def _run(kernel, m, k, n):
@@ -52,20 +56,19 @@ def check_naive(naive):
 
 
 def check_tiled(tiled):
-    for m, k, n in [(4, 8, 4), (4, 4, 4), (4, 6, 4), (5, 7, 6)]:
+    for m, k, n in [(4, 8, 4), (4, 4, 4), (4, 6, 4), (5, 7, 6), (9, 2, 3), (2, 1, 5)]:
         a, b, c, given, _ = _run(tiled, m, k, n)
         whole = k // _TILE * _TILE
         stale = slice(k - _TILE, whole)
-        causes = _causes(a, b) | {
+        causes = {_UNFILLED: lambda c: np.isnan(c).any()} | _causes(a, b)
+        causes |= {
             "a missed edge tile: the last, partial tile along k was left out": (
                 a[:, :whole] @ b[:whole]
             ),
             "past the edge, the tiles still hold the last round's numbers. Store zeros there": (
-                a @ b + a[:, stale] @ b[stale]
+                a @ b + a[:, stale] @ b[stale] if whole else 0
             ),
             "the total starts again in each round": a[:, -_TILE:] @ b[-_TILE:],
-            "nan comes from a part of a tile that nobody filled, or an element of c that nobody "
-            "stored. Past an edge, store zeros in the tiles": lambda c: np.isnan(c).any(),
         }
         hint = (
             "in the blocks at the edge, a thread outside c must still fetch its share of the tiles"

@@ -11,6 +11,10 @@ from xtrain.models.gpt2 import GPT2
 
 _HIDDEN = "arithmetic on .data is hidden from the tape. Use your ops"
 _OVERFLOW = "exp overflowed or vanished. Subtract each row's own largest score"
+_UNDERFLOW = (
+    "the target's probability rounds to 0, and an epsilon only hides that. Never form it: "
+    "-log(exp(right) / total) is log(total) - right"
+)
 
 
 def _softmax(x, axis=-1):
@@ -68,6 +72,11 @@ def check_cross_entropy(cross_entropy):
             found = cross_entropy(far.copy(), target)
         given = f"logits {far.tolist()} and targets {target.tolist()}"
         compare(found, np.log(1 + np.e), given, causes, what="the loss")
+    for gap, dtype in (120, np.float32), (5000, np.float64):  # sure, and wrong
+        far, given = np.array([[gap, 0]], dtype), f"{dtype.__name__} logits [[{gap}, 0]]"
+        with np.errstate(all="ignore"):
+            found = cross_entropy(far, np.array([1]))
+        compare(found, gap, f"{given} and targets [1]", hint=_UNDERFLOW, what="the loss")
 
 
 def check_mean_loss(mean_loss):
@@ -89,6 +98,13 @@ def check_mean_loss(mean_loss):
         f"logits of shape (2, 3, 4) and targets {targets.tolist()}",
         hint="make the logits (B * T, V) and the targets (B * T,), and call cross_entropy",
         back_causes=causes,
+    )
+    same_op(
+        lambda x: mean_loss(x, targets),
+        lambda x: ops.cross_entropy(x, tensor(targets)),
+        [1000 * logits],
+        "logits in the thousands",
+        hint=f"call cross_entropy. Otherwise {_UNDERFLOW}",
     )
 
 
@@ -204,6 +220,25 @@ def _starts_at(weight, std, what):
     engine.stays_float32(values)
 
 
+def _starts_from_rng(make):
+    """A seed fixes every matrix of `make(rng)`, and no two of them are alike."""
+
+    def matrices(seed):
+        weights = engine.mine.parameters(make(np.random.default_rng(seed)))
+        return [weight.data for weight in weights if weight.data.ndim == 2]
+
+    first, again, other = map(matrices, (1, 1, 2))
+    require(
+        all(map(np.array_equal, first, again)) and not any(map(np.array_equal, first, other)),
+        "The weights should come from `rng`, so that a seed fixes them.",
+    )
+    require(
+        len({matrix.tobytes() for matrix in first}) == len(first),
+        "Two of its matrices are the same.\nLikely cause: one part was made, and used under two "
+        "names or repeated in a list. Make each by a call of its own.",
+    )
+
+
 def _engines(layers=1):
     """xtrain's GPT-2, with weights so large and so unlike each other that every mistake shows."""
     model = GPT2(ModelConfig(layers=layers, heads=2, width=6, context=5, vocab_size=7))
@@ -242,11 +277,7 @@ def check_Linear(Linear):
     rng = np.random.default_rng(0)
     _starts_at(Linear(30, 40, rng).weight, 0.02, "Linear(30, 40, rng)")
     _starts_at(Linear(30, 40, rng, 0.5).weight, 0.5, "Linear(30, 40, rng, 0.5)")
-    first, again, other = (Linear(2, 2, np.random.default_rng(s)).weight.data for s in (1, 1, 2))
-    require(
-        np.array_equal(first, again) and not np.array_equal(first, other),
-        "The weights should come from `rng`, so that a seed fixes them.",
-    )
+    _starts_from_rng(lambda rng: Linear(2, 2, rng))
     for outputs in 6, 2:
         engines = nn.Linear(6, outputs, bias=False, std=1)
         _same_part(Linear(6, outputs, rng), engines, "multiply by the weight's transpose")
@@ -263,6 +294,7 @@ def check_Attention(Attention):
     part = Attention(32, 2, rng, 0.005)
     for name in "q", "k", "v", "out":
         _starts_at(getattr(part, name).weight, 0.005 if name == "out" else 0.02, f"`{name}`")
+    _starts_from_rng(lambda rng: Attention(6, 2, rng, 0.02))
     hint = "reshape to (B, T, heads, size) and then transpose. On the way back, transpose first"
     _same_part(Attention(6, 2, rng, 0.02), _engines().blocks[0].attention, hint, None, None)
 
@@ -271,6 +303,7 @@ def check_MLP(MLP):
     part = MLP(16, rng := np.random.default_rng(0), 0.005)
     _starts_at(part.up.weight, 0.02, "`up`")
     _starts_at(part.down.weight, 0.005, "`down`")
+    _starts_from_rng(lambda rng: MLP(6, rng, 0.02))
     _same_part(MLP(6, rng, 0.02), _engines().blocks[0].mlp, "up, then gelu, then down")
 
 
@@ -307,6 +340,7 @@ def check_Block(Block):
     part = Block(32, 2, rng := np.random.default_rng(0), 0.005)
     _starts_at(part.attention.out.weight, 0.005, "`attention.out`")
     _starts_at(part.mlp.down.weight, 0.005, "`mlp.down`")
+    _starts_from_rng(lambda rng: Block(6, 2, rng, 0.02))
     hint = "the two norms have weights of their own, and each stands before its part"
     _same_part(Block(6, 2, rng, 0.02), _engines().blocks[0], hint, None, None)
 
@@ -318,6 +352,7 @@ def check_GPT(GPT):
     _starts_at(model.tokens.weight, 0.02, "`tokens`")
     _starts_at(model.positions, 0.02, "`positions`")
     _starts_at(model.blocks[7].mlp.down.weight, 0.005, "`mlp.down`, in a model of 8 layers,")
+    _starts_from_rng(lambda rng: GPT(7, 5, 6, 2, 2, rng))
     for ids in [[1, 6, 1, 0, 2], [3, 3, 5, 4, 1]], [[2, 4, 4]]:  # and fewer than a context
         model, engines, given = GPT(7, 5, 6, 2, 2, rng), _engines(2), f"the ids {ids}"
         copy_weights(engines, model)

@@ -1,6 +1,6 @@
 import numpy as np
 
-from lessons.judge import Wrong, compare, compare_counts, require, simulate, unwritten
+from lessons.judge import compare, compare_counts, require, simulate, unwritten
 from lessons.solutions import t14 as best
 from xtrain.backend.types import ceil_div
 
@@ -78,13 +78,10 @@ def _causes(q, k, v):
 
 
 def _run(flash, q, k, v, given, cause, stray=_STRAY, **options):
-    """`cause` explains an arithmetic error, where a card would have gone on with inf or nan."""
+    """`cause` explains an arithmetic error, where a GPU would have gone on with inf or nan."""
     out, notes = unwritten(*q.shape), unwritten(*q.shape[:2])
     launch = (ceil_div(q.shape[1], _BLOCK), len(q)), _BLOCK, q, k, v, out, notes
-    try:
-        counts = simulate(flash, *launch, given=given, cause=stray, **options)
-    except (ArithmeticError, ValueError) as error:
-        raise Wrong(f"With {given}, the kernel failed: {error}.\nLikely cause: {cause}.") from None
+    counts = simulate(flash, *launch, given=given, cause=stray, hint=cause, **options)
     return out, notes, counts
 
 

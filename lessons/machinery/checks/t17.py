@@ -1,7 +1,7 @@
 import numpy as np
 from numba import cuda
 
-from lessons.judge import Wrong, compare, compare_counts, require, simulate, unwritten
+from lessons.judge import compare, compare_counts, simulate, unwritten
 from lessons.solutions import t17 as best
 from lessons.solutions.t17 import EPSILON, THREADS, WARPS, WIDTH
 from xtrain.backend.types import ceil_div
@@ -43,18 +43,17 @@ def _reduce(helper, threads, calls):
 
     def caller(x, out):
         for call in range(calls):
-            total = helper(x[call, cuda.threadIdx.x])
-            require(total is not None, "The function returns None. It should return the sum.")
-            out[call, cuda.threadIdx.x] = total
+            out[call, cuda.threadIdx.x] = helper(x[call, cuda.threadIdx.x])
 
     x, out = _random(calls, threads), unwritten(calls, threads)
     given = f"{threads} threads that call it" + " twice in a row" * (calls - 1)
     counts = simulate(caller, 1, threads, x, out, given=given)
     expected = np.broadcast_to(x.sum(1, float, keepdims=True), x.shape)
     causes = {
+        "the function returns nothing, or reads a slot that nobody wrote": unwritten(*x.shape),
         "only the first thread has the sum, and every thread should": lambda out: np.allclose(
             out[:, 0], expected[:, 0], atol=1e-4
-        )
+        ),
     }
     for span, cause in [(16, "a distance is missing"), (32, "each warp has only its own sum")]:
         causes[cause] = x.reshape(calls, -1, span).sum(2).repeat(span, 1)
@@ -80,18 +79,15 @@ def check_block_sum(block_sum):
 
 
 def _softmax_of(x):
-    with np.errstate(all="ignore"):
-        return np.exp(x - np.logaddexp.reduce(x.astype(float), -1, keepdims=True))
+    weights = np.exp(x.astype(float) - x.max(-1, keepdims=True))
+    return weights / weights.sum(-1, keepdims=True)
 
 
 def _softmax(softmax, x, flat, given="", hint="top and total must be those of the whole row"):
     out, given = unwritten(*x.shape), given or f"x of shape {x.shape}"
     arguments = (x.ravel(), out.ravel(), *x.shape) if flat else (x, out)
-    try:
-        grid = ceil_div(len(x), WARPS)
-        counts = simulate(softmax, grid, THREADS, *arguments, given=given, cause=_ROW)
-    except OverflowError:
-        raise Wrong(f"With {given}, exp overflowed.\nHint: {hint}.") from None
+    grid = ceil_div(len(x), WARPS)
+    counts = simulate(softmax, grid, THREADS, *arguments, given=given, cause=_ROW, hint=hint)
     compare(out, _softmax_of(x), given, hint=hint, what="out")
     return counts, given
 
@@ -103,6 +99,7 @@ def _check_softmax(softmax, solution, flat, **limits):
     x[0, 133] = 1000
     hint = "subtract the largest of the whole row before exp, and start looking from -math.inf"
     _softmax(softmax, x, flat, "scores near -1000, and one of 1000", hint)
+    _softmax(softmax, np.full((1, 8), -1e12, np.float32), flat, "scores that are all -1e12", hint)
     (counts, given), (least, _) = (_softmax(f, _random(2, 256), flat) for f in (softmax, solution))
     return compare_counts(counts, least, given, **limits, transactions=(1.5, _SCATTERED))
 
@@ -118,7 +115,8 @@ def _layer_norm(layer_norm, x, given="", flat=False):
     grid, arguments = len(x), (x, weight, bias, out)
     if flat:
         grid, arguments = ceil_div(len(x), WARPS), (*map(np.ravel, arguments), len(x))
-    counts = simulate(layer_norm, grid, THREADS, *arguments, given=given)
+    hint = "find the mean first, and then add up the squares of x - mean. Divide both by the width"
+    counts = simulate(layer_norm, grid, THREADS, *arguments, given=given, hint=hint)
     centred, variance = x - x.mean(1, float, keepdims=True), x.var(1, float, keepdims=True)
 
     def scaled(variance):
@@ -132,7 +130,6 @@ def _layer_norm(layer_norm, x, given="", flat=False):
             variance + spare * x.mean(1, keepdims=True) ** 2
         ),
     }
-    hint = "find the mean first, and then add up the squares of x - mean. Divide both by the width"
     compare(out, scaled(variance), given, causes, hint, "out", 2e-3)
     return counts, given
 
@@ -140,10 +137,7 @@ def _layer_norm(layer_norm, x, given="", flat=False):
 def check_layer_norm(layer_norm):
     _layer_norm(layer_norm, _random(2, 150) + 1)
     _layer_norm(layer_norm, _random(1, 6) / 300, "a row of very small numbers")
-    try:
-        _layer_norm(layer_norm, _random(1, 150) + 2000, "a row of numbers near 2000")
-    except ValueError:
-        raise Wrong("With a row of numbers near 2000, the variance came out below zero.") from None
+    _layer_norm(layer_norm, _random(1, 150) + 2000, "a row of numbers near 2000")
     x = _random(1, best.EACH * THREADS)
     (counts, given), (least, _) = (_layer_norm(f, x) for f in (layer_norm, best.layer_norm))
     again = "x is read more than once. Keep this thread's elements in a cuda.local.array"

@@ -66,12 +66,14 @@ def _tensor_product(kernel, tile, m, k, n):
     a, b = (rng.standard_normal(shape).astype(np.float32) for shape in [(m, k), (k, n)])
     c, given = unwritten(m, n), f"m = {m}, n = {n} and k = {k}"
     launch = (n // tile[1], m // tile[0]), 32, a.ravel(), b.ravel(), c.ravel(), m, n, k
-    counts = simulate(kernel, *launch, given=given, cause="a's rows are k long, and the others' n")
+    corner = f"a block starts at row blockIdx.y * {tile[0]} and column blockIdx.x * {tile[1]}"
+    stray = f"a wrong corner or offset: {corner}. A row of a is k long, and one of b or c is n"
+    counts = simulate(kernel, *launch, given=given, cause=stray)
     require(counts.mmas, f"With {given}, ptx.mma was never called: the tensor cores stood idle.")
     a, b = (x.astype(ml_dtypes.bfloat16).astype(float) for x in (a, b))
     exchanged = a.reshape(m // 16, 2, 8, k // 16, 2, 8).swapaxes(1, 4).reshape(m, k)
     causes = {
-        "no lane stored the elements that are nan": lambda c: np.isnan(c).any(),
+        f"no lane stored the elements that are nan: {corner}": lambda c: np.isnan(c).any(),
         "a's four pairs are in the wrong order: go down first, and then right": exchanged @ b,
         "the sums start again at each step. Give mma the total so far": a[:, -16:] @ b[-16:],
     }

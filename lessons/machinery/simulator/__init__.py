@@ -15,7 +15,7 @@ from unittest import mock
 import numpy as np
 from numba import cuda
 
-from lessons.simulator.memory import Array, Counts, Memory, numbers_in
+from lessons.simulator.memory import Array, Counts, Local, Memory, numbers_in
 from lessons.simulator.threads import ALL_LANES, WARP, Block, Dim3, Fault, Thread, current, meetings
 
 __all__ = ["Counts", "Fault", "launch", "table"]
@@ -91,6 +91,7 @@ def _tally(block: Block, threads: list[Thread], counts: Counts) -> None:
         counts.barriers = max(counts.barriers, thread.barriers)
         counts.stalls = max(counts.stalls, len(thread.stalls))
         counts.work = max(counts.work, thread.work)
+        counts.whole_rows = counts.whole_rows or thread.whole_rows
 
 
 # ---- What a kernel finds in `cuda` ----
@@ -116,7 +117,7 @@ def _cuda_names(grid: Dim3, block: Dim3) -> dict[str, Any]:
         grid=lambda n: first(n, np.multiply(cuda.blockIdx, block) + cuda.threadIdx),
         gridsize=lambda n: first(n, np.multiply(grid, block)),
         shared=SimpleNamespace(array=shared_array),
-        local=SimpleNamespace(array=_garbage),
+        local=SimpleNamespace(array=lambda shape, dtype: _garbage(shape, dtype).view(Local)),
         syncthreads=lambda: current().wait("barrier"),
         syncwarp=lambda mask=ALL_LANES: current().wait("syncwarp", mask),
         shfl_sync=lambda mask, x, lane: _shuffle(mask, x, lane % WARP),

@@ -32,6 +32,7 @@ class Counts:
     stalls: int = 0  # rounds in which it shared what it had just fetched, with no sums in between
     work: int = 0  # the numbers that it read or wrote, in global and shared memory
     held: int = 0  # the numbers that it, and its block's shared memory, held at the end
+    whole_rows: str = ""  # a line that computed with a whole row, which a GPU cannot
 
 
 @dataclasses.dataclass(slots=True)
@@ -165,6 +166,8 @@ class Array(np.lib.mixins.NDArrayOperatorsMixin):
     def __setitem__(self, index: Any, value: Any) -> None:
         words, value = self.words[index], np.asarray(value, self.dtype)
         same = self.values[index] == value
+        if value.ndim:
+            current().note_whole_row()
         if isinstance(words, int):
             self.memory.store([words], [same])
         else:
@@ -174,6 +177,7 @@ class Array(np.lib.mixins.NDArrayOperatorsMixin):
     # A card has no arithmetic on whole rows. Here it works, and every element counts.
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
+        current().note_whole_row()
         self.memory.load(self.words.ravel().tolist())
         return np.array(self.values, dtype)
 
@@ -193,10 +197,20 @@ class Array(np.lib.mixins.NDArrayOperatorsMixin):
         return getattr(np.asarray(self), name)
 
 
+class Local(np.ndarray):
+    """A thread's own array, whose accesses cost nothing."""
+
+    def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, out: Any = (), **more: Any):
+        current().note_whole_row()
+        more |= {"out": tuple(map(np.asarray, out))} if out else {}
+        return getattr(ufunc, method)(*map(np.asarray, inputs), **more)
+
+
 def numbers_in(x: Any) -> int:
     """How many numbers a variable holds. An array's zeros and NaNs are only room for them."""
     if isinstance(x, list | tuple | set | dict | collections.deque):
         return sum(map(numbers_in, x.values() if isinstance(x, dict) else x))
     if isinstance(x, np.ndarray):
+        x = np.asarray(x)
         return int(np.count_nonzero(np.isfinite(x) & (x != 0)))
     return int(isinstance(x, int | float | np.number))

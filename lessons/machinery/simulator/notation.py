@@ -66,7 +66,8 @@ def quotient(a: int, b: int) -> int:
 
 def _neighbours(pointer: Any, offset: int, count: int) -> slice:
     if not 0 <= offset <= len(pointer) - count:
-        raise IndexError(f"{count} from offset {offset} on, in an array of {len(pointer)}")
+        last = offset + count - 1
+        raise IndexError(f"it reaches elements {offset} to {last}, and there are {len(pointer)}")
     if offset % min(count, 4):
         raise Fault(
             f"{count} numbers are moved at once from offset {offset}. A card can do that only from "

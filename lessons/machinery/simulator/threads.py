@@ -1,11 +1,13 @@
 """A block's threads take turns: each runs alone until it must wait for others, or has finished."""
 
 import collections
+import ctypes
 import linecache
 import os
 import sys
 import threading
-from collections.abc import Callable
+import traceback
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +15,7 @@ import numpy as np
 WARP, ALL_LANES = 32, 0xFFFFFFFF
 ENDLESS = 100_000  # steps of one thread
 _HERE = os.path.dirname(__file__)
+_LIBRARIES = _HERE, os.path.dirname(os.__file__)
 
 
 class Fault(Exception):
@@ -34,6 +37,21 @@ Line = tuple[str, int]  # a file, and a number in it
 def quoted(line: Line) -> str:
     text = linecache.getline(*line).partition("  #")[0].strip()
     return f"`{text}`" if text else f"line {line[1]}"
+
+
+def _innermost(frames: Iterable[tuple[Any, int]]) -> str:
+    """Of frames and their line numbers, innermost first, the first that is the kernel's own."""
+    for frame, number in frames:
+        file = frame.f_code.co_filename
+        if not file.startswith(_LIBRARIES) and "site-packages" not in file:
+            return quoted((file, number))
+    return "its start"
+
+
+def stop(thread: threading.Thread) -> None:
+    """End a Python thread that may be in an endless loop. Python's own library has no way to."""
+    raise_in = ctypes.pythonapi.PyThreadState_SetAsyncExc
+    raise_in(ctypes.c_ulong(thread.ident), ctypes.py_object(SystemExit))
 
 
 class Block:
@@ -92,6 +110,7 @@ class Thread:
         self.error: BaseException | None = None
         self.worker: Any = None
         self.cancelled = False
+        self.whole_rows = ""  # the first line at which it computed with a whole row
 
     def __str__(self) -> str:
         return f"thread {self.index} of block {self.block.index}"
@@ -100,15 +119,26 @@ class Thread:
         if self.worker is None:
             self.worker = Worker.idle.pop() if Worker.idle else Worker()
             self.worker.thread = self
-        self.worker.go.release()
-        self.worker.paused.acquire()
+        try:
+            self.worker.go.release()
+            while not self.worker.paused.acquire(timeout=0.2):  # Windows interrupts no plain wait
+                pass
+        except KeyboardInterrupt:
+            raise KeyboardInterrupt(self._interrupt()) from None
         if self.waiting is None:  # it has finished
             worker, self.worker = self.worker, None
             Worker.idle.append(worker)
-        if isinstance(self.error, IndexError):
-            raise IndexError(f"{self}: {self.error}").with_traceback(self.error.__traceback__)
         if self.error:
+            frames = list(traceback.walk_tb(self.error.__traceback__))
+            self.error.add_note(f"{self} failed at {_innermost(reversed(frames))}")
             raise self.error
+
+    def _interrupt(self) -> str:
+        line = _innermost(traceback.walk_stack(sys._current_frames()[self.worker.ident]))
+        self.cancel()
+        stop(self.worker)
+        self.worker.join(5)
+        return f"It was stopped with {self} at {line}. Is that loop endless?"
 
     def cancel(self) -> None:
         self.cancelled = True
@@ -133,6 +163,9 @@ class Thread:
         self.first_steps.setdefault((line, kind), self.work)
         turn = self.turns[line, kind, memory] = self.turns.get((line, kind, memory), 0) + 1
         return line, (self.block, self.warp, self.waits, line, kind, turn)
+
+    def note_whole_row(self) -> None:
+        self.whole_rows = self.whole_rows or _innermost(traceback.walk_stack(sys._getframe()))
 
     def wait(self, kind: str, mask: int = ALL_LANES, value: Any = None) -> dict[int, Any]:
         """Stop until the others are here too. Returns the value that each lane brought."""

@@ -10,22 +10,17 @@ def sums_in_place(a, b, c):
             c[row, column] += from_a * b[i][column]
 
 
-def whole_rows(a, b, c):
-    column, row = cuda.grid(2)
-    if row < c.shape[0] and column < c.shape[1]:
-        c[row, column] = a[row, :] @ b[:, column]
-
-
 def double_buffered(a, b, c):
     tiles = cuda.shared.array((2, 2, 4, 4), float32)
     (m, k), n, (column, row) = a.shape, b.shape[1], cuda.grid(2)
     y, x, total = cuda.threadIdx.y, cuda.threadIdx.x, 0.0
     for turn, start in enumerate(range(0, k, 4)):
-        a_tile, b_tile = tiles[turn % 2]
+        a_tile, b_tile = tiles[turn % 2, 0], tiles[turn % 2, 1]
         a_tile[y, x] = a[row, start + x] if row < m and start + x < k else 0
         b_tile[y, x] = b[start + y, column] if start + y < k and column < n else 0
         cuda.syncthreads()
-        total += sum(a_tile[y, i] * b_tile[i, x] for i in range(4))
+        for i in range(4):
+            total += a_tile[y, i] * b_tile[i, x]
     if row < m and column < n:
         c[row, column] = total
 
@@ -51,7 +46,6 @@ def short_last_round(a, b, c):
 
 RIGHT = [
     ("naive", sums_in_place),
-    ("naive", whole_rows),
     ("tiled", double_buffered),
     ("tiled", short_last_round),
 ]

@@ -11,14 +11,14 @@ def probabilities(scores):
 
 
 def cross_entropy(logits, targets):
-    rows = zip(t.probabilities(logits), targets, strict=True)
-    return sum(-math.log(row[target]) for row, target in rows) / len(targets)
+    rows = zip(logits, targets, strict=True)
+    return sum(np.logaddexp.reduce(row - row[target]) for row, target in rows) / len(targets)
 
 
 def mean_loss(logits, targets):
     shares = t.probabilities(logits.data)
     one_hot = np.arange(logits.shape[-1]) == targets[..., None]
-    loss = -np.log(shares[one_hot]).mean()
+    loss = np.logaddexp.reduce(logits.data, -1).mean() - logits.data[one_hot].mean()
     return t.record(loss, [logits], lambda grad: [grad * (shares - one_hot) / targets.size])
 
 

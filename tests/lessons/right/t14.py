@@ -12,18 +12,6 @@ def one_at_a_time(top, total, result, scores, values):
     return top, total, result
 
 
-def in_pieces(q, k, v, out, notes):
-    h, i = cuda.blockIdx.y, cuda.grid(1)
-    if i >= q.shape[1]:
-        return
-    query, top, total, result = list(q[h, i]), -math.inf, 0.0, np.zeros(4)
-    for start in range(0, i + 1, 16):
-        keys = range(start, min(start + 16, i + 1))
-        scores = [np.dot(query, k[h, j]) / 2 for j in keys]
-        top, total, result = one_at_a_time(top, total, result, scores, [v[h, j] for j in keys])
-    out[h, i], notes[h, i] = result / total, top + math.log(total)
-
-
 def keeps_only_the_note(q, k, v, out, notes):
     """The output is at all times the attention to the keys so far."""
     h, i, note = cuda.blockIdx.y, cuda.grid(1), -math.inf
@@ -31,11 +19,13 @@ def keeps_only_the_note(q, k, v, out, notes):
         return
     out[h, i] = 0
     for j in range(i + 1):
-        score = sum(float(q[h, i, d]) * float(k[h, j, d]) for d in range(4)) / 2
-        note = np.logaddexp(note, score)
+        score = 0.0
+        for d in range(4):
+            score += np.float64(q[h, i, d]) * k[h, j, d] / 2
+        note = max(note, score) + math.log1p(math.exp(-abs(note - score)))
         for d in range(4):
             out[h, i, d] += math.exp(score - note) * (v[h, j, d] - out[h, i, d])
     notes[h, i] = note
 
 
-RIGHT = [("absorb", one_at_a_time), ("flash", in_pieces), ("flash", keeps_only_the_note)]
+RIGHT = [("absorb", one_at_a_time), ("flash", keeps_only_the_note)]

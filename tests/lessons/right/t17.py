@@ -7,9 +7,12 @@ from lessons.simulator.notation import (
     across_warp,
     exp,
     full,
+    inline,
     join,
+    kernel,
     load,
     maximum,
+    sqrt,
     store,
     within_thread,
 )
@@ -27,12 +30,14 @@ def tree_of_neighbours(x, out):
         out[cuda.blockIdx.x] = shared[0]
 
 
+@cuda.jit(device=True)
 def down_and_broadcast(value):
     for distance in (16, 8, 4, 2, 1):
         value += cuda.shfl_down_sync(ALL, value, distance)
     return cuda.shfl_sync(ALL, value, 0)
 
 
+@cuda.jit(device=True)
 def shuffles_twice(value):
     slots, total = cuda.shared.array(4, np.float32), warp_sum(value)
     cuda.syncthreads()
@@ -59,12 +64,15 @@ def norm_from_shared_memory(x, weight, bias, out):
     mine = range(cuda.threadIdx.x, width, 128)
     for i in mine:
         kept[i] = x[row, i]
-    mean = block_sum(sum(kept[i] for i in mine)) / width
-    scale = (block_sum(sum((kept[i] - mean) ** 2 for i in mine)) / width + EPSILON) ** -0.5
+    mean, squares = block_sum(sum(kept[cuda.threadIdx.x : width : 128])) / width, 0.0
+    for i in mine:
+        squares += (kept[i] - mean) ** 2
+    scale = (block_sum(squares) / width + EPSILON) ** -0.5
     for i in mine:
         out[row, i] = (kept[i] - mean) * scale * weight[i] + bias[i]
 
 
+@kernel(threads=128)
 def stores_the_exponentials(x, out, rows, length):
     row, lane = divmod(cuda.grid(1), 32)
     if row < rows:
@@ -81,21 +89,31 @@ def stores_the_exponentials(x, out, rows, length):
             store(out, at, load(out, at, 4) * share)
 
 
-def norm_of_one_vec(x, weight, bias, out, rows, keep=True):
+@inline
+def mine(array, at):
+    return join(load(array, at + half, 4) for half in (0, 128))
+
+
+@inline
+def mean(values):
+    return within_thread("sum", across_warp("sum", values)) / 256
+
+
+@inline
+def store_halves(array, at, values):
+    store(array, at, values[:4])
+    store(array, at + 128, values[4:])
+
+
+@kernel(threads=128)
+def norm_of_one_vec(x, weight, bias, out, rows):
     row, lane = divmod(cuda.grid(1), 32)
     if row < rows:
-
-        def mine(array, start=0):
-            return join(load(array, start + 4 * lane + half, 4) for half in (0, 128))
-
-        def mean(values):
-            return within_thread("sum", across_warp("sum", values)) / 256
-
-        values = mine(x, row * 256)
-        values = (values if keep else mine(x, row * 256)) - mean(values)
-        result = values * (mean(values**2) + EPSILON) ** -0.5 * mine(weight) + mine(bias)
-        store(out, row * 256 + 4 * lane, result[:4])
-        store(out, row * 256 + 4 * lane + 128, result[4:])
+        values = mine(x, row * 256 + 4 * lane)
+        values = values - mean(values)
+        values = values / sqrt(mean(values * values) + EPSILON)
+        result = values * mine(weight, 4 * lane) + mine(bias, 4 * lane)
+        store_halves(out, row * 256 + 4 * lane, result)
 
 
 RIGHT = [

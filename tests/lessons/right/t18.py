@@ -3,7 +3,8 @@ from numba import cuda
 
 
 def tree_of_warps(x, out):
-    shares, (lane, warp, _) = cuda.shared.array((8, 32), np.float32), cuda.threadIdx
+    shares = cuda.shared.array((8, 32), np.float32)
+    lane, warp = cuda.threadIdx.x, cuda.threadIdx.y
     column = cuda.grid(1)
     shares[warp, lane] = sum(x[warp::8, column]) if column < len(out) else 0
     for half in (4, 2, 1):
@@ -20,9 +21,11 @@ def turns(words):
 
 def transpose_by(place, words=32 * 32):
     """`place` says which word of the tile holds a row and a column."""
+    place = cuda.jit(device=True)(place)
 
     def transpose(x, out):
-        tile, (lane, warp, _) = cuda.shared.array(words, np.float32), cuda.threadIdx
+        tile = cuda.shared.array(words, np.float32)
+        lane, warp = cuda.threadIdx.x, cuda.threadIdx.y
         top, left = cuda.blockIdx.y * 32, cuda.blockIdx.x * 32
         for i in range(4 * warp, 4 * warp + 4):
             if top + i < x.shape[0] and left + lane < x.shape[1]:
@@ -37,9 +40,11 @@ def transpose_by(place, words=32 * 32):
 
 def linear_by(place):
     """Only w has a tile: a warp's row of x goes from lane to lane by shuffles."""
+    place = cuda.jit(device=True)(place)
 
     def linear(x, w, out):
-        tile, (lane, warp, _) = cuda.shared.array(32 * 32, np.float32), cuda.threadIdx
+        tile = cuda.shared.array(32 * 32, np.float32)
+        lane, warp = cuda.threadIdx.x, cuda.threadIdx.y
         (m, k), n, (column, row), total = x.shape, len(w), cuda.grid(2), 0
         for start in range(0, k, 32):
             mine = x[row, start + lane] if row < m and start + lane < k else 0

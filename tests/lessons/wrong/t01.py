@@ -1,3 +1,4 @@
+import numpy as np
 from numba import cuda
 
 
@@ -45,7 +46,20 @@ def two_threads_scale(x, factor, out):
             out[i] = factor * x[i]
 
 
+def calls_numpy(a, b, out):
+    if cuda.grid(1) < len(out):
+        out[cuda.grid(1)] = np.add(a[cuda.grid(1)], b[cuda.grid(1)])
+
+
+def scales_a_slice(x, factor, out):
+    i, threads = cuda.grid(1), cuda.gridsize(1)
+    for at in range(i, len(x), threads):
+        out[at : at + 1] = factor * x[at : at + 1]
+
+
 WRONG = [
+    ("add", calls_numpy, "cannot call NumPy's functions"),
+    ("scale", scales_a_slice, "one number at a time"),
     ("add", one_thread_adds, "a few threads do the work of all"),
     ("add", every_thread_adds, "a few threads do the work of all"),
     ("scale", two_threads_scale, "a few threads do the work of all"),

@@ -31,7 +31,18 @@ def one_thread_packs(memory, start, row_stride, column_stride, out):
                 out[row, column] = memory[start + row * row_stride + column * column_stride]
 
 
+def address(start, row, column, row_stride, column_stride):
+    return start + row * row_stride + column * column_stride
+
+
+def plain_helper(memory, start, row_stride, column_stride, out):
+    column, row = cuda.grid(2)
+    if row < out.shape[0] and column < out.shape[1]:
+        out[row, column] = memory[address(start, row, column, row_stride, column_stride)]
+
+
 WRONG = [
+    ("pack", plain_helper, "must be marked `@cuda.jit(device=True)`"),
     ("row_major", lambda shape: (*shape[1:], 1), "product of all the lengths"),
     ("row_major", lambda shape: right.row_major(shape[::-1])[::-1], "column-major"),
     ("sliced", forgets_the_step, "the step was left out"),

@@ -16,13 +16,17 @@ def tiled_with(mistake):
         b_tile = cuda.shared.array((4, 4), np.float32)
         (m, k), n, (column, row) = a.shape, b.shape[1], cuda.grid(2)
         y, x, total = cuda.threadIdx.y, cuda.threadIdx.x, 0
+        if mistake == "grid is turned":
+            row, column = cuda.blockIdx.x * 4 + y, cuda.blockIdx.y * 4 + x
         if mistake == "leaves" and (row >= m or column >= n):
             return
         for start in range(0, k // 4 * 4 if mistake == "whole tiles" else k, 4):
             if mistake == "early barrier":
                 cuda.syncthreads()
-            if mistake != "stale":
-                a_tile[y, x] = b_tile[y, x] = 0
+            if mistake not in ("stale", "only b is zeroed"):
+                a_tile[y, x] = 0
+            if mistake not in ("stale", "only a is zeroed"):
+                b_tile[y, x] = 0
             if mistake == "no guard" or (row < m and start + x < k):
                 a_tile[y, x] = a[row, start + x]
             if start + y < k and column < n:
@@ -67,7 +71,19 @@ def one_thread_reads_once(a, b, c):
         c[:, :] = np.array(a) @ np.array(b)
 
 
+def row_times_column(a, b, c):
+    column, row = cuda.grid(2)
+    if row < c.shape[0] and column < c.shape[1]:
+        c[row, column] = a[row, :] @ b[:, column]
+
+
 WRONG = [
+    ("naive", row_times_column, "one number at a time"),
+    ("naive", whole_rows, "cannot call NumPy's functions"),
+    ("tiled", tiled_with("only a generator"), "a generator"),
+    ("tiled", tiled_with("only a is zeroed"), "zeros in both tiles"),
+    ("tiled", tiled_with("only b is zeroed"), "zeros in both tiles"),
+    ("tiled", tiled_with("grid is turned"), "nobody stored"),
     ("naive", one_thread, "a few threads do the work of all"),
     ("tiled", one_thread_reads_once, "a few threads do the work of all"),
     ("tiled", whole_rows, "the sum reads global memory"),

@@ -20,7 +20,29 @@ def norms_the_stream(x, attention_norm, attention, mlp_norm, mlp):
     return x + mlp(x)
 
 
+def log_of_softmax(epsilon, dtype=None):
+    def cross_entropy(logits, targets):
+        shares = right.probabilities(np.asarray(logits, dtype))[np.arange(len(targets)), targets]
+        return -np.log(np.maximum(shares, epsilon)).mean()
+
+    return cross_entropy
+
+
 WRONG = [
+    ("cross_entropy", log_of_softmax(0), "rounds to 0"),
+    ("cross_entropy", log_of_softmax(1e-30), "an epsilon only hides that"),
+    ("cross_entropy", log_of_softmax(1e-300, np.float64), "rounds to 0"),
+    slip(
+        "mean_loss",
+        "cross_entropy(rows, targets)",
+        "-np.log(probabilities(rows)[range(len(rows)), targets]).mean()",
+        "rounds to 0",
+    ),
+    slip("Attention", "self.k = Linear(width, width, rng)", "self.k = self.q", "are the same"),
+    slip("MLP", "4 * width, rng)", "4 * width, np.random.default_rng(0))", "a seed fixes them"),
+    slip("Block", "MLP(width, rng", "MLP(width, np.random.default_rng()", "a seed fixes them"),
+    slip("GPT", "0.02 * rng.", "0.02 * np.random.default_rng().", "a seed fixes them"),
+    slip("GPT", " for _ in range(layers)]", "] * layers", "are the same"),
     ("cross_entropy", overflows, "exp overflowed"),
     ("cross_entropy", every_target, "every target from every row"),
     ("cross_entropy", lambda x, targets: len(x) * right.cross_entropy(x, targets), "the mean"),

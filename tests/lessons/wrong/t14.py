@@ -73,7 +73,22 @@ def one_thread_a_block(q, k, v, out, notes):
         out[h, i], notes[h, i] = result / total, top + math.log(total)
 
 
+def in_pieces(q, k, v, out, notes):
+    h, i = cuda.blockIdx.y, cuda.grid(1)
+    if i >= q.shape[1]:
+        return
+    query, top, total, result = list(q[h, i]), -math.inf, 0.0, np.zeros(4)
+    for start in range(0, i + 1, 16):
+        keys = range(start, min(start + 16, i + 1))
+        scores = [np.dot(query, k[h, j]) / 2 for j in keys]
+        top, total, result = t14.absorb(
+            top, total, result, np.array(scores), v[h, start : keys.stop]
+        )
+    out[h, i], notes[h, i] = result / total, top + math.log(total)
+
+
 WRONG = [
+    ("flash", in_pieces, "the CUDA compiler refuses it"),
     ("absorb", shrinks_only_the_total, "`result` must shrink"),
     ("absorb", forgets_the_old_top, "an earlier piece had a larger score"),
     ("absorb", divides_early, "waits until the last piece"),

@@ -57,6 +57,8 @@ def softmax_with(mistake):
         else:
             mine = list(x[row, lane::32])
             top = warp_max(max(mine, default=-math.inf))
+            if mistake.startswith("top"):
+                top = max(top, float(mistake[4:]))
             if mistake == "mean":
                 top = warp_sum(sum(mine)) / x.shape[1]
             total = warp_sum(sum(math.exp(score - top) for score in mine))
@@ -92,7 +94,31 @@ def one_at_a_time(x, out, rows, length):
             store(out, at, exp(load(x, at, 1) - top) / total)
 
 
+def reads_twice(x, *rest):
+    norm_of_one_vec(x, *rest)
+    load(x, 8 * cuda.grid(1) % len(x), 8)
+
+
+def tree_of_computed_size(x, out):
+    half = 64
+    shared, t = cuda.shared.array(2 * half, np.float32), cuda.threadIdx.x
+    shared[t] = sum(x[cuda.blockIdx.x, t::128])
+    while half:
+        cuda.syncthreads()
+        if t < half:
+            shared[t] += shared[t + half]
+        half //= 2
+    if t == 0:
+        out[cuda.blockIdx.x] = shared[0]
+
+
 WRONG = [
+    ("tree_sum", tree_of_computed_size, "with no arithmetic"),
+    ("warp_sum", lambda value: None, "returns nothing"),
+    ("softmax", softmax_with("top 0"), "start looking from -math.inf"),
+    ("softmax", softmax_with("top -1e9"), "start looking from -math.inf"),
+    ("softmax", softmax_with("only lists"), "the CUDA compiler refuses it"),
+    ("layer_norm", norm_with("only rows"), "the CUDA compiler refuses it"),
     ("tree_sum", tree_with("chain"), "one thread does what all should share"),
     ("tree_sum", tree_with("no barrier"), "a barrier in each turn"),
     ("tree_sum", tree_with("barrier in the if"), "inside an `if`"),
@@ -110,5 +136,5 @@ WRONG = [
     ("layer_norm", norm_with("reads again"), "read more than once"),
     ("vector_softmax", one_at_a_time, "four neighbours at once"),
     ("vector_softmax", lambda x, *_: load(x, cuda.laneid, 4), "a multiple of 4"),
-    ("vector_norm", lambda *arrays: norm_of_one_vec(*arrays, keep=False), "more than once"),
+    ("vector_norm", reads_twice, "more than once"),
 ]
