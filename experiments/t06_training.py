@@ -9,13 +9,21 @@ import math
 from experiments import drawing, lab
 from experiments.__main__ import main
 from xtrain import optim
+from xtrain.config import apply_overrides
 from xtrain.generate import generate
 
 # The fast path, to save time. Its phases come later, and none changes what the model computes.
 COMPUTE = lab.named(precision="bf16", gemm="cublas", attention="flash", fused=True, graph=True)
 SIZES = {
     "smoke": {"model": lab.TINY, "steps": 3, "lr": 3e-3, "tokens": 4},
-    "quick": {"model": lab.SMALL | {"tokenizer": "bpe"}, "steps": 200, "lr": 1.5e-3, "tokens": 50},
+    # A schedule pays once noise is the limit, so a short run needs a small model and many steps.
+    "quick": {
+        "model": lab.TINY | {"heads": 2, "context": 32, "batch": 8, "tokenizer": "bpe"},
+        "steps": 800,
+        "lr": 3e-3,
+        "tokens": 50,
+        "vocab": 400,
+    },
     "full": {
         "model": lab.LARGE | {"tokenizer": "bpe", "batch": 32},
         "steps": 500,
@@ -31,7 +39,7 @@ class GradientDescent(optim.Optimizer):
         self.apply(lambda w, g, lr, scale: w - lr * scale * g, [], self.lr, scale)
 
 
-def measure(compute, model, steps, lr, tokens):
+def measure(compute, model, steps, lr, tokens, vocab=2048):
     recipes = {
         "gradient descent": (GradientDescent, {"lr": 0.3, "min_lr": 0.3, "warmup": 0}),
         "AdamW, constant rate": (optim.AdamW, {"lr": lr, "min_lr": lr, "warmup": 0}),
@@ -39,7 +47,9 @@ def measure(compute, model, steps, lr, tokens):
     }
     runs = []
     for label, (optimizer, schedule) in recipes.items():
-        trainer = lab.trainer(lab.config(compute, model, steps, **schedule), optimizer=optimizer)
+        config = lab.config(compute, model, steps, **schedule)
+        config = apply_overrides(config, [f"data.vocab_size={vocab}"])
+        trainer = lab.trainer(config, optimizer=optimizer)
         tokenizer = trainer.corpus.tokenizer
         untrained = trainer.evaluate()["val_loss"]
         lab.check("the untrained loss", untrained, math.log(tokenizer.vocab_size), tolerance=0.1)

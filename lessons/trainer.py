@@ -345,7 +345,7 @@ def epoch(ids, context, rng):
     return rng.permutation(np.arange(offset, len(ids) - context, context))
 
 
-def batch(ids, starts, context):
+def rows_at(ids, starts, context):
     """Inputs and targets, both (len(starts), context)."""
     rows = np.stack([ids[start : start + context + 1] for start in starts])
     return rows[:, :-1], rows[:, 1:]
@@ -428,7 +428,7 @@ def main(text, options):
 
     def batches(step):
         first = step * options.batch
-        return batch(seen, starts[first : first + options.batch], options.context)
+        return rows_at(seen, starts[first : first + options.batch], options.context)
 
     train(model, batches, held_out, options.steps, options.lr)
     prompt = tokenizer.encode(options.prompt)

@@ -28,6 +28,8 @@ _latest: dict[str, tuple[Any, Verdict]] = {}
 _KERNEL = "t03.tiled"  # kept, since lesson 7 runs it
 # The pieces that use no other. A notebook that does not import `my_trainer` has only these.
 _SELF_CONTAINED = "t04.unbroadcast", "t05.cross_entropy", "t05.layer", "t06.adamw", "t06.schedule"
+# Earlier copies of lesson 6 lack both, and are graded without them.
+_EPOCHS = {"t06.epoch", "t06.rows_at"}
 
 
 def exercises(lesson: str) -> list[str]:
@@ -207,7 +209,9 @@ def my_pieces(upto: str) -> dict[str, Any]:
 def verdicts(lesson: str, namespace: dict[str, Any]) -> list[Verdict]:
     """For a notebook that has been run: every exercise, even if its check cell was deleted."""
     found = []
-    absent = () if "my_trainer" in namespace else pieces().keys() - _SELF_CONTAINED
+    absent = set() if "epoch" in namespace or "rows_at" in namespace else set(_EPOCHS)
+    if "my_trainer" not in namespace:
+        absent |= {*pieces(), "t06.batch"} - {*_SELF_CONTAINED}
     for exercise in (exercise for exercise in exercises(lesson) if exercise not in absent):
         name = exercise.partition(".")[2]
         if name not in namespace:

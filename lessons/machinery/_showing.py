@@ -80,7 +80,7 @@ def experiment(name: str) -> None:
 
 
 def recorded(name: str) -> None:
-    """Show the full-size results that ship with the course. They name the card that made them."""
+    """Show the full-size results that ship with the course. They name the GPU that made them."""
     if (experiments.RESULTS / f"{name}.json").exists():
         _present(experiments.recorded(name))
     else:

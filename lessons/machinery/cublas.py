@@ -1,4 +1,4 @@
-"""For lesson 7: `column_major.gemm`, argument for argument, on the real cuBLAS. Needs a card."""
+"""For lesson 7: `column_major.gemm`, argument for argument, on the real cuBLAS. Needs a GPU."""
 
 import numpy as np
 
@@ -6,7 +6,7 @@ from xtrain import backend, blas
 
 
 def gemm(m, n, k, a, lda, b, ldb, c, ldc, trans_a=False, trans_b=False):
-    """The memory goes to the card as it lies, and c's comes back."""
+    """The memory goes to the GPU as it lies, and c's comes back."""
     with backend.use(device="cuda", precision="fp32"):
         left = _upload(a, k, m, lda)[1].T if trans_a else _upload(a, m, k, lda)[1]
         right = _upload(b, n, k, ldb)[1].T if trans_b else _upload(b, k, n, ldb)[1]

@@ -38,7 +38,7 @@ def _timed(kernel: Any, tile: tuple[int, int], block: Any, transposed: bool) -> 
     found, b = backend.to_numpy(c), b.T if transposed else b
     cublas = functools.partial(backend.matmul, a, b, c)
     if not np.array_equal(found, backend.to_numpy(cublas())):
-        return f"On your GPU its product of two {SIDE} x {SIDE} matrices is wrong."
+        return f"On your GPU its matmul of two {SIDE} x {SIDE} matrices is wrong."
     yours, theirs = lab.seconds(run), lab.seconds(cublas)
     return (
         f"On your GPU, at {SIDE} x {SIDE}: {2 * SIDE**3 / yours / 1e9:,.0f} GFLOP/s, which is "

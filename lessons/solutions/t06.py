@@ -2,20 +2,28 @@
 
 # ruff: noqa: F401
 
+import numpy as np
+
 from lessons.trainer import (
     AdamW,
     Tokenizer,
     adamw,
-    batch,
     clip,
     epoch,
     evaluate,
     main,
+    rows_at,
     sample,
     schedule,
     train,
     train_step,
 )
+
+
+def batch(ids, size, context, rng):
+    starts = rng.integers(len(ids) - context, size=size)
+    rows = np.stack([ids[start : start + context + 1] for start in starts])
+    return rows[:, :-1], rows[:, 1:]
 
 
 def merge(tokens, pair):

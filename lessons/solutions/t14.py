@@ -22,7 +22,7 @@ def flash(q, k, v, out, notes):
         result[d] = 0
 
     for j in range(i + 1):
-        score = np.float32(0)  # a plain 0.0 would make a card do all of this in float64
+        score = np.float32(0)  # a plain 0.0 would make a GPU do all of this in float64
         for d in range(SIZE):
             score += q[h, i, d] * k[h, j, d]
         score /= np.float32(math.sqrt(SIZE))

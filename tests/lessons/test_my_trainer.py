@@ -305,6 +305,13 @@ def test_a_notebook_without_the_trainer_is_graded_on_its_own_exercises(lesson, n
     assert found == [(name, "passed") for name in names]
 
 
+def test_a_copy_of_lesson_6_without_epochs_is_graded_without_them(monkeypatch):
+    monkeypatch.setattr(_checking, "_attempt", lambda exercise, answer: (exercise, None))
+    earlier = [x for x in _checking.exercises("t06") if x not in ("t06.epoch", "t06.rows_at")]
+    namespace = dict.fromkeys(["my_trainer", *(exercise[4:] for exercise in earlier)])
+    assert "t06.batch" in earlier and _checking.verdicts("t06", namespace) == earlier
+
+
 @pytest.mark.parametrize("trans_a", [False, True])
 @pytest.mark.parametrize("trans_b", [False, True])
 def test_cublas_does_what_its_stand_in_does(cuda, trans_a, trans_b):

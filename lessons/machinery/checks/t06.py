@@ -83,7 +83,7 @@ def _check_rates(schedule, peak, floor, warmup, total):
             causes = {"past `total` the cosine climbs again. Hold x at 1": lambda lr: lr > floor}
         given = f"step {step}, {peak = }, {floor = }, {warmup = } and {total = }"
         found, hint = schedule(step, peak, floor, warmup, total), "compare with the picture"
-        compare(found, learning_rate(config, step), given, causes, hint, "the rate")
+        compare(found, learning_rate(config, step), given, causes, hint, "the learning rate")
 
 
 def check_clip(clip):
@@ -172,6 +172,23 @@ def check_Tokenizer(Tokenizer):
         require(found == text[::-1], f"With {given}, {expected} is decoded as {found!r}.")
 
 
+def check_batch(batch):
+    ids, given = 10 * np.arange(8), "ids 0, 10, ..., 70, size 200 and context 3"
+    inputs, targets = batch(ids, 200, 3, np.random.default_rng(0))
+    require(np.shape(inputs) == (200, 3), f"With {given}, inputs has shape {np.shape(inputs)}.")
+    compare(inputs, inputs[:, :1] + [0, 10, 20], given, hint="a row is a slice", what="inputs")
+    hint = "each target is the token after its input"
+    compare(targets, inputs + 10, given, hint=hint, what="targets")
+    require(
+        (starts := sorted(set(inputs[:, 0].tolist()))) == [0, 10, 20, 30, 40],
+        f"With {given}, the rows start at {starts}.\nHint: each row draws its own start, and any "
+        "that leaves room for context + 1 tokens can come up.",
+    )
+    same, other = (batch(ids, 200, 3, np.random.default_rng(seed))[0] for seed in (0, 1))
+    seeded = np.array_equal(same, inputs) and not np.array_equal(other, inputs)
+    require(seeded, "The places should come from `rng`, so that a seed fixes them.")
+
+
 def check_epoch(epoch):
     ids, given = 10 * np.arange(61), "61 ids and a context of 3"
     rng = default_rng(0)
@@ -196,9 +213,9 @@ def check_epoch(epoch):
     require(seeded, "The offset and the order should come from `rng`, so that a seed fixes them.")
 
 
-def check_batch(batch):
+def check_rows_at(rows_at):
     ids, given = 10 * np.arange(8), "ids 0, 10, ..., 70, starts [4, 1] and context 3"
-    inputs, targets = batch(ids, [4, 1], 3)
+    inputs, targets = rows_at(ids, [4, 1], 3)
     expected = np.array([[40, 50, 60], [10, 20, 30]])
     compare(inputs, expected, given, hint="a row is a slice, from its start on", what="inputs")
     hint = "each target is the token after its input"
@@ -207,6 +224,25 @@ def check_batch(batch):
 
 def _leaves_no_tape():
     require(not engine.mine.tape, "The tape still holds activations. Call tape.clear().")
+
+
+class _Watched:
+    """A model that objects if the tape still holds its last forward pass."""
+
+    def __init__(self, model):
+        self.model, self.logits = model, None
+
+    def __getattr__(self, name):
+        return getattr(self.model, name)
+
+    def __call__(self, ids):
+        require(
+            not any(result is self.logits for result, *_ in engine.mine.tape),
+            "The tape still holds the last forward pass when the next begins, so it grows with "
+            "the text. Call tape.clear() inside the loop.",
+        )
+        self.logits = self.model(ids)
+        return self.logits
 
 
 def check_evaluate(evaluate):
@@ -219,7 +255,8 @@ def check_evaluate(evaluate):
         inputs, targets = map(tensor, windows(ids, 4))
         expected = ops.cross_entropy(theirs.model(inputs), targets)
         given = f"{length} ids and a context of 4"
-        compare(evaluate(model, ids), expected, given, hint=hint, what="the loss", tolerance=1e-4)
+        found = evaluate(_Watched(model), ids)
+        compare(found, expected, given, hint=hint, what="the loss", tolerance=1e-4)
         _leaves_no_tape()
 
 
@@ -228,7 +265,7 @@ def check_train(train):
     (theirs, model, batches), held_out = _twins(*settings), np.arange(9)
     with contextlib.redirect_stdout(io.StringIO()) as printed:
         found = train(model, batches, held_out, 40, 0.005)
-    hint = "make one optimizer before the loop, and give each step its own batch and its own rate"
+    hint = "make one optimizer before the loop, and give each step its batch and learning rate"
     given = "40 steps on xtrain's weights and batches"
     compare(found, losses(theirs, 40), given, hint=hint, what="the list of losses", tolerance=1e-4)
     expected = engine.mine.evaluate(model, held_out)
@@ -257,7 +294,8 @@ class _Counter:
 
 def check_sample(sample):
     def drawn(model, count, temperature, seed=0):
-        return np.array(sample(model, np.array([1, 2]), count, temperature, default_rng(seed)))
+        prompt = np.array([1, 2])
+        return np.array(sample(_Watched(model), prompt, count, temperature, default_rng(seed)))
 
     engine.mine.tape.clear()
     hint = "start from the prompt, show the model the latest ids, and read its last position"
@@ -279,13 +317,29 @@ def check_sample(sample):
 
 
 def check_main(main):
+    first, again, other = (_run_main(main, seed) for seed in (0, 0, 1))
+    for name in first:
+        require(
+            np.array_equal(first[name], again[name]),
+            f"Two runs with one seed differ in {name}.\nHint: make one generator from "
+            "options.seed, and hand it to everything that draws.",
+        )
+        require(
+            not np.array_equal(first[name], other[name]),
+            f"Seeds 0 and 1 agree in {name}.\nHint: the generator's seed is options.seed.",
+        )
+
+
+def _run_main(main, seed):
+    """Check one run, and return its random choices."""
+    drawn = {}
     sizes = dict(layers=1, heads=2, width=8, context=4, batch=50, steps=20, tokens=7)
-    options, calls = SimpleNamespace(**sizes, lr=0.05, temperature=0.5, seed=0, prompt="ca"), []
+    options, calls = SimpleNamespace(**sizes, lr=0.05, temperature=0.5, seed=seed, prompt="ca"), []
 
     def train(model, batches, held_out, steps, peak):
         found = len(model.blocks), model.blocks[0].attention.heads, *model.tokens.weight.shape
         right = (*found, model.context, steps, peak) == (1, 2, 6, 8, 4, 20, 0.05)
-        require(right, "The model's sizes, the steps or the rate are not those of the options.")
+        require(right, "The sizes, steps or learning rate are not those of the options.")
         given, hint = "a text of 100 characters", "hold out the last tenth"
         compare(held_out, [3, 4, 5] * 3 + [3], given, hint=hint, what="held_out")
         first, second, last = np.array(batches(0)), np.array(batches(1)), None
@@ -296,12 +350,14 @@ def check_main(main):
         require(not np.array_equal(first, second), "Every step gets the same batch.")
         require(max(first.max(), second.max()) < 3, "The batches hold some of the held-out text.")
         calls.append(model)
+        drawn["the weights"], drawn["the batches"] = model.tokens.weight.data.copy(), first
         return [1.0] * steps
 
     def sample(model, prompt, count, temperature, rng):
         require(calls == [model], "It should train once, and then sample from that model.")
         right = (list(prompt), count, temperature) == ([2, 0], 7, 0.5)
         require(right, "`sample` takes the prompt's ids, options.tokens and options.temperature.")
+        drawn["the sample"] = rng.random()
         return [*prompt, 5, 4, 3, 2, 1, 0, 0]
 
     with (
@@ -310,6 +366,7 @@ def check_main(main):
     ):
         main("abc" * 30 + "xyzxyzxyzx", options)
     require("cazyxcbaa" in printed.getvalue(), "It should print the sample, decoded into text.")
+    return drawn
 
 
 def check_merge(merge):

@@ -67,7 +67,7 @@ def _check_attend(attend, B, T, heads, size):
         return np.array([np.hstack(sequence) for sequence in y.reshape(B, heads, T, size)])
 
     inputs = {name: tensor(x, requires_grad=True) for name, x in zip("qkv", qkv, strict=True)}
-    why = "which your function is about to replace. Write its two products yourself"
+    why = "which your function is about to replace. Write its two matmuls yourself"
     with without(ops, "attention", why=why):
         found, count = _counting_ops(attend, *inputs.values(), heads, gemm=gemm)
     calls, done, needed = len(flops), sum(flops), 4 * B * heads * T * T * size
@@ -82,12 +82,12 @@ def _check_attend(attend, B, T, heads, size):
     compare_gradients(found, inputs, lambda *x: side_by_side(_each_head(*x, size**-0.5)), given)
     require(
         calls == 2,
-        f"With {given}, the values are right, but they took {calls} products and not 2.\n"
+        f"With {given}, the values are right, but they took {calls} matmuls and not 2.\n"
         "Likely cause: a loop. Give `@` the whole stacks.",
     )
     require(
         done <= needed,
-        f"With {given}, the values are right, but the products did {done:,} operations, and "
+        f"With {given}, the values are right, but the matmuls did {done:,} operations, and "
         f"{needed:,} would do.\nLikely cause: the stack was made into one tall matrix, so every "
         "head scores the keys of all the others. Keep its three axes.",
     )

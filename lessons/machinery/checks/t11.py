@@ -61,7 +61,7 @@ def _follow(Pool, script):
 def _replay(launch, memory, captured):
     """A kernel gets today's values only through its arguments, and gives them only as results.
 
-    A card runs no Python, so an array that the formula merely mentions is as it was at capture.
+    A GPU runs no Python, so an array that the formula merely mentions is as it was at capture.
     """
     formula, *rest = launch
 

@@ -19,7 +19,7 @@ def check_least_seconds(least_seconds):
         causes = {
             "the totals were compared. One kernel's spare arithmetic is no use to another, so "
             "find each kernel's own time first": times.sum(0).max(),
-            "the two times were added, but the card computes and fetches at once": times.sum(),
+            "the two times were added, but the GPU computes and fetches at once": times.sum(),
             "a kernel waits for the slower of its two jobs, not the quicker": times.min(1).sum(),
             "only the bytes were counted": times[:, 1].sum(),
             "only the FLOPs were counted": times[:, 0].sum(),

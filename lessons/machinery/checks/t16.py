@@ -54,7 +54,7 @@ def check_orthogonalize(orthogonalize):
         x = np.array(rows, float)
         (left, s, right), norm = np.linalg.svd(x, full_matrices=False), np.linalg.norm(x)
         causes = {
-            "the powers were taken element by element, and should be matrix products": (
+            "the powers were taken element by element, and should be matmuls": (
                 _polynomial(x / norm, 5)
             ),
             "the polynomial was applied once, and should be five times": (
@@ -68,7 +68,7 @@ def check_orthogonalize(orthogonalize):
             ),
         }
         hint = "work out gram = x @ x.T afresh in each turn. s³ is gram @ x, and s⁵ is gram @ that"
-        slow = "which is the slow way that Muon avoids. Use matrix products alone"
+        slow = "which is the slow way that Muon avoids. Use matmuls alone"
         with (
             without(np.linalg, "svd", "eig", "eigh", why=slow),
             without(optim.muon, "orthogonalize", why=_REPLACED),

@@ -59,15 +59,15 @@ def check_step_flops(step_flops):
         tokens, C = batch * model.context, model.width
         scores = 12 * model.layers * model.context * C * tokens
         causes = {
-            "that is forward alone, and backward makes two products for each": flops / 3,
+            "that is forward alone, and backward makes two matmuls for each": flops / 3,
             "a multiplication and its addition are two FLOPs": flops / 2,
             "that is one token's share": flops / tokens,
-            "attention's own two products, which have no weights, are missing": flops - scores,
+            "attention's own two matmuls, which have no weights, are missing": flops - scores,
             "the masked half of the scores is computed too": flops - scores / 2,
-            "the head's product is missing": flops - 6 * C * model.vocab_size * tokens,
+            "the head's matmul is missing": flops - 6 * C * model.vocab_size * tokens,
             "six for each weight is only the rule of thumb": 6 * weights * tokens,
         }
-        hint = "list the products of one token's way forward. The profiler counted these"
+        hint = "list the matmuls of one token's way forward. The profiler counted these"
         compare(step_flops(model, batch), flops, given, causes, hint, "the count")
 
 

@@ -190,13 +190,13 @@ def check_Fp8Linear(Fp8Linear):
 
 
 def _wrong_products(pair):
-    """What one product would give with each typical mistake."""
+    """What one matmul would give with each typical mistake."""
     right = {name: _in_8_bits(*operand) for name, operand in pair.items()}
     found = {"neither operand was quantized": np.matmul(*(x for x, _ in pair.values()))}
     for name, (x, kind) in pair.items():
         other = E5M2 if kind == E4M3 else E4M3
         mistakes = {
-            f"this product took {name} itself, and not its 8-bit copy": x,
+            f"this matmul took {name} itself, and not its 8-bit copy": x,
             f"{name} was rounded to {other.name}, and needs {kind.name}": _in_8_bits(x, other),
             f"the scale of {name} is missing": _apart(x, kind)[0],
         }

@@ -13,7 +13,7 @@ def occupancy() -> Figure:
     draw.cells(axes, 26.5, 2.6, blank, tints, "all heads")
     draw.text(axes, 11.1, 0.8, "A loop: four launches, one after another", weight="bold")
     draw.text(axes, 28.5, 0.8, "Batched: one launch", weight="bold")
-    words = "A toy card with 16 multiprocessors. A coloured one has a tile; a white one is idle."
+    words = "A toy GPU with 16 SMs. A coloured one has a tile; a white one is idle."
     draw.text(axes, 16.5, 7.6, words, color=draw.GREY)
     return figure
 

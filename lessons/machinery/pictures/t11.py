@@ -7,13 +7,13 @@ def timelines() -> Figure:
     figure, axes = draw.canvas(22, 11.6, inches=0.38)
     ask, left = 2.4, 2.2
     for y, title, length, graph in [
-        (1.1, "Long kernels: the card always has work", 3.3, False),
-        (4.8, "Short kernels: the card waits for Python", 0.7, False),
+        (1.1, "Long kernels: the GPU always has work", 3.3, False),
+        (4.8, "Short kernels: the GPU waits for Python", 0.7, False),
         (8.5, "The same short kernels, replayed as a graph", 0.7, True),
     ]:
         draw.text(axes, left, y - 0.5, title, ha="left", weight="bold")
         draw.text(axes, left - 0.3, y + 0.5, "host", ha="right")
-        draw.text(axes, left - 0.3, y + 1.7, "card", ha="right")
+        draw.text(axes, left - 0.3, y + 1.7, "GPU", ha="right")
         if graph:
             draw.cells(axes, left, y, ["replay"], wide=ask)
         free = 0.0

@@ -37,7 +37,7 @@ def roofline(flop_rate: float, bandwidth: float) -> Figure:
     for intensity, words, offset in [
         (1 / 4, "one small op", (8, -8)),
         (3 / 4, "three, fused", (8, -8)),
-        (4096 / 3, "a product of two\n4096 × 4096 matrices", (-45, -32)),
+        (4096 / 3, "a matmul of two\n4096 × 4096 matrices", (-45, -32)),
     ]:
         axes.plot(intensity, roof(intensity), "o", ms=8)
         axes.annotate(words, (intensity, roof(intensity)), offset, textcoords="offset points")

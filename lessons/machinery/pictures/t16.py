@@ -47,6 +47,6 @@ def scores(runs: dict[str, dict[int, float]]) -> Figure:
     figure, axes = draw.chart()
     for label, run in runs.items():
         axes.plot(list(run), list(run.values()), "o-", ms=4, label=label)
-    axes.set(xlabel="step", ylabel="held-out loss")
+    axes.set(xlabel="step", ylabel="validation loss")
     axes.legend(frameon=False)
     return figure

@@ -27,8 +27,8 @@ def forecast(compute: Any, losses: Any, law: Any, target: float, span: Any, foun
     (floor, scale, exponent), x = law, np.geomspace(compute.min(), target)
     axes.semilogx(x, floor + scale * x**-exponent, color=draw.GREY, ls="--", label="the law")
     axes.plot(compute, losses, "o", label="the family")
-    axes.plot([target] * 2, span, "_-", color=draw.GREY, ms=14, label="with one run left out")
+    axes.plot([target] * 2, span, "_-", color=draw.GREY, ms=14, label="the forecast's range")
     axes.plot(target, found, "*", ms=12, label="the larger model")
-    axes.set(xlabel="FLOPs of the whole run", ylabel="held-out loss")
+    axes.set(xlabel="FLOPs of the whole run", ylabel="validation loss")
     axes.legend(frameon=False)
     return figure

@@ -1,8 +1,8 @@
-"""Runs a kernel with no card, counts what would decide its speed, and finds its races.
+"""Runs a kernel with no GPU, counts what would decide its speed, and finds its races.
 
 Threads take turns in a fixed order, so every run is the same. A race is found by the lack of a
 barrier between two accesses, and not by whether it happened to spoil the result. There are no
-caches and no clock: the counts are what a kernel asks of a card, and not how long that takes.
+caches and no clock: the counts are what a kernel asks of a GPU, and not how long that takes.
 """
 
 import functools
@@ -131,7 +131,7 @@ def _cuda_names(grid: Dim3, block: Dim3) -> dict[str, Any]:
 
 
 def _garbage(shape: Any, dtype: Any) -> np.ndarray:
-    """A card does not clear new memory. NaN shows wherever that matters."""
+    """A GPU does not clear new memory. NaN shows wherever that matters."""
     dtype = np.dtype(getattr(dtype, "name", dtype))  # numba's types are known by their names
     return np.full(shape, np.nan if dtype.kind == "f" else 99, dtype)
 

@@ -1,4 +1,4 @@
-"""Arrays that count each access as a card would serve it, and that notice races."""
+"""Arrays that count each access as a GPU would serve it, and that notice races."""
 
 import collections
 import dataclasses
@@ -44,7 +44,7 @@ class Access:
     warp_barriers: int
 
     def is_before(self, now: "Access") -> bool:
-        """On every card and in every run, and not only in the order that we happen to take."""
+        """On every GPU and in every run, and not only in the order that we happen to take."""
         if self.thread is now.thread:
             return True
         if self.thread.block is not now.thread.block:
@@ -174,7 +174,7 @@ class Array(np.lib.mixins.NDArrayOperatorsMixin):
             self.memory.store(words.ravel().tolist(), same.ravel().tolist())
         self.values[index] = value
 
-    # A card has no arithmetic on whole rows. Here it works, and every element counts.
+    # A GPU has no arithmetic on whole rows. Here it works, and every element counts.
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
         current().note_whole_row()

@@ -70,7 +70,7 @@ def _neighbours(pointer: Any, offset: int, count: int) -> slice:
         raise IndexError(f"it reaches elements {offset} to {last}, and there are {len(pointer)}")
     if offset % min(count, 4):
         raise Fault(
-            f"{count} numbers are moved at once from offset {offset}. A card can do that only from "
+            f"{count} numbers are moved at once from offset {offset}. A GPU can do that only from "
             f"a multiple of {min(count, 4)}."
         )
     return slice(offset, offset + count)

@@ -19,7 +19,7 @@ _LIBRARIES = _HERE, os.path.dirname(os.__file__)
 
 
 class Fault(Exception):
-    """A kernel did something that a card may answer with garbage, or by hanging."""
+    """A kernel did something that a GPU may answer with garbage, or by hanging."""
 
 
 class Dim3(NamedTuple):
@@ -81,7 +81,7 @@ class Worker(threading.Thread):
         self.start()
 
     def run(self) -> None:
-        np.seterr(all="ignore")  # a card goes on with inf and nan
+        np.seterr(all="ignore")  # a GPU goes on with inf and nan
         while self.go.acquire() and not self.thread.cancelled:
             try:
                 self.thread.body()

@@ -74,14 +74,15 @@ out
 # %% [markdown]
 """
 We asked for four threads, so four elements were written. There is no loop anywhere. On a GPU, the
-library numba would compile this very function to the card's machine code. (CUDA is NVIDIA's name
-for this way of programming, and "card" and "device" are other words for the GPU.)
+library numba would compile this very function to the GPU's machine code. (CUDA is NVIDIA's name for
+this way of programming. Its manuals call the GPU the **device**, and the CPU the **host**.)
 
 ## Threads come in blocks
 
-A GPU is not one huge processor. It is about a hundred small ones, called **multiprocessors**, and
-work is dealt out to them in packets. A packet is a **block** of at most 1,024 threads. All the
-blocks of one launch make up the **grid**. Those were the two counts: 1 block, of 4 threads.
+A GPU is not one huge processor. It is about a hundred small ones, called **streaming
+multiprocessors**, or **SMs**, and work is dealt out to them in packets. A packet is a **block** of
+at most 1,024 threads. All the blocks of one launch make up the **grid**. Those were the two counts:
+1 block, of 4 threads.
 
 So a thread's address has two parts, like a seat in a train: the carriage and the seat in it.
 
@@ -108,6 +109,16 @@ elements, and two have nothing to do. They run anyway. If they write to `out[10]
 GPU will not stop them: they overwrite whatever lies next in memory, and some other array goes wrong
 much later. Nearly every kernel therefore has a **guard**, an `if` that keeps the spare threads
 idle.
+
+A kernel is written in Python, but the compiler takes only a plain part of the language. The checks
+hold you to these rules, and use the real compiler if it is installed.
+
+- Work on one number at a time, with arithmetic, `if` and loops. A whole row, such as `a[0:4] * 2`,
+  is not allowed.
+- Call `math`'s functions, `min` and `max`, but none of NumPy's. Types such as `np.float32` are
+  fine.
+- Build no lists, dictionaries or generators, since a thread cannot ask for new memory.
+- Mark any helper function of your own with `@cuda.jit(device=True)`.
 
 ### Exercise 1: add
 
@@ -141,12 +152,12 @@ out
 """
 ## What the kernel waits for
 
-The arrays live in the card's main memory, called **global memory**, which sits on separate chips
-beside the processor. Every number has to travel in to be added, and every sum has to travel back.
-Count the traffic for one element. A `float32` is 4 bytes, and we read two and write one: **12 bytes
-for one addition**.
+The arrays live in the GPU's main memory, called **global memory**, which sits on separate chips
+beside the processor. (On a large GPU they are **HBM**, high-bandwidth memory.) Every number has to
+travel in to be added, and every sum has to travel back. Count the traffic for one element. A
+`float32` is 4 bytes, and we read two and write one: **12 bytes for one addition**.
 
-The rate at which memory can move bytes is its **bandwidth**. Take a card with round numbers, close
+The rate at which memory can move bytes is its **bandwidth**. Take a GPU with round numbers, close
 to those of a large one today, and ask how long each half of the job would take alone.
 """
 
@@ -194,8 +205,9 @@ array, so a thread needs a loop and takes several elements. Every element must b
 the reads must be coalesced: at each turn of the loop, neighbouring threads take neighbouring
 elements.
 
-Think of dealing cards round a table, not of cutting the pack into piles. The check counts the
-sectors that your warps touch, which it calls **transactions**, and compares with the best answer.
+Think of dealing cards round a table, not of cutting the pack into piles. The answer is known as a
+**grid-stride loop**. The check counts the sectors that your warps touch, which it calls
+**transactions**, and compares with the best answer.
 """
 
 
@@ -258,7 +270,7 @@ Write down your guesses before you run the next cell. A wrong guess teaches more
    GB/s of an array of a thousand elements?
 
 The first result is from the machine that ran this notebook. Without a GPU it can time only NumPy,
-and says what it left out. The second was recorded on a GPU, and names the card.
+and says what it left out. The second was recorded on a GPU, and names the GPU.
 """
 
 # %%
@@ -275,7 +287,7 @@ thousand and a billion fit on one plot. Many plots in this course are drawn so.
 On a CPU the addition may well beat the copy, since there the engine copies a piece at a time from
 Python. The ceiling that matters here is the GPU's.
 
-Read the curves from the left. A thousand elements are 12 kB, which our round-numbered card moves in
+Read the curves from the left. A thousand elements are 12 kB, which our round-numbered GPU moves in
 four *nano*seconds, so the time is all launch. While that is so, twice the elements take the same
 time, and the curve climbs in a straight line. It levels off only when memory has become the limit.
 See how many elements that takes, and then compare the heights at which the first kernel and the
@@ -293,7 +305,7 @@ the engine that lags, because its Python does more before each launch.
   block, and guards against the edge.
 - Simple kernels wait for memory. Count bytes, not additions.
 - Neighbouring threads should touch neighbouring addresses.
-- A launch has a fixed price, so small kernels waste the card.
+- A launch has a fixed price, so small kernels waste the GPU.
 
 So far memory has been one long row. [Lesson 2](t02_tensors.ipynb) keeps a matrix in it.
 
@@ -302,7 +314,7 @@ So far memory has been one long row. [Lesson 2](t02_tensors.ipynb) keeps a matri
 - Nickolls, Buck, Garland and Skadron, *Scalable Parallel Programming with CUDA* (2008). Threads,
   blocks and grids.
 - Lindholm, Nickolls, Oberman and Montrym, *NVIDIA Tesla: A Unified Graphics and Computing
-  Architecture* (2008). Multiprocessors and warps.
+  Architecture* (2008). SMs and warps.
 - Williams, Waterman and Patterson, *Roofline: An Insightful Visual Performance Model for Multicore
   Architectures* (2009). Counting bytes against arithmetic.
 """

@@ -222,9 +222,9 @@ elements, and every thread pulls in a sector of its own.
 
 On the CPU, a `Tensor` keeps its numbers in a NumPy array, which works just as above (except that
 NumPy counts strides in bytes). On a GPU there is no NumPy, and xtrain has its own array. `ptr` is
-our `start`: an **address**, the number of a byte in the card's memory. `itemsize` is the bytes in
+our `start`: an **address**, the number of a byte in the GPU's memory. `itemsize` is the bytes in
 one element, and `block` is the stretch of memory that all the views share (no relation to a block
-of threads). None of these methods talks to the card at all.
+of threads). None of these methods talks to the GPU at all.
 """
 
 # %%

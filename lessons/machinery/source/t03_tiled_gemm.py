@@ -1,13 +1,13 @@
 # %% [markdown]
 """
-# 3. The tiled matrix product
+# 3. The tiled matmul
 
 **Adding two arrays left the GPU 99% idle. Is there any job that can keep it busy?**
 
 There is, and happily it is the job on which a trainer spends most of its arithmetic: multiplying
 matrices. But the obvious kernel throws the chance away. You will write the obvious one, see what it
-wastes, and write a better one. Then your kernel will do every matrix product in a step of the real
-trainer.
+wastes, and write a better one. Then your kernel will do every matrix multiplication in a step of
+the real trainer.
 """
 
 # %%
@@ -27,8 +27,9 @@ from xtrain import backend
 ## One thread, one result
 
 In `c = a @ b`, the matrix `a` has shape (m, k), `b` has (k, n) and `c` has (m, n). Each element of
-`c` comes from one row of `a` and one column of `b`: multiply them pair by pair, and add up.
-Libraries call this a **GEMM**, for "general matrix multiply", and so shall we.
+`c` comes from one row of `a` and one column of `b`: multiply them pair by pair, and add up. A
+matrix multiplication is a **matmul** for short, and libraries call its kernel a **GEMM**, for
+"general matrix multiply".
 """
 
 # %%
@@ -63,11 +64,11 @@ check("t03.naive", naive)
 """
 ## Count the bytes again
 
-One multiplication or addition is a **FLOP**, a floating-point operation. A product does 2·m·n·k of
+One multiplication or addition is a **FLOP**, a floating-point operation. A matmul does 2·m·n·k of
 them. The ratio that decides what a kernel waits for is FLOPs per byte of traffic, its **arithmetic
 intensity**.
 
-Let us give lesson 1's round-numbered card 60 trillion FLOPs a second (it can do a multiplication
+Let us give lesson 1's round-numbered GPU 60 trillion FLOPs a second (it can do a multiplication
 along with each addition). Its memory moves 3 trillion bytes. So a kernel must do 20 FLOPs for each
 byte, or the arithmetic waits.
 """
@@ -88,7 +89,7 @@ better than hope.
 
 ## Fetch once, use many times
 
-Each multiprocessor has a small scratchpad, some tens of kilobytes for a block, called **shared
+Each SM has a small scratchpad, some tens of kilobytes for a block, called **shared
 memory**. It is much faster than global memory, and all the threads of a block see the same one. So
 a block can work like a study group with one trip to the library: everyone fetches one book, and
 everyone reads them all.
@@ -180,8 +181,10 @@ Finish the kernel. For each `start` in `range(0, k, TILE)`:
 3. Add row `y` of `a_tile` times column `x` of `b_tile` to your total.
 4. Wait again. (Why? What would a quick thread do next?)
 
-Then store the total, if your element exists. Our tiles are small because the simulator is slow. If
-you have a card, the check also times your kernel on it: expect little from blocks of 16 threads.
+Then store the total, if your element exists. (The compiler must know a shared array's shape, so
+that is always numbers, or names from outside the kernel, with no arithmetic.) Our tiles are small
+because the simulator is slow. If you have a GPU, the check also times your kernel on it: expect
+little from blocks of 16 threads.
 """
 
 # %%
@@ -218,15 +221,15 @@ simulator.table(counts, "loads", "shared_loads", "barriers")
 """
 ## Your kernel, in the real trainer
 
-The next three lessons open the trainer up. For now it is a box. It holds a model that guesses the
+Part II opens the trainer up. For now it is a box. It holds a model that guesses the
 next character of a text, and in one **step** it scores some guesses and works out how to improve
 them. The score is called the **loss**, and lower is better. `tiny_trainer` builds the real trainer
 at a toy size. Strings such as `"model.width=4"` are its settings, and these ones make it smaller
 still, for the simulator's sake.
 
-The trainer lets us supply the function that does its matrix products. It hands over stacks of
+The trainer lets us supply the function that does its matmuls. It hands over stacks of
 matrices, many of them transposed views, and we launch your kernel on each. Then we take the same
-step with NumPy's product, and compare.
+step with NumPy's matmul, and compare.
 """
 
 # %%
@@ -262,7 +265,7 @@ CUDA allows far more blocks. **NaN**, in the comment, is "not a number": the flo
 which spoils every sum that it enters.)
 
 It is not the fastest kernel in the project. Its job is to be simple enough to trust, so that faster
-ones can be checked against it. We call it the **oracle**.
+ones can be checked against it. Such a version is called a **reference implementation**.
 """
 
 # %%
@@ -279,15 +282,15 @@ Each rung removes what the one below was waiting for.
 | coalesced | The `%` and the `//` change places, so a warp has one row and neighbouring columns. This is the idea of your exercise 1 |
 | tiled | Exercise 2: share what is fetched from global memory |
 | register-tiled | The same trick once more. A thread owns 8 × 8 results, so 16 numbers read from shared memory feed 64 multiplications |
-| tensor-core | Use the card's **tensor cores**, circuits that multiply whole small matrices in one instruction. They take bfloat16, a 16-bit number that lesson 12 explains |
-| warp-group, tma, warp-specialised, persistent | Only on a Hopper card. They keep the tensor cores fed: these read shared memory by themselves, the Tensor Memory Accelerator does the copying, one warp does nothing but direct it, and the next tile's loads start before this tile is stored |
+| tensor-core | Use the GPU's **tensor cores**, circuits that multiply whole small matrices in one instruction. They take bfloat16, a 16-bit number that lesson 12 explains |
+| warp-group, tma, warp-specialised, persistent | Only on NVIDIA's Hopper GPUs, such as the H100. They keep the tensor cores fed: these read shared memory by themselves, a unit called the Tensor Memory Accelerator (**TMA**) does the copying, one warp does nothing but direct it, and the next tile's loads start before this tile is stored |
 
 ## Predict, then measure
 
 The yardstick is **cuBLAS**, NVIDIA's own library of matrix routines, and speed is in GFLOP/s,
 billions of FLOPs a second. Without a GPU, the experiment climbs the first two rungs as plain loops
 on the CPU, beside the library that NumPy itself calls for `@`. A library of this kind is called a
-BLAS. There the second rung is named *along rows*. The `error` column says how far each product is
+BLAS. There the second rung is named *along rows*. The `error` column says how far each matmul is
 from one made with more digits: it is only rounding.
 
 1. The first two rungs do the same arithmetic in a different order. What is the order worth: 10%,
@@ -304,7 +307,7 @@ recorded("t03")
 
 # %% [markdown]
 """
-On the card, the first gain is lesson 1's coalescing and nothing else: the same arithmetic, with
+On the GPU, the first gain is lesson 1's coalescing and nothing else: the same arithmetic, with
 neighbours reading neighbours. A CPU gains from that order too, since it also fetches memory in
 pieces, and can work on several neighbours in one instruction.
 
@@ -320,21 +323,58 @@ rung and cuBLAS are about level, as [lesson 21](t21_hopper.ipynb) shows.
 
 ## What to keep
 
-- A matrix product has enough arithmetic for each byte to keep a GPU busy, but only if fetched
+- A matmul has enough arithmetic for each byte to keep a GPU busy, but only if fetched
   numbers are reused.
 - A block reuses them through shared memory, one tile at a time.
 - Threads that share need barriers: one before reading, and one before overwriting.
 - At an edge, fill with zeros and stay for the barrier.
 
-How did the trainer work out its correction? That is [lesson 4](t04_autograd.ipynb). To climb the
-ladder yourself, now or later, take the kernel track, which starts at
-[lesson 17](t17_reductions.ipynb).
+## As others write it
+
+Most kernels are written in CUDA C++. Here is exercise 2 in that language, and you can read all of
+it already. `__global__` marks a kernel, and an array is a bare pointer, so lesson 2's strides are
+written out.
+
+```cuda
+constexpr int TILE = 16;
+
+__global__ void tiled(const float* a, const float* b, float* c, int m, int n, int k) {
+    __shared__ float a_tile[TILE][TILE], b_tile[TILE][TILE];
+    int y = threadIdx.y, x = threadIdx.x;
+    int row = blockIdx.y * TILE + y, column = blockIdx.x * TILE + x;
+    float total = 0;
+    for (int start = 0; start < k; start += TILE) {
+        a_tile[y][x] = row < m && start + x < k ? a[row * k + start + x] : 0;
+        b_tile[y][x] = start + y < k && column < n ? b[(start + y) * n + column] : 0;
+        __syncthreads();
+        for (int i = 0; i < TILE; i++) total += a_tile[y][i] * b_tile[i][x];
+        __syncthreads();
+    }
+    if (row < m && column < n) c[row * n + column] = total;
+}
+// Its launch: tiled<<<grid, dim3(TILE, TILE)>>>(a, b, c, m, n, k);
+```
+
+Most models are written with the library PyTorch, whose tensors are those of lesson 2.
+
+```python
+import torch
+
+x = torch.arange(12.0).reshape(3, 4)  # x.to("cuda") would copy it to the GPU
+assert x.stride() == (4, 1) and x.T.stride() == (1, 4)
+assert not x.T.is_contiguous()  # x.T.contiguous() launches your `pack`
+y = x @ x.T  # on a GPU, a call to cuBLAS
+```
+
+That ends part I. How did the trainer work out its correction? Part II opens the box, starting with
+[lesson 4](t04_autograd.ipynb). You climb the rest of the ladder in part IV, and if kernels are what
+you came for, you can go there now, to [lesson 17](t17_reductions.ipynb).
 
 ## Papers
 
 - Lam, Rothberg and Wolf, *The Cache Performance and Optimizations of Blocked Algorithms* (1991).
   Tiles, on a CPU.
-- Hong and Kung, *I/O Complexity: The Red-Blue Pebble Game* (1981). The least traffic that a product
+- Hong and Kung, *I/O Complexity: The Red-Blue Pebble Game* (1981). The least traffic that a matmul
   needs, given a scratchpad of some size.
 - Volkov and Demmel, *Benchmarking GPUs to Tune Dense Linear Algebra* (2008).
 """

@@ -9,8 +9,8 @@ The adjustable numbers are called **parameters** or **weights**, and the score i
 Trying them one by one would take a hundred million runs of the model. The method of this lesson
 costs about as much as three, and the heart of it fits on a postcard.
 
-Here you also begin a trainer of your own: one file that needs only NumPy, and that by the end of
-lesson 6 learns to imitate Shakespeare.
+In this part of the course you also write a trainer of your own: one file that needs only NumPy, and
+that by the end of lesson 6 learns to imitate Shakespeare.
 """
 
 # %%
@@ -77,8 +77,8 @@ Follow the red numbers from the right.
 
 Those are the slopes that we measured, all from one walk. No step needed the whole formula. An op
 needs only its own inputs, and the gradient of its output, which it multiplies by its own slope.
-That is the chain rule, and a program that applies it for you is an **autograd**. Here is the
-postcard.
+That is the chain rule. Applying it from the loss backwards is **backpropagation**, and a program
+that does so for you is an **autograd**. Here is the postcard.
 """
 
 # %%
@@ -148,7 +148,9 @@ and those that had length 1. For example, (3, 1) can be broadcast to (2, 3, 4).
 This is the first **piece** of your trainer. When a piece passes its check, it is copied into
 `lessons/my_trainer.py`, along with any helper that it calls. If you leave one blank, the solution
 stands in until you come back to it. The file is yours: a change that you make there is never
-overwritten, and every answer that has passed is also kept in `lessons/my_answers/`.
+overwritten, and every answer that has passed is also kept in `lessons/my_answers/`. JupyterLab does
+not notice when a check changes a file that you have open, so choose *File > Reload Python File from
+Disk* before you read or edit it.
 """
 
 
@@ -164,13 +166,13 @@ check("t04.unbroadcast", unbroadcast)
 r"""
 ### Exercise 2: matmul_backward
 
-Now lesson 3's product, `c = a @ b`. Where is `a[i, p]` used? In every element of row `i` of `c`,
+Now lesson 3's matmul, `c = a @ b`. Where is `a[i, p]` used? In every element of row `i` of `c`,
 and in `c[i, j]` it is multiplied by `b[p, j]`. So, summing over its uses, and writing `dc` for the
 gradient of `c`:
 
 $$da[i, p] = \sum_j dc[i, j] \cdot b[p, j]$$
 
-A sum of products over a shared index is itself a matrix product. Write it as one, with no loop.
+A sum of products over a shared index is itself a matmul. Write it as one, with no loop.
 Then reason in the same way for `b`, and return `(da, db)`. If you get lost, let the shapes guide
 you: `da` must be (m, k), and there is only one way to make that from `dc` and `b`.
 """
@@ -186,7 +188,7 @@ check("t04.matmul_backward", matmul_backward)
 
 # %% [markdown]
 """
-One product forward, two products back. That is where "about three runs of the model" came from, and
+One matmul forward, two matmuls back. That is where "about three runs of the model" came from, and
 it is why lesson 3's trainer gave your kernel so many transposed views.
 """
 
@@ -210,7 +212,16 @@ def exp(x):
 ```
 
 `rule` is not run until the backward pass, but a function that is defined inside another remembers
-its variables. That is how `y` is kept. Your file already has these two lines.
+its variables. That is how `y` is kept.
+
+Mind the type of the numbers too, which NumPy calls their `dtype`. A trainer works in `float32`,
+which has 4 bytes and about 7 digits. NumPy's default is `float64`, which takes twice the memory and
+time, and one such array widens every result that it touches. So the checks want `float32` to stay
+`float32`. `np.ones(shape)` and `np.zeros(shape)` give `float64`, but `np.ones_like(x)` and
+`np.zeros_like(x)` keep the type of `x`. Python's own numbers, such as the 2 in `2 * x`, widen
+nothing.
+
+Your file already has these two lines.
 """
 
 # %%
@@ -251,9 +262,10 @@ check("t04.record", record)
 """
 ### Exercise 4: backward
 
-Give the loss a gradient of 1, as an array like its `data`. Then `pop` the tape until it is empty.
-For each entry, run the rule on the result's gradient, `unbroadcast` what it returns, and add that
-to each input's `grad`. Two things can go wrong that could not on the postcard.
+Give the loss a gradient of 1, as an array of the shape and type of its `data`. Then `pop` the tape
+until it is empty. For each entry, run the rule on the result's gradient, `unbroadcast` what it
+returns, and add that to each input's `grad`. Two things can go wrong that could not on the
+postcard.
 
 - A result that the loss never used still has a `grad` of `None`. Skip it.
 - A rule may hand *the same array* to two inputs. NumPy's `+=` would then change both gradients, so
@@ -278,7 +290,7 @@ The first two are the postcard's rules, and `backward` sees to their broadcastin
 exercise 2, with two changes. Its operands may be **stacks** of matrices, of shapes (..., m, k) and
 (..., k, n), which NumPy multiplies pair by pair. `.T` would turn all their axes round, so
 transpose with `.swapaxes(-1, -2)`. And write `product(x, y)` for each `x @ y`, so that lesson 7 can
-take over all your trainer's products at one stroke.
+take over all your trainer's matmuls at one stroke.
 
 From here on, a check runs your op and xtrain's on the same numbers, and compares both the results
 and the gradients.
@@ -473,8 +485,9 @@ three of xtrain's parts.
   `width` numbers into a score for each possible next byte.
 
 Your op sits in the middle, and the two tables can learn only from what your `backward` tells them.
-To prove it, we also train a twin whose `backward` has the wrong sign. `optim.lr` sets how far the
-parameters move in a step, and `losses` takes 60 steps and returns the loss of each.
+To prove it, we also train a copy whose `backward` has the wrong sign. `optim.lr`, the **learning
+rate**, sets how far the parameters move in a step, and `losses` takes 60 steps and returns the loss
+of each.
 """
 
 # %%
@@ -549,8 +562,8 @@ forgotten `backward` says `x`. The gap is `x` too: as large as the gradient that
 - A value that was used many times, by broadcasting or otherwise, gets the sum of the gradients.
 - Check a gradient against finite differences. Nothing else will tell you.
 
-Open `my_trainer.py`: its first part is a whole autograd. But our guesser sees one byte.
-In [lesson 5](t05_transformer.ipynb) it learns to look back.
+Open `my_trainer.py`, or reload it from disk if it is open: its first part is a whole autograd. But
+our guesser sees one byte. In [lesson 5](t05_transformer.ipynb) it learns to look back.
 
 ## Papers
 

@@ -87,6 +87,11 @@ holds the N right ids.
 There is a trap. `exp(1000)` is too large for a float. But only the *differences* within a row
 matter: add 5 to all three logits above, and the extra factor cancels in the division. Use that to
 keep `exp` from ever passing 1.
+
+The loss has a second trap. If the model is sure and wrong, the target's probability rounds to 0,
+whose logarithm is infinite. Adding a tiny number to it would only cap the loss. So do not call
+`probabilities`. Take the logarithm on paper instead: `-log(exp(right) / total)` is
+`log(total) - right`. This is known as the **log-sum-exp** trick.
 """
 
 
@@ -255,8 +260,8 @@ Now the same for your own trainer, and for many sequences at once. `q`, `k` and 
 no loop. But your ops take only `Tensor`s: wrap the mask in one, and multiply by another that holds
 1 / √size.
 
-Your trainer works in `float32`, and one `float64` array would widen everything that it touches. So
-write `np.float32(number)`, and give `np.full` that type as its third argument.
+As in lesson 4, `float32` must stay `float32`. So write `np.float32(number)`, and give `np.full`
+that type as its third argument.
 """
 
 
@@ -281,11 +286,13 @@ Attention is the only part in which positions talk to each other. Five smaller i
 
 **Heads.** One softmax looks for one kind of thing. So the width is shared among several attentions
 that run side by side, called heads. Their results are laid end to end, and a `Linear` mixes them.
+The whole is **multi-head self-attention**.
 
 **The MLP.** Having gathered something, a position needs to work on it. A "multi-layer perceptron"
 is two `Linear`s: out to a **hidden** vector of four times the width, and back. Between them sits
 **GELU**, an elementwise function that lets positive numbers through and turns negative ones to
-nearly 0. Without such a bend, two matrices in a row would just be one matrix.
+nearly 0. Such a bend is called an **activation function**. Without one, two matrices in a row would
+just be one matrix.
 
 **The residual stream.** Neither part *replaces* a position's vector. Each computes a correction,
 which is added to it. Recall from lesson 4 that an addition hands its gradient back unchanged. So
@@ -365,7 +372,7 @@ random terms grows as √n, as the scores did. So theirs is 0.02 / √(2 × laye
 A `Linear` has a `weight`, a `Tensor` of shape (outputs, inputs). `rng` is a NumPy random generator,
 and `rng.standard_normal(shape, np.float32)` draws numbers whose `std` is 1. It turns (..., inputs)
 into (..., outputs), by multiplying by the weight's transpose. Reshape `x` to one tall matrix first,
-and back afterwards: one large product is quicker than a stack of small ones.
+and back afterwards: one large matmul is quicker than a stack of small ones.
 
 A `LayerNorm` has a `weight` too, a vector that starts as ones.
 """
@@ -562,10 +569,10 @@ Your file cannot train until lesson 6, so for now we put your `attend` and `laye
 xtrain's parts, with one layer and one head. `attend` takes one sequence, so we call it for each,
 and `ops.cat` joins the results end to end.
 
-We train it on "abracadabra " over and over, beside a twin whose attention only returns each
-position's own value. You can work out the twin's best possible loss. Five of the twelve letters are
-an `a`, which is followed by `b` twice and by `c`, `d` and a space once each. All the other letters
-leave no doubt.
+We train it on "abracadabra " over and over, beside a second model whose attention only returns each
+position's own value. You can work out that model's best possible loss. Five of the twelve letters
+are an `a`, which is followed by `b` twice and by `c`, `d` and a space once each. All the other
+letters leave no doubt.
 """
 
 # %%
@@ -608,36 +615,34 @@ draw.curves(curves | {f"the best from one letter, {best:.2f}": [best] * 200})
 
 # %% [markdown]
 """
-The twin lands on the floor that we computed, and yours goes through it. It does not quite reach 0,
-and it should not: a sequence may begin at any letter, and its first positions have little to look
-back at.
+The model that cannot look back lands on the floor that we computed, and yours goes through it. It
+does not quite reach 0, and it should not: a sequence may begin at any letter, and its first
+positions have little to look back at.
 
 ## The real thing
 
-This is your `Attention.__call__`, which xtrain calls `forward`. It makes the queries, keys and
-values with one `Linear` that is three times as wide, `qkv`, and `ops.split` cuts the result in
-three along axis 2, the heads. (`kv_heads` equals `heads` until lesson 16, and -1 in a shape means
-"whatever is left".) Your model takes none of the three `if`s, which belong to lessons 9 and 16.
-`ops.attention` does your two transposes itself. Its arguments after `v` are options that are off
-here: lesson 6's dropout, a limit on how far back a query looks, and two that lessons 9 and 23 use.
+xtrain's GPT-2 has the same parts as yours, and calls a part's `__call__` its `forward`. Here is its
+MLP. `ACTIVATIONS` is a dictionary of activation functions, from which a setting picks GELU.
 """
 
 # %%
-show("xtrain/models/transformer.py:Attention.forward")
-
+show("xtrain/models/gpt2.py:MLP.forward")
 
 # %% [markdown]
 """
-Its block is your `layer`, line for line, and under it is your `GPT.__call__`. Read
-`self.dropout(x)` as `x` until lesson 6, and `cache` and `angles` as `None` until lessons 9 and 16.
-`embed` adds your two embeddings, and the `positions` that it is given are 0 to T - 1. `head` is the
-name for the last `Linear`, and has nothing to do with attention's heads. When it is tied there is
-none, and `ops.linear` multiplies by the token embedding, as you do.
+And this is its `standardize`. It has no rule, because it is made of ops that have their own, as
+your `attention` is. The first line makes sure of at least `float32`, and for a LayerNorm `centre`
+is true. The mark `@fusable` allows the engine to run all these ops as one kernel.
 """
 
 # %%
-show("xtrain/models/transformer.py:Block.forward", start="x = x +")
-show("xtrain/models/transformer.py:Transformer.forward", start="x, angles =", stop="cap =")
+show("xtrain/ops/norms.py:standardize")
+
+# %% [markdown]
+"""
+The engine's attention also serves newer models than GPT-2. You will read it in lesson 16, when you
+have met those.
+"""
 
 
 # %% [markdown]

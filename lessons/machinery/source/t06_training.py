@@ -22,6 +22,7 @@ from types import SimpleNamespace
 
 import numpy as np
 
+import xtrain
 from lessons import (
     check,
     copy_weights,
@@ -37,6 +38,8 @@ from lessons import (
 )
 from lessons.pictures import t06 as pictures
 from xtrain import optim
+from xtrain.forward_pass import Batch
+from xtrain.step import train_step as engines_step
 
 globals().update(my_pieces("t05"))  # your autograd and your GPT, from my_trainer.py
 
@@ -45,8 +48,8 @@ globals().update(my_pieces("t05"))  # your autograd and your GPT, from my_traine
 ## One step size does not fit all
 
 The part of a trainer that turns gradients into new weights is the **optimizer**. The simplest is
-**gradient descent**: `w -= lr * gradient`, where `lr` is a small number called the **learning
-rate**.
+**gradient descent**: `w -= lr * gradient`, where `lr` is a small number, the **learning rate**.
+With the gradient of a random batch, it is called stochastic gradient descent, or **SGD**.
 
 Try it on two weights, with the loss `a² / 2 + 100 b² / 2`. This is a valley, gentle along `a` and
 steep across `b`. The gradient is `(a, 100 b)`, and the bottom is at (0, 0).
@@ -73,9 +76,9 @@ for lr in (0.001, 0.019, 0.025):
 """
 Check it by hand. Each step multiplies `a` by `1 - lr` and `b` by `1 - 100 lr`. Above 0.02, `b`
 overshoots the bottom by more than it started with, and flies off: training **diverges**. So the
-steep direction sets the rate, and at that rate the gentle one crawls. A transformer is such a
-valley in millions of directions. The embedding of a rare token, for one, gets far smaller gradients
-than a matrix that every token passes through.
+steep direction sets the learning rate, and with so small a one the gentle one crawls. A transformer
+is such a valley in millions of directions. The embedding of a rare token, for one, gets far smaller
+gradients than a matrix that every token passes through.
 
 ## Give each weight its own
 
@@ -154,10 +157,10 @@ every weight.
 
 A batch is a small sample of the text, so its gradient is the true one plus noise. Far from the
 bottom that hardly matters. Near it, noise is most of what is left, and the weights jitter at a
-distance set by the learning rate. So we **decay** the rate towards the end. (The word is the same,
-but this has nothing to do with weight decay.) And in the first steps `square` rests on very few
-gradients, while the model changes fast, so we also begin gently, with a **warm-up**. The whole plan
-is the **schedule**.
+distance set by the learning rate. So we **decay** the learning rate towards the end. (The word is
+the same, but this has nothing to do with weight decay.) And in the first steps `square` rests on
+very few gradients, while the model changes fast, so we also begin gently, with a **warm-up**. The
+whole plan is the **schedule**.
 """
 
 # %%
@@ -167,7 +170,7 @@ pictures.schedule(peak=0.01, floor=0.001, warmup=10, total=100)
 """
 ### Exercise 2: schedule
 
-Return the rate for `step`, which counts from 0.
+Return the learning rate for `step`, which counts from 0.
 
 - Before step `warmup`, it is `peak * (step + 1) / (warmup + 1)`, so that even the first step moves.
 - From step `warmup` to step `total`, it falls from `peak` to `floor` along half a cosine wave. As
@@ -306,26 +309,15 @@ check("t06.train_step", train_step)
 
 # %% [markdown]
 """
-### Exercise 6: Tokenizer, epoch and batch
+### Exercise 6: Tokenizer and batch
 
 A **tokenizer** turns text into ids and back. Yours has a token for each character that the text
 holds. Keep those, sorted, in the list `characters`: a character's id is its place there. `encode`
 returns a NumPy array, and a dictionary will make it quick enough for a million characters.
 
-Training cuts rows out of the text's ids. Where? Rows from random places would overlap and leave
-gaps: by the time the model had read as many tokens as the text has, it would have missed over a
-third of them. So we deal the rows like cards. Cut the whole text into consecutive rows, shuffle
-them, and use each one once. One such trip through the text is an **epoch**. A long run takes
-several, and each one gets a new order and new cuts, so that the model does not meet the same rows
-again.
-
-`epoch` returns the places where one epoch's rows start. The first is a random offset below
-`context`, and the others follow `context` apart, for as long as a row fits. A row needs
-`context + 1` tokens, since its targets are its inputs moved by one. `rng.integers(n)` draws a whole
-number from 0 to n - 1, and `rng.permutation(x)` returns a shuffled copy of x.
-
-`batch` cuts a row at each of `starts`, and returns lesson 5's inputs and targets, both
-(len(starts), context).
+`batch` cuts `size` rows out of the text's ids, each from a random place, and returns lesson 5's
+inputs and targets, both (size, context). A row therefore needs `context + 1` tokens.
+`rng.integers(n, size=size)` draws whole numbers from 0 to n - 1.
 """
 
 
@@ -341,18 +333,54 @@ class Tokenizer:
         raise NotImplementedError  # one line
 
 
-def epoch(ids, context, rng):
-    raise NotImplementedError  # two lines
-
-
-def batch(ids, starts, context):
-    raise NotImplementedError  # two lines
+def batch(ids, size, context, rng):
+    raise NotImplementedError  # three lines
 
 
 # %%
 check("t06.Tokenizer", Tokenizer)
-check("t06.epoch", epoch)
 check("t06.batch", batch)
+
+# %% [markdown]
+"""
+That is the simplest way to read a text, and it is wasteful. Let a model read as many tokens as the
+text has. How much of the text has it seen?
+"""
+
+# %%
+inputs, _ = yours("t06.batch")(np.arange(64_000), 1000, 64, np.random.default_rng(0))
+print(f"{len(np.unique(inputs)) / 64_000:.0%} of the text")
+
+# %% [markdown]
+"""
+Rows from random places overlap and leave gaps. So your trainer will deal the rows like cards. Cut
+the whole text into consecutive rows, shuffle them, and use each one once. One such trip through the
+text is an **epoch**. A long run takes several, and each one gets a new order and new cuts, so that
+the model does not meet the same rows again.
+
+### Exercise 7: epoch and rows_at
+
+`epoch` returns the places where one epoch's rows start. The first is a random offset below
+`context`, and the others follow `context` apart, for as long as a row fits. `rng.permutation(x)`
+returns a shuffled copy of x.
+
+`rows_at` is the second half of `batch`. It cuts a row at each of `starts`, and returns the inputs
+and the targets, both (len(starts), context).
+"""
+
+
+# %%
+def epoch(ids, context, rng):
+    raise NotImplementedError  # two lines
+
+
+def rows_at(ids, starts, context):
+    raise NotImplementedError  # two lines
+
+
+# %%
+check("t06.epoch", epoch)
+check("t06.rows_at", rows_at)
 
 
 # %% [markdown]
@@ -360,20 +388,20 @@ check("t06.batch", batch)
 ## Has it learned anything?
 
 Lesson 5 showed that a low loss may mean only a good memory. So the last tenth of the text is **held
-out**: the model never trains on it, and the loss there, the **validation loss**, is the one to
-believe.
+out**: the model never trains on this **validation set**, and the loss there, the **validation
+loss**, is the one to believe.
 
 If the training loss keeps falling while that one rises, the model is overfitting. More text is the
 best cure. Another is **dropout**, which sets a random share of the activations to zero in each
 training step, so that the model cannot lean on any one of them. xtrain has it, and your trainer,
 which stops long before it knows its text by heart, can do without.
 
-### Exercise 7: evaluate and train
+### Exercise 8: evaluate and train
 
 `evaluate` returns the mean loss over every token of `ids` but the first. Go through them
 `model.context` targets at a time, each row as a batch of one: `row[None]` adds that axis. The last
 row may be short, and should count for less. No `backward` follows to empty the tape, which would
-come to hold every activation, so call `tape.clear()`.
+come to hold every activation, so call `tape.clear()` after each row.
 
 `train` is the loop. Make one `AdamW` for the model's `parameters`. At each step, `batches(step)`
 gives the inputs and targets. The `schedule` warms up for `steps // 20` steps, and ends at a tenth
@@ -423,12 +451,14 @@ draw.curves(curves, same=True)
 
 # %% [markdown]
 """
-The gap is only rounding. A longer run, or a higher rate, would magnify it until the curves part.
+The gap is only rounding. A longer run, or a higher learning rate, would magnify it until the curves
+part.
 
 xtrain's second figure is the same surprise in another unit. Divide a loss by log 2 and it counts
 bits: one bit is the surprise of a tossed coin. Share those among the bytes of the text, and you
 have **bits per byte**. Plain text takes 8, so a model that scores 4 could be used to compress it to
-half its size.
+half its size. Papers also quote `exp(loss)`, the **perplexity**: the model is as unsure as if it
+chose evenly among that many tokens.
 
 ## Writing
 
@@ -437,11 +467,12 @@ probabilities of the last position, append it, and repeat. This is **sampling**.
 by a **temperature** first controls the daring: near 0 the likeliest token always wins, and at 1 the
 model's own doubts are taken at face value.
 
-### Exercise 8: sample
+### Exercise 9: sample
 
 Return a list of the prompt's ids and `count` more. The model takes a batch, here of one sequence,
 and can see only the latest `model.context` ids. `rng.choice(n, p=...)` draws one of 0 to n - 1 by
-its probability. At a temperature of exactly 0, take the `argmax`. And mind the tape.
+its probability. At a temperature of exactly 0, take the `argmax`, which is called **greedy**
+decoding. And clear the tape after each token.
 """
 
 
@@ -466,21 +497,21 @@ for temperature in (0, 0.8, 1.5):
 Too cold, and it falls into a rut. Too hot, and it is noise. In between are common letters and
 runs of spaces, which is what a second or two of training buys.
 
-### Exercise 9: main
+### Exercise 10: main
 
 Put it all together. `options` has these attributes, which come from the command line.
 
 | Attributes | For |
 |---|---|
-| `seed` | `np.random.default_rng(seed)`. A **seed** fixes all the random choices |
+| `seed` | `np.random.default_rng(seed)`. A **seed** fixes all the random choices: the weights, the epochs and the sample |
 | `context`, `width`, `heads`, `layers` | The `GPT` |
-| `batch`, `steps`, `lr` | Training: the rows of a batch, the number of steps, and the peak rate |
+| `batch`, `steps`, `lr` | Training: the rows of a batch, the number of steps, and the peak learning rate |
 | `prompt`, `tokens`, `temperature` | Sampling: a string, and how many tokens to add to it |
 
 Make a tokenizer, and encode the text. Hold out the ids from `len(ids) * 9 // 10` on. Make the
 model. From the rest of the ids, collect one `epoch` after another in a list, until it has
-`steps * batch` starts. `train` the model, giving each step the next `batch` of those starts. Then
-print a sample, as text.
+`steps * batch` starts. `train` the model, giving each step the `rows_at` the next `batch` of those
+starts. Then print a sample, as text.
 """
 
 
@@ -520,7 +551,7 @@ context fills up after a few words. Whole words would be better, but no list hol
 that is commonest in the text, and make it a new token. Repeat until the vocabulary is as large as
 you like. Common words end up as one token, and anything else can still be spelled.
 
-### Exercise 10: merge
+### Exercise 11: merge
 
 `tokens` is a list of strings. Return a new list in which each occurrence of `pair`, taken from left
 to right, is joined into one string. Merging `("a", "a")` in `a a a b` gives `aa a b`.
@@ -547,6 +578,28 @@ The list of merges, with the code that applies it, is a BPE tokenizer. A larger 
 guess, so losses under different tokenizers cannot be compared. Bits per byte can, and that is what
 the unit is for.
 
+## A batch that does not fit
+
+One idea separates your step from a real one. The tape holds every activation of the batch, so a
+large batch may not fit in memory. But the loss is a mean over the rows, and `backward` *adds* to
+each `grad`. So we can take the rows a few at a time, in **micro-batches**, and weigh each by its
+share. This is **gradient accumulation**.
+"""
+
+# %%
+inputs, targets = batches(0)
+for parts in (1, 2, 4):
+    for w in mine.parameters(model):
+        w.grad = None
+    for rows in np.split(np.arange(8), parts):
+        loss = mine.mean_loss(model(inputs[rows]), targets[rows])
+        mine.backward(loss * mine.Tensor(np.float32(1 / parts)))
+    print(f"in {parts}: the gradient's norm is {mine.clip(mine.parameters(model), math.inf):.5f}")
+
+# %% [markdown]
+"""
+The gradient is the same, and the tape held only a quarter as much at a time.
+
 ## The real thing
 
 Here is the whole of xtrain's `train_step`, with the loss that it uses unless you give it another
@@ -558,22 +611,32 @@ show("xtrain/step.py:next_token_loss", "xtrain/step.py:train_step")
 
 # %% [markdown]
 """
-Your own `train_step` is in there, in the same order.
+It is your `train_step` around the loop that you have just seen.
 
-| Yours | xtrain's |
+| xtrain's | Yours |
 |---|---|
-| `w.grad = None`, for each weight | `optimizer.zero_grad()` |
-| `mean_loss(model(inputs), targets)` | `objective(model, batch)` |
-| `backward(loss)` | `.backward()` |
-| `clip`, and then `optimizer.step(lr)` | `optimizer.step`, which does both. The learning rate is set before the call |
+| `optimizer.zero_grad()` | `w.grad = None`, for each weight |
+| `for batch in micro_batches` | The loop above |
+| `objective(model, batch)` | `mean_loss(model(inputs), targets)`. It divides by `total_targets`, the whole batch's count, which is our `1 / parts` |
+| `ForwardPass` | Nothing. It tells dropout which random numbers to use, and collects any loss that a layer adds of its own |
+| `.backward()` | `backward(loss)` |
+| `sum(losses)` | The whole batch's loss. `detach` takes each share off the tape |
+| `optimizer.step` | `clip`, and then `optimizer.step(lr)`. The learning rate is set before the call |
 
-The other lines let the same step serve larger runs. A batch that does not fit in memory comes as
-several **micro-batches**, and the loop adds up their gradients. `ForwardPass` holds what a layer
-may ask about its batch, such as the key from which dropout draws its random numbers. It also
-collects any loss that a layer adds of its own accord, as the experts of lesson 15 do. `all_reduce`
-adds up the gradients of several processes, which is lesson 8, and the `loss_scaler` keeps small
-gradients from being rounded to zero, which is lesson 24.
+The two remaining arguments are `None` unless a run has several GPUs (lesson 8) or 16-bit numbers of
+a small range (lesson 24). Nothing else is hidden, so you can call it yourself. Here it takes three
+steps on one batch, in two micro-batches.
+"""
 
+# %%
+fresh = tiny_trainer()
+with xtrain.backend.use(fresh.settings):  # on the CPU, where the trainer is
+    halves = Batch(xtrain.tensor(inputs), xtrain.tensor(targets)).split(2)
+    for _ in range(3):
+        print(f"loss {engines_step(fresh.model, fresh.optimizer, halves).item():.3f}")
+
+# %% [markdown]
+"""
 Around the step is a loop that logs, evaluates, and saves the weights and the optimizer's averages
 in a **checkpoint**, from which a stopped run can go on. To see it all at work, run
 `python -m xtrain.train quickstart` in a terminal. `quickstart` is a **preset**, a file of settings
@@ -582,10 +645,10 @@ that comes with xtrain.
 ## Predict, then measure
 
 The experiment trains one model on BPE tokens three times: with gradient descent, with AdamW at a
-constant rate, and with AdamW on a schedule. Each starts from the same seed.
+constant learning rate, and with AdamW on a schedule. Each starts from the same seed.
 
 1. Put the three in order of their final bits per byte.
-2. The scheduled run's rate is never above the constant one's. Can it ever be ahead?
+2. The scheduled run's learning rate is never above the constant one's. Can it ever be ahead?
 """
 
 # %%
@@ -596,10 +659,11 @@ recorded("t06")
 
 # %% [markdown]
 """
-Compare two gaps: the one between gradient descent and AdamW, and the one between the two AdamW
-runs. Smaller steps can be ahead, because full-sized ones, taken blindly at the start, do damage
-that must then be undone. The decay is a different bargain: it gives up speed for a quiet finish. In
-a run so short that noise never became the limit, the constant rate may catch up.
+The schedule wins on both machines, with steps that are never larger. The warm-up spares it the
+damage that full-sized steps do when they are taken blindly at the start. The decay gives up speed
+for a quiet finish, so watch the last part of the curves, where the constant run's weights still
+jitter and the scheduled run's settle. That pays only once noise has become the limit: stop a run
+much earlier than these, and a constant learning rate can be ahead.
 
 ## What to keep
 
@@ -607,10 +671,10 @@ a run so short that noise never became the limit, the constant rate may catch up
   how far a weight moves.
 - Warm up, decay, and clip.
 - Read the text in epochs: all of it, in a new order each time.
-- Believe only held-out text, and compare tokenizers in bits per byte.
+- Believe only the validation loss, and compare tokenizers in bits per byte.
 - Writing is guessing the next token, again and again.
 
-Your trainer is whole. Most of its arithmetic is matrix products, and [lesson 7](t07_cublas.ipynb)
+Your trainer is whole. Most of its arithmetic is matmuls, and [lesson 7](t07_cublas.ipynb)
 hands those to a specialist.
 
 ## Papers

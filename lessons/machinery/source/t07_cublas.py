@@ -2,11 +2,11 @@
 """
 # 7. cuBLAS
 
-**NVIDIA's matrix product reads its matrices column by column. Ours are stored row by row. What does
+**NVIDIA's matmul reads its matrices column by column. Ours are stored row by row. What does
 it cost to convert them?**
 
 Nothing at all, if you ask the question the right way round. In lesson 3 you saw how much work goes
-into a fast GEMM, and cuBLAS has had that work done again for every card and many shapes. It would
+into a fast GEMM, and cuBLAS has had that work done again for every GPU and many shapes. It would
 be foolish not to use it. But it speaks a dialect from the 1970s, and if you misspeak, it often
 returns a perfectly plausible wrong answer. This lesson teaches the dialect.
 """
@@ -31,7 +31,7 @@ from xtrain import backend
 ## Is it worth it?
 
 Before speeding anything up, count. In a `Linear`, each weight meets each token once, for a
-multiplication and an addition. Lesson 4 showed that backward does two more products of the same
+multiplication and an addition. Lesson 4 showed that backward does two more matmuls of the same
 size. So training costs about **6 FLOPs for each weight, for each token**. A layer of width C has 4
 C² weights in its attention and 8 C² in its MLP. Everything elementwise, by contrast, grows only
 with C. Suppose, generously, that it comes to 500 FLOPs for each number of the residual stream.
@@ -44,7 +44,7 @@ for C in (32, 384, 768, 4096):
 
 # %% [markdown]
 """
-At any serious width, then, the products are the thing to make fast.
+At any serious width, then, the matmuls are the thing to make fast.
 
 ## A matrix, as BLAS sees it
 
@@ -81,7 +81,7 @@ print("b @ a ", (b @ a).tolist())
 
 # %% [markdown]
 """
-No error, and the wrong product. But it is wrong in an interesting way. To see why, look at what
+No error, and the wrong matmul. But it is wrong in an interesting way. To see why, look at what
 BLAS makes of our memory.
 """
 
@@ -203,7 +203,7 @@ Three ways, one curve, and the last of them copied nothing.
 """
 ## The last step of your own trainer
 
-Every product in `my_trainer.py`, forward and backward, goes through one name, `product`. So far
+Every matmul in `my_trainer.py`, forward and backward, goes through one name, `product`. So far
 that has been NumPy's. But a kernel, or BLAS, fills one matrix at a time, and your attention
 multiplies whole stacks.
 
@@ -228,8 +228,8 @@ check("t07.stacked", stacked)
 
 # %% [markdown]
 """
-Now your trainer takes the same steps three times: with NumPy's products, with your tiled kernel
-from lesson 3, and with your translation into BLAS. If there is a card, that BLAS is the real
+Now your trainer takes the same steps three times: with NumPy's matmuls, with your tiled kernel
+from lesson 3, and with your translation into BLAS. If there is a GPU, that BLAS is the real
 cuBLAS, and otherwise the stand-in. The model is minute, because the kernel runs in the simulator.
 """
 
@@ -265,8 +265,8 @@ for name, way in {"NumPy": None, "the kernel": by_kernel, library: by_blas}.item
 # %% [markdown]
 """
 The same losses, from your tape, your model, your optimizer and your kernel. It is no way to be
-fast, though. Your arrays live on the CPU, so with a card each product pays for a trip there and
-back. That is why xtrain keeps its arrays on the card, and needs a kernel for every other op too.
+fast, though. Your arrays live on the CPU, so with a GPU each matmul pays for a trip there and
+back. That is why xtrain keeps its arrays on the GPU, and needs a kernel for every other op too.
 """
 
 # %% [markdown]
@@ -297,12 +297,13 @@ show("xtrain/backend/cuda/matmuls.py:_as_operand")
 
 # %% [markdown]
 """
-The real routine computes `c = alpha * a @ b + beta * c`. With `beta = 1` a product is added to what
+The real routine computes `c = alpha * a @ b + beta * c`. With `beta = 1` a matmul is added to what
 is there already, which is lesson 4's `+=` for gradients at no extra launch.
 
 Remember how our first try failed: square matrices, no error. That is why cuBLAS is tested here on
-shapes whose three sizes all differ, and why lesson 3's kernel stays in the engine as the oracle.
-One setting, `compute.gemm`, chooses between `"tiled"` and `"cublas"`, and nothing else changes.
+shapes whose three sizes all differ, and why lesson 3's kernel stays in the engine as the reference
+implementation. One setting, `compute.gemm`, chooses between `"tiled"` and `"cublas"`, and nothing
+else changes.
 
 ## Predict, then measure
 
@@ -311,7 +312,7 @@ on the CPU with NumPy's BLAS. This table will return in later lessons: `ms` is t
 one step, `tokens/s` is how many tokens are trained on each second, and `loss gap` is the furthest
 that a run's loss ever gets from the first run's.
 
-1. Look up in lesson 3 how many times faster the library's product was. Will a whole step gain as
+1. Look up in lesson 3 how many times faster the library's matmul was. Will a whole step gain as
    much?
 2. Will the two loss curves be equal to the last digit?
 """
@@ -324,32 +325,76 @@ recorded("t07")
 
 # %% [markdown]
 """
-The products are nearly all of the *arithmetic*, but not of the *time*, because the rest is
+The matmuls are nearly all of the *arithmetic*, but not of the *time*, because the rest is
 memory-bound. Say that they took 90% of a step, and become ten times faster. Then 90 + 10 turns into
 9 + 10: the step gains a factor of about five, and half of what remains is everything that we had
-thought negligible. This is **Amdahl's law**, and it is the story of lessons 10 to 14, in which each
-cure uncovers the next complaint. In the recorded run, the next one is Python: with cuBLAS the card
+thought negligible. This is **Amdahl's law**, and it is the story of part V, in which each
+cure uncovers the next complaint. In the recorded run, the next one is Python: with cuBLAS the GPU
 finishes each op before it is asked for another. Lesson 11 deals with that.
 
-Any gap between the losses comes from rounding. The two add the same products in different orders,
+Any gap between the losses comes from rounding. The two add the same terms in different orders,
 and in floating point `(x + y) + z` is not quite `x + (y + z)`. So from here on, "the same" means
 that the curves lie on each other, and not that every bit agrees.
 
 ## What to keep
 
-- Training costs about 6 FLOPs a weight a token, nearly all in matrix products.
+- Training costs about 6 FLOPs a weight a token, nearly all in matmuls.
 - BLAS sees a row-major matrix as its transpose. Swap the operands, and m with n.
 - A flag and a leading dimension describe any view that has a stride of 1.
-- Test a product on sizes that all differ.
+- Test a matmul on sizes that all differ.
 
-One card now works hard. [Lesson 8](t08_data_parallel.ipynb) brings in a second.
+## As others write it
+
+Here is the heart of your trainer in PyTorch, with one layer. Every line is a piece that you wrote,
+and on a GPU every `Linear` calls cuBLAS.
+
+```python
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+
+class GPT(nn.Module):
+    def __init__(self, V=256, T=16, C=32):
+        super().__init__()
+        self.tokens, self.positions = nn.Embedding(V, C), nn.Embedding(T, C)
+        self.qkv, self.out = nn.Linear(C, 3 * C), nn.Linear(C, C)
+        self.mlp = nn.Sequential(nn.Linear(C, 4 * C), nn.GELU("tanh"), nn.Linear(4 * C, C))
+        self.norms = nn.ModuleList(nn.LayerNorm(C) for _ in range(3))
+        self.head = nn.Linear(C, V)
+
+    def forward(self, ids, heads=2):
+        x = self.tokens(ids) + self.positions.weight  # (B, T, C)
+        qkv = self.qkv(self.norms[0](x)).unflatten(2, (3 * heads, -1)).transpose(1, 2)
+        y = F.scaled_dot_product_attention(*qkv.chunk(3, dim=1), is_causal=True)
+        x = x + self.out(y.transpose(1, 2).flatten(2))
+        x = x + self.mlp(self.norms[1](x))
+        return self.head(self.norms[2](x))  # (B, T, V)
+
+
+model, rows = GPT(), torch.randint(256, (8, 17))
+optimizer = torch.optim.AdamW(model.parameters(), lr=0.01, betas=(0.9, 0.99), weight_decay=0.1)
+schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, T_max=50)
+for step in range(50):
+    optimizer.zero_grad()
+    loss = F.cross_entropy(model(rows[:, :-1]).flatten(0, 1), rows[:, 1:].flatten())
+    loss.backward()
+    nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+    optimizer.step()
+    schedule.step()
+assert loss < 1  # it overfits one batch, as lesson 5 demands
+```
+
+That ends part II, and your trainer. Every model so far has started from random numbers. Part III
+turns to the models that people really use, and [lesson 9](t09_real_weights.ipynb) begins by loading
+one that somebody else trained.
 
 ## Papers
 
-- Dongarra, Du Croz, Hammarling and Duff, *A set of level 3 basic linear algebra subprograms* (1990).
-  GEMM, with its flags and leading dimensions.
-- Amdahl, *Validity of the single processor approach to achieving large scale computing capabilities*
-  (1967).
+- Dongarra, Du Croz, Hammarling and Duff, *A set of level 3 basic linear algebra subprograms*
+  (1990). GEMM, with its flags and leading dimensions.
+- Amdahl, *Validity of the single processor approach to achieving large scale computing
+  capabilities* (1967).
 - Kaplan and others, *Scaling laws for neural language models* (2020). It counts 6 FLOPs a weight a
   token.
 """

@@ -1,14 +1,15 @@
 # %% [markdown]
 """
-# 8. Data parallel
+# 8. Data parallelism
 
-**You are given a second GPU. How can two cards train one model, and end with the very model that
-one card would have made?**
+**You are given a second GPU. How can two GPUs train one model, and end with the very model that
+one GPU would have made?**
 
-Training looks hopelessly serial, since each step needs the weights from the step before. But
-*within* a step there is a sum, and a sum can be shared out. In this lesson you write the sharing
-and the adding up, and three trainers use them to learn as one. You need no second card, nor a
-first.
+Part V got the most out of one GPU. This part of the course is about more: more GPUs, more weights
+and more data. Training looks hopelessly serial, since each step needs the weights from the step
+before. But *within* a step there is a sum, and a sum can be shared out. In this lesson you write
+the sharing and the adding up, and three trainers use them to learn as one. You need no second GPU,
+nor a first.
 """
 
 # %%
@@ -31,9 +32,11 @@ A batch's loss is the mean of its sequences' losses, and no sequence looks at an
 batch's gradient is the mean of their gradients, and it does not matter who computes which.
 
 That gives us the plan, called **data parallelism**. Start one copy of the program, a **process**,
-for each card. They are numbered from 0, and each is called a **rank**. Every rank holds the whole
-model, and takes a share of the batch. After backward, they add up their gradients, so that each has
-the total. That operation is an **all-reduce**. Then each runs the optimizer by itself.
+for each GPU. They are numbered from 0, and each is called a **rank** (no relation to LoRA's). Their
+number is the **world size**. Every rank holds the whole model, and takes a share of the batch.
+After backward, they add up their gradients, so that each has the total. That operation is an
+**all-reduce**, one of the **collectives**, in which every rank takes part. Then each runs the
+optimizer by itself.
 """
 
 # %%
@@ -124,8 +127,8 @@ bring them back together.
 
 One idea cures both. Cut the gradient into as many pieces as there are ranks, and let each piece be
 added up *once*, on its own trip round the ring. All the pieces travel at the same time, each
-starting from a different rank. After that lap, every rank holds the total of one piece. A second
-lap hands the totals round.
+starting from a different rank. After that lap, which is called a **reduce-scatter**, every rank
+holds the total of one piece. A second lap, an **all-gather**, hands the totals round.
 """
 
 # %%
@@ -162,13 +165,12 @@ check("t08.ring", ring)
 """
 Count the traffic. A rank sends 2 × (size − 1) pieces, and each is 1 / size of the gradient. That is
 *less than twice the gradient, however many ranks there are*, which is why this way of training
-reaches thousands of cards.
+reaches thousands of GPUs.
 
 ## Your ring, in the real trainer
 
 The trainer knows its fellows through an object called its `World`. We give three trainers a world
-made of your two functions. (`swap` replaces one of the engine's functions for the length of a
-`with` block, and complains if nothing calls it.) The batch is 8 sequences, so the shares are
+made of your two functions. The batch is 8 sequences, so the shares are
 unequal. The step also uses your ring to add up the loss, so every rank reports the whole batch's.
 """
 
@@ -224,7 +226,7 @@ show("xtrain/step.py:train_step", start="for batch in micro_batches")
 """
 The loop is data parallelism on one GPU. If a rank's share does not fit in memory, it goes through
 forward and backward a few sequences at a time, and lesson 4's `+=` adds up the gradients of these
-micro-batches. This is **gradient accumulation**, and `train.accumulate` sets their number.
+micro-batches. This is lesson 6's gradient accumulation, and `train.accumulate` sets their number.
 
 After the loop comes `all_reduce`, which is `None` for a rank that is alone. All the gradients lie
 in one flat array, so one call serves the whole model. It comes before the optimizer's `step`,
@@ -237,8 +239,8 @@ a ring is one of its methods. So there are three cases below: NCCL between GPUs,
 and MPI for GPUs without NCCL, where the gradient must be copied to the CPU and back.
 
 `comm`, a **communicator**, is either library's name for the group of ranks. NCCL is given `x`'s
-address, `x.ptr`, twice: where to read, and where to write. MPI's `IN_PLACE` says the same. (Streams
-and graphs are lesson 11.)
+address, `x.ptr`, twice: where to read, and where to write. MPI's `IN_PLACE` says the same. (The
+stream is lesson 11's.)
 """
 
 # %%
@@ -252,8 +254,8 @@ After `pip install -e ".[mpi]"`, MPI's launcher starts real ranks, on CPUs as we
 mpiexec -n 2 python -m xtrain.train quickstart
 ```
 
-Will two cards be twice as fast? The arithmetic is halved, but the all-reduce is new, and its cost
-depends on the model and not on the batch. Take 100 million weights, lesson 3's round-numbered card,
+Will two GPUs be twice as fast? The arithmetic is halved, but the all-reduce is new, and its cost
+depends on the model and not on the batch. Take 100 million weights, lesson 3's round-numbered GPU,
 and a connection of 20 GB/s.
 """
 
@@ -268,7 +270,7 @@ for tokens in (2_000, 20_000, 500_000):
 
 # %% [markdown]
 """
-With a small batch, the second card makes things *worse*. Data parallelism wants large batches.
+With a small batch, the second GPU makes things *worse*. Data parallelism wants large batches.
 
 ## Predict, then measure
 
@@ -293,7 +295,7 @@ The table's `loss gap` is the largest distance from one rank's loss at any step.
 right has every step's, on a logarithmic scale with 0 added at its foot. Two ranks differ from one
 in a `float32`'s last bits, or not at all. The rank that skips the sum is far off, partly because
 its loss is measured on other sequences, and yet its last loss shows that it learns quite well. That
-is the danger: a broken all-reduce gives a falling loss, and wastes every card but one. Only a
+is the danger: a broken all-reduce gives a falling loss, and wastes every GPU but one. Only a
 comparison with one rank shows it.
 
 ## What to keep
@@ -301,10 +303,28 @@ comparison with one rank shows it.
 - Each rank has the whole model and a share of the batch. One all-reduce a step keeps them equal.
 - Divide by the whole batch's count, and add. Never average averages.
 - In a ring, a rank sends less than twice the gradient, whatever the number of ranks.
-- Accumulation is the same sum, made one piece after another.
+- Accumulation is the same sum, made one micro-batch after another.
 
-So far every model has started from random numbers. [Lesson 9](t09_real_weights.ipynb) loads one
-that somebody else trained.
+## As others write it
+
+PyTorch calls this **DDP**, for `DistributedDataParallel`, and
+`torchrun --nproc-per-node 2 train.py` starts the ranks. It takes the mean of the ranks' gradients,
+so their shares must be equal.
+
+```python
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+
+dist.init_process_group("gloo")  # between CPUs. Between GPUs it is "nccl"
+model = DistributedDataParallel(torch.nn.Linear(4, 1))
+share = torch.arange(32.0).reshape(8, 4).chunk(dist.get_world_size())[dist.get_rank()]
+model(share).square().mean().backward()  # the all-reduce runs inside backward
+dist.destroy_process_group()
+```
+
+Every rank still holds the whole model, with its gradients and the optimizer's averages. Lesson 25
+asks what to do when those do not fit.
 
 ## Papers
 

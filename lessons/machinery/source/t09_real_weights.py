@@ -9,9 +9,10 @@ Very little, because a trained model is only a set of named arrays. If our model
 arithmetic, their arrays will work in it. That is also the hardest test an engine can take: a
 trainer learns its way round many of its own bugs, but somebody else's weights forgive nothing.
 
-In this lesson you will load a model from the files that people share, make it write without redoing
-its old work, and teach it something new. We work on a miniature in the same format, which needs no
-download, and come to the real one at the end.
+You have built a GPT, and this part of the course follows it to the models of today. In this lesson
+you will load a model from the files that people share, make it write without redoing its old work,
+and teach it something new. We work on a miniature in the same format, which needs no download, and
+come to the real one at the end.
 """
 
 # %%
@@ -159,7 +160,7 @@ show("xtrain/hub/layout.py:_gpt2")
 """
 ## Writing without rereading
 
-To write, a model reads the text so far, we draw one token from its last position's logits, append
+To write, a model reads the text so far, we sample one token from its last position's logits, append
 it, and go round again. So the 1,000th token costs a pass over 1,000 positions, of which we use the
 last. The whole text costs 1 + 2 + ... + 1,000, about half a million positions, for a thousand
 tokens.
@@ -191,14 +192,16 @@ pictures.cache(length=5, slots=7)
 
 # %% [markdown]
 """
-We make the cache once, with a row, or **slot**, for every position that the text could reach. A
-step fills one slot and computes one row of scores.
+We make the cache once, with a row, or **slot**, for every position that the text could reach.
+Reading the prompt fills the first slots, all in one forward pass, which is called the **prefill**.
+Each **decode** step after it fills one slot, and computes one row of scores. (Using a trained
+model, as we do here, is called **inference**.)
 
 ### Exercise 2: attend_next
 
-Write that step for one head, in NumPy. `q`, `k` and `v` are the new token's vectors, each of shape
-`(size,)`, and `t` is its position. `keys` and `values` are the cache, each `(slots, size)`. Slots
-before `t` are filled, and the rest hold rubbish.
+Write a decode step for one head, in NumPy. `q`, `k` and `v` are the new token's vectors, each of
+shape `(size,)`, and `t` is its position. `keys` and `values` are the cache, each `(slots, size)`.
+Slots before `t` are filled, and the rest hold rubbish.
 
 Store `k` and `v`, and return the token's attention output, `(size,)`. As in lesson 5, the scores
 are divided by √size before the softmax, and a token attends to itself too.
@@ -215,11 +218,12 @@ check("t09.attend_next", attend_next)
 
 # %% [markdown]
 """
-Given a cache, the engine's `Attention` does two things that lesson 5 skipped. It asks the cache for
+Given a cache, the engine's `Attention` does two things that yours did not. It asks the cache for
 the `positions` that we have reached, and hands it the new `k` and `v` with `extend`. Then it calls
-`ops.attention`. Your function both stores and attends, so we swap it in for that call, and our
-`extend` only picks out the layer's store: keys and values for each head. Look at the loop below it:
-the model is never given more than **one** token.
+`ops.attention`. Your function both stores and attends, so we put it in the place of that call.
+(`swap` replaces one of the engine's functions for the length of a `with` block, and complains if
+nothing calls it.) Our `extend` only picks out the layer's store: keys and values for each head.
+Look at the loop below it: the model is never given more than **one** token.
 """
 
 # %%
@@ -334,12 +338,12 @@ See first which weights each result names. The recorded run's are not OpenAI's: 
 GPT-2 that xtrain trained on Python source for half a minute, which is why it indents. Random ones
 take just as long as trained ones, but write nonsense, and with no tokenizer to name them, their
 tokens show as ids in angle brackets. Each model is then tuned for only a few steps. That lowers the
-held-out loss, and is far too little to teach it Python, so the sample after may well read worse
+validation loss, and is far too little to teach it Python, so the sample after may well read worse
 than the one before.
 
 The cached line is nearly flat, and the other climbs. At 256 tokens, the cache computes 256 times
 fewer positions. Divide the two times in that row of each table, and you get far less, and least on
-the GPU. With the cache, every matrix product has a single row: each weight is fetched, used for one
+the GPU. With the cache, every matmul has a single row: each weight is fetched, used for one
 multiplication and one addition, and dropped. That is lesson 1's memory-bound kernel again. A GPU
 has so much arithmetic to spare that, once a weight has been fetched, using it for many more rows
 costs next to nothing. So much of the work that the cache saves was nearly free there, whereas a CPU
@@ -352,8 +356,8 @@ paid for every row. That is also why a service that runs a model answers many pe
 - The past never changes, so keep its keys and values, and compute one position for each new token.
 - Fine-tuning is ordinary training from a better start.
 
-Our trainer is now complete, and it is slow. The next five lessons each find one thing that it waits
-for, and remove it. [Lesson 10](t10_batched_attention.ipynb) begins with a `for` loop.
+GPT-2 now runs in our engine, but nobody would design a model that way today.
+[Lesson 16](t16_modern_recipe.ipynb) brings it up to date.
 
 ## Papers
 

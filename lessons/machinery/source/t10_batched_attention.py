@@ -2,13 +2,14 @@
 """
 # 10. Batched attention
 
-**Two programs do exactly the same multiplications, with the same library, on the same card. How can
-one of them leave the card almost idle?**
+**Two programs do exactly the same multiplications, with the same library, on the same GPU. How can
+one of them leave the GPU almost idle?**
 
-Since lesson 7, our matrix products have run on cuBLAS, which is about as fast as the hardware
-allows. But a library can only be fast on the work that it is handed, and attention, written the way
-that it is defined, hands its work over in crumbs. In this lesson we change no arithmetic at all. We
-only change how many times we ask.
+Part IV made one matmul about as fast as the hardware allows, and lesson 7's cuBLAS is as fast. This
+part of the course does the same for a whole training step, by finding one thing after another that
+it waits for. A library can only be fast on the work that it is handed, and attention, written the
+way that it is defined, hands its work over in crumbs. In this lesson we change no arithmetic at
+all. We only change how many times we ask.
 """
 
 # %%
@@ -26,15 +27,15 @@ from xtrain import ops
 """
 ## Count the calls
 
-For one head of one sequence, attention is two matrix products, or **matmuls**, with a softmax
+For one head of one sequence, attention is two matmuls, with a softmax
 between them: `q @ k.T` gives the scores, and `weights @ v` gives the result. Heads do not talk to
 each other, and neither do sequences. So the plain way to write it is a loop. (Your own trainer hid
 that loop in NumPy's `@`, until lesson 7's `stacked` spelled it out.)
 
 Here is the engine's. `queries[b][h]` is the `(T, size)` matrix of head `h` in sequence `b`. The
 softmax scales the scores and hides the future by itself. So `mask` is not the causal one: it says
-which weights dropout sets to zero, and is `None` for us. `kv` equals `h` until lesson 16, where
-several heads share their keys and values.
+which weights dropout sets to zero, and is `None` for us. `kv` equals `h` unless several heads share
+their keys and values, as in lesson 16's GQA.
 """
 
 # %%
@@ -65,14 +66,14 @@ products_in_a_step("loop")
 
 # %% [markdown]
 """
-Each product in the forward pass brings two more in backward. The model's five linear layers account
+Each matmul in the forward pass brings two more in backward. The model's five linear layers account
 for 15 calls, and attention for the other 8 × 2 × 2 × 3 = 96. GPT-2 has 12 layers of 12 heads, so
 with a batch of 16 its attention makes 16 × 12 × 12 × 6 = **13,824** calls a step.
 
 Small calls hurt twice. Each pays the fixed price of a launch, which we met in lesson 1. And each is
-too small to occupy the card. A GEMM gives one tile of its result to one block, and a block runs on
-one multiprocessor. With tiles of 128 × 128, the scores of a 256-token sequence are four tiles. Four
-multiprocessors work, and the other hundred or so watch, because the next launch does not start
+too small to occupy the GPU. A GEMM gives one tile of its result to one block, and a block runs on
+one SM. With tiles of 128 × 128, the scores of a 256-token sequence are four tiles. Four
+SMs work, and the other hundred or so watch, because the next launch does not start
 until this one has finished.
 """
 
@@ -81,15 +82,15 @@ pictures.occupancy()
 
 # %% [markdown]
 """
-## One call, many products
+## One call, many matmuls
 
-The cure is to describe all the products in one call, so that the card can deal out all their tiles
+The cure is to describe all the matmuls in one call, so that the GPU can deal out all their tiles
 together. If the matrices have one shape and are evenly spaced in memory, that description is short.
-It is the first product, the number of products, and for each operand the distance from one matrix
+It is the first matmul, the number of matmuls, and for each operand the distance from one matrix
 to the next. That distance is a stride like any in lesson 2, and the call is a **strided-batched
-GEMM**. (A "batch" here is any stack of products, and not only a step's sequences.)
+GEMM**. (A "batch" here is any stack of matmuls, and not only a step's sequences.)
 
-Here is all that it means, on flat memory: three products of a 1 × 2 by a 2 × 1 matrix.
+Here is all that it means, on flat memory: three matmuls of a 1 × 2 by a 2 × 1 matrix.
 """
 
 # %%
@@ -173,9 +174,9 @@ check("t10.attend", attend)
 # %% [markdown]
 """
 You wrote no backward pass, and need none: the tape knows the gradient of each step that you used,
-and the gradient of a batched product is two batched products.
+and the gradient of a batched matmul is two batched matmuls.
 
-So your attention can train a model. As in lesson 8, `swap` replaces a function for the length of a
+So your attention can train a model. As in lesson 9, `swap` replaces a function for the length of a
 `with` block, which lets us slip yours into the real trainer. The function that it replaces takes
 and returns `(B, T, heads, size)`, so we reshape on the way in and on the way out. `p` is dropout's
 rate, which is 0 here.
@@ -210,7 +211,7 @@ between them.
 
 | It says | Read it as |
 |---|---|
-| `groups` | `B * heads`. It is fewer in lesson 16, where several heads share their keys |
+| `groups` | `B * heads`. It is fewer under GQA, where several heads share their keys |
 | `-1` in a `reshape` | Whatever fits, which for us is `T` |
 | `MatMul.apply(q, k, dtype)` | `q @ k`, with a say in the result's type |
 | `autocast`, `dtype`, `.to(v.dtype)` | Nothing, until lesson 12 brings a second type of number |
@@ -234,7 +235,7 @@ The experiment trains one model from one seed, with `compute.attention = "loop"`
 `"batched"`.
 
 1. On a GPU, will batching gain a few percent, a factor of two, or much more?
-2. On a CPU, a few cores are kept busy by even a small product. Is there anything left to gain?
+2. On a CPU, a few cores are kept busy by even a small matmul. Is there anything left to gain?
 3. If you doubled the batch, what would happen to the loop's tokens per second?
 """
 
@@ -247,19 +248,19 @@ recorded("t10")
 # %% [markdown]
 """
 Look at the losses first, because a speed means nothing until they agree. Then divide the loop's
-time for a step by its number of products. A large card needs only a few microseconds of that for a
-product of this size. The rest is the time that Python takes to ask, for the product and for the
-small ops around it, and the card's speed hardly enters into that. Twice the batch is then twice the
+time for a step by its number of matmuls. A large GPU needs only a few microseconds of that for a
+matmul of this size. The rest is the time that Python takes to ask, for the matmul and for the
+small ops around it, and the GPU's speed hardly enters into that. Twice the batch is then twice the
 calls and twice the time, with no gain in tokens per second.
 
 A CPU pays that same price for asking, so it gains too. Its run has shorter sequences and more of
-them, so do not set its gain against the card's. Nor has the card reached its limit: even the
+them, so do not set its gain against the GPU's. Nor has the GPU reached its limit: even the
 batched step is mostly Python, as the next lesson will show.
 
 ## What to keep
 
-- A GPU wants few calls, each with enough tiles for every multiprocessor.
-- Independent products of one shape are one strided-batched GEMM.
+- A GPU wants few calls, each with enough tiles for every SM.
+- Independent matmuls of one shape are one strided-batched GEMM.
 - `reshape` redraws the lines and `transpose` changes the order. The right shape proves nothing.
 - A faster version must reproduce the slower one's curve.
 
@@ -272,5 +273,5 @@ batched. [Lesson 11](t11_graphs.ipynb) gets rid of their price anyway.
 - Shi, Niranjan, Anandkumar and Cecka, *Tensor Contractions with Extended BLAS Kernels on CPU and
   GPU* (2016). The strided-batched GEMM.
 - Abdelfattah, Haidar, Tomov and Dongarra, *Performance, Design, and Autotuning of Batched GEMM for
-  GPUs* (2016). Kernels for many small products.
+  GPUs* (2016). Kernels for many small matmuls.
 """

@@ -29,12 +29,13 @@ from xtrain.backend import cpu
 ## Two workers and a queue
 
 A launch does not wait for its kernel. It puts the kernel on a queue, called a **stream**, and
-returns. The card takes kernels from the other end, in order. So the **host**, which is the CPU that
-runs Python, and the card work at the same time, and a step takes as long as the slower of the two.
+returns. The GPU takes kernels from the other end, in order. So the **host**, which is the CPU that
+runs Python, and the GPU work at the same time, and a step takes as long as the slower of the two.
 
 Say that Python needs 20 microseconds to get from one launch to the next. If a kernel runs for
-longer than that, the queue never empties and Python costs nothing at all. If it runs for 5, the
-card spends three quarters of its life waiting, and a faster card would only wait more.
+longer than that, the queue never empties and Python costs nothing at all. If it runs for 5, the GPU
+spends three quarters of its life waiting, and a faster GPU would only wait more. Such a step is
+called **launch-bound**, or overhead-bound.
 """
 
 # %%
@@ -47,18 +48,18 @@ called **capture**: you tell the stream to write down what it is given instead o
 one call **replays** the lot.
 
 But what is written down? Not Python, and not tensors. For each launch it is only the kernel and its
-arguments, and an array argument is only an address in the card's memory, lesson 2's `ptr`. A
+arguments, and an array argument is only an address in the GPU's memory, lesson 2's `ptr`. A
 recording is useless unless those addresses stay ours. So memory comes first.
 
 ## Memory that stays put
 
-Memory on the card is handed out by NVIDIA's **driver**, the program that runs the card. Asking it
+Memory on the GPU is handed out by NVIDIA's **driver**, the program that runs the GPU. Asking it
 is slow. Giving memory back is worse, since the driver first waits for the queue to empty, in case
 some kernel still needs it. And a step makes and drops arrays all the time.
 
 But it makes the *same sizes* every step. So we never give anything back. A **pool** keeps each
 freed piece on a shelf marked with its size, and goes to the driver only when the right shelf is
-empty.
+empty. PyTorch calls its pool the **caching allocator**.
 """
 
 # %%
@@ -138,7 +139,7 @@ show("xtrain/backend/cuda/memory.py:Pool.take", "xtrain/backend/cuda/memory.py:P
 
 # %% [markdown]
 """
-Something should bother you. Python runs ahead of the card, so it may drop an array, and the pool
+Something should bother you. Python runs ahead of the GPU, so it may drop an array, and the pool
 may hand out its memory again, while a kernel that reads it is still in the queue. Why is that safe?
 Because whatever writes to that memory next joins the same queue, further back.
 
@@ -216,7 +217,7 @@ def descend(weights, grads, lr, count):
 Rewrite it so that it can be captured. All four arguments are arrays, and `lr` and `count` hold one
 number each. Between replays, the check writes new values into `grads` and `lr`. A formula can be
 given such arrays like any others, since they broadcast, and `out=` may name one of its own inputs.
-Make *every* array that the formula uses one of its arguments. A card replays a compiled kernel,
+Make *every* array that the formula uses one of its arguments. A GPU replays a compiled kernel,
 which cannot look up Python's variables, and the check is as strict.
 """
 
@@ -287,7 +288,7 @@ count of targets and dropout's random `key` are the replay's arguments. The lear
 worked out in Python, by lesson 6's schedule or one of your own, and `set_clock` writes it and the
 step's number into the optimizer's arrays. Looking for a run that has blown up means reading from
 the GPU, so that too happens out here, and only now and then. (If the very first step runs out of
-memory, `_fit` tries it again with more of lesson 8's micro-batches. `_prepare_replay` and
+memory, `_fit` tries it again with more of lesson 6's micro-batches. `_prepare_replay` and
 `_check_split` guard against surprises in a user's own code.)
 """
 
@@ -324,7 +325,7 @@ recorded("t11")
 """
 In the recorded run the losses are equal to the last bit, as the plot's title says. For the times,
 go back to the timelines. Where the line without a graph is flat, you are looking at Python: the
-card could do many times the work, and the step would take no longer. A graph makes no kernel
+GPU could do many times the work, and the step would take no longer. A graph makes no kernel
 faster. It closes the gaps between them, so it gains a great deal where the kernels are short, and
 next to nothing where the queue was full already.
 
@@ -332,16 +333,16 @@ The bars are the price of one array, with the pool and without. A real model's s
 hundreds. (On a CPU, the operating system plays the driver's part, and most of its price is paid
 when the memory is first touched.)
 
-The gain shrinks as the batch grows, but do not write graphs off for large ones. The next three
-lessons make the kernels several times shorter, which would leave Python further behind than ever.
+The gain shrinks as the batch grows, but do not write graphs off for large ones. The next lessons
+make the kernels several times shorter, which would leave Python further behind than ever.
 
 ## What to keep
 
-- The host and the card work at once, and a step takes as long as the slower.
+- The host and the GPU work at once, and a step takes as long as the slower.
 - A pool makes memory free to ask for after the first steps, and keeps its addresses ours.
 - A graph records kernels, addresses and numbers. Whatever changes must live in an array.
 
-The card is now never idle, so the only way forward is to give it less to do.
+The GPU is now never idle, so the only way forward is to give it less to do.
 [Lesson 12](t12_bf16.ipynb) throws away half of every number.
 
 ## Papers
@@ -349,7 +350,7 @@ The card is now never idle, so the only way forward is to give it less to do.
 - Wilson, Johnstone, Neely and Boles, *Dynamic Storage Allocation: A Survey and Critical Review*
   (1995). Our shelves are its segregated free lists.
 - Paszke and others, *PyTorch: An Imperative Style, High-Performance Deep Learning Library* (2019).
-  A host that runs ahead of the card, and a pool that relies on the stream's order.
+  A host that runs ahead of the GPU, and a pool that relies on the stream's order.
 - Kwon, Yu, Jeong and Chun, *Nimble: Lightweight and Parallel GPU Task Scheduling for Deep Learning*
   (2020). Recording a step once, and replaying it.
 """

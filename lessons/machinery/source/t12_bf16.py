@@ -6,7 +6,7 @@
 first. How many of those digits could we throw away?**
 
 Nearly all of them, in nearly every place. The reward is large: half the bytes for every
-memory-bound kernel, and the use of the card's fastest hardware for every matrix product. But there
+memory-bound kernel, and the use of the GPU's fastest hardware for every matmul. But there
 are two places where the lost digits ruin a run, quietly. In this lesson you will do the rounding
 yourself, and find both.
 """
@@ -28,7 +28,8 @@ from xtrain import bfloat16
 
 A float is scientific notation in base 2. The number 6.5 is 1.625 × 2². One bit holds the sign. The
 **exponent** holds the power of two, and so decides the *range*: how large and how small a number
-can be. The **fraction** holds the digits after the "1.", and so decides the *precision*.
+can be. The **fraction**, or **mantissa**, holds the digits after the "1.", and so decides the
+*precision*.
 
 To get from 32 bits to 16, something must go, and there are two schools.
 """
@@ -105,14 +106,14 @@ bf16 numbers, and the rule for ties decides everything. Hardware sends a tie to 
 last bit is 0, and sticks at 256 for ever. If your ties go up, every 1 counts as 2 until the gaps
 are 4 wide, and you stick at 512. Either way: **a small number added to a large one vanishes**.
 
-Every element of a matrix product is a long sum. So lesson 3's tensor cores, which multiply small
+Every element of a matmul is a long sum. So lesson 3's tensor cores, which multiply small
 matrices in one instruction, take their *inputs* in bf16 but keep the running *sum* in fp32, and the
-result is rounded once at the end. On a large card they do this some ten times as fast as its
+result is rounded once at the end. On a large GPU they do this some ten times as fast as its
 ordinary units multiply in fp32. Using each type where it is safe is called **mixed precision**.
 
 ### Exercise 2: tensor_core_gemm
 
-Imitate them. `a` and `b` are `float32` stacks of matrices. Write their product into `out`, as in
+Imitate them. `a` and `b` are `float32` stacks of matrices. Write their matmul into `out`, as in
 `out[:] = ...`, with exactly the roundings that the paragraph above describes. `rounded` is at hand,
 and NumPy's `@` sums in `float32`.
 """
@@ -128,7 +129,7 @@ check("t12.tensor_core_gemm", tensor_core_gemm)
 
 # %% [markdown]
 """
-Now the real trainer runs every product, forward and backward, through yours. Each number that goes
+Now the real trainer runs every matmul, forward and backward, through yours. Each number that goes
 in or comes out has lost two thirds of its digits. What do you expect of the curve?
 """
 
@@ -145,7 +146,7 @@ neither is the better.
 
 ## The second trap: the weights
 
-If the products only ever see rounded weights, why keep the weights in fp32 at all?
+If the matmuls only ever see rounded weights, why keep the weights in fp32 at all?
 
 Because a weight is a long sum too: its first value, plus every update there has ever been. AdamW
 moves a weight by roughly the learning rate, say 0.001. A LayerNorm's weights start at 1.
@@ -178,7 +179,7 @@ gaps are small too, so the loss falls and all looks well. But as the learning ra
 more weights freeze.
 
 The remedy is to keep two sets. The **master weights** are fp32, and receive the updates. A bf16
-copy, rounded afresh from them after every step, goes into the products. Small updates pile up in
+copy, rounded afresh from them after every step, goes into the matmuls. Small updates pile up in
 the master until they are enough to move the copy.
 
 ## The real thing
@@ -210,20 +211,20 @@ You can now work out the whole policy from one question: is it a long sum?
 
 | bf16 | fp32 |
 |---|---|
-| what goes into a product, and the activations that come out | the sum inside a product |
+| what goes into a matmul, and the activations that come out | the sum inside a matmul |
 | the copy of the weights | the master weights, their gradients, and AdamW's averages |
 | what attention and the MLP add to the residual stream | the residual stream itself, a sum over layers |
 | the logits | the sums inside softmax, the norms and the loss |
 
 There is also a halfway house, `"tf32"`. Arrays stay fp32, and the tensor cores round their inputs
-to ten bits of fraction. It speeds up the products, and saves no bytes.
+to ten bits of fraction. It speeds up the matmuls, and saves no bytes.
 
 ## Predict, then measure
 
-The experiment trains one model from one seed in fp32 and in bf16, and on a card that has it, in
+The experiment trains one model from one seed in fp32 and in bf16, and on a GPU that has it, in
 tf32. Then it trains with master weights and without.
 
-1. Suppose that products take 70% of an fp32 step and become ten times as fast, and the rest is
+1. Suppose that matmuls take 70% of an fp32 step and become ten times as fast, and the rest is
    memory-bound and becomes twice as fast. How much faster is the step? Which part is now the
    larger?
 2. Will the bf16 curve lie on the fp32 curve exactly, closely, or not at all?
@@ -247,18 +248,18 @@ rounding is coarser. The last plot is the second trap again: with a small learni
 master weights, most weights stop moving.
 
 The CPU has nothing to gain, since it does the fp32 work and the rounding too. If its bf16 row is
-ahead, that is the noise of a short timing. Cards from before 2020, such as Colab's T4, have no bf16
+ahead, that is the noise of a short timing. GPUs from before 2020, such as Colab's T4, have no bf16
 either, and there the trainer takes lesson 24's fp16 and says so.
 
 ## What to keep
 
 - bf16 has the range of fp32 and under three digits. That is enough for anything that is used once.
-- It is not enough for a long sum, where small terms vanish. Products are summed in fp32.
+- It is not enough for a long sum, where small terms vanish. Matmuls are summed in fp32.
 - A weight is a long sum of updates, so its master stays in fp32.
 
-The products are now so quick that the little operations between them stand out.
-[Lesson 13](t13_fusion.ipynb) goes after those. To go lower than bf16,
-[lesson 24](t24_fewer_bits.ipynb) takes up fp16, the loss scaling that it needs, and FP8.
+The matmuls are now so quick that the little operations between them stand out.
+[Lesson 13](t13_fusion.ipynb) goes after those. We come back to smaller numbers at the end of this
+part.
 
 ## Papers
 

@@ -2,7 +2,7 @@
 """
 # 13. Fusion and the roofline
 
-**Nearly all of a transformer's arithmetic is in its matrix products. So why does a step spend so
+**Nearly all of a transformer's arithmetic is in its matmuls. So why does a step spend so
 much of its time on everything else?**
 
 Lesson 1 has the answer: everything else waits for memory. Adding a bias is one addition for each
@@ -34,7 +34,7 @@ from xtrain.models.gpt2 import MLP
 """
 ## Three trips, or one
 
-Between its two products, an MLP adds a bias and applies a bend. GPT-2's is GELU. We will use one
+Between its two matmuls, an MLP adds a bias and applies a bend. GPT-2's is GELU. We will use one
 that is easier to do in your head: set the negative numbers to zero, which is called **ReLU**, and
 then square. That makes three ops, and so three kernels.
 """
@@ -69,11 +69,11 @@ backend.elementwise(lambda x, bias: np.maximum(x + bias, 0) ** 2, x, bias)
 """
 ## What is it worth?
 
-A kernel has two jobs, its FLOPs and its bytes, and the card works on both at once. So it cannot
+A kernel has two jobs, its FLOPs and its bytes, and the GPU works on both at once. So it cannot
 finish before the slower of the two is done. Draw that limit against lesson 3's arithmetic
 intensity, the FLOPs for each byte, and you get a shape like a roof: the **roofline**.
 
-Here it is for our round-numbered card, with its 3 trillion bytes a second. Its tensor cores, which
+Here it is for our round-numbered GPU, with its 3 trillion bytes a second. Its tensor cores, which
 lesson 12 put to work, do 600 trillion FLOPs a second.
 """
 
@@ -90,7 +90,7 @@ which means that we could fuse in much more arithmetic and pay nothing for it.
 
 ### Exercise 1: least_seconds
 
-`kernels` is a list of pairs `(flops, bytes)`. They run one after another, on a card that does
+`kernels` is a list of pairs `(flops, bytes)`. They run one after another, on a GPU that does
 `flop_rate` FLOPs and moves `bandwidth` bytes each second. Return the least time that they can take.
 """
 
@@ -106,9 +106,9 @@ check("t13.least_seconds", least_seconds)
 # %% [markdown]
 """
 Now try it on the real trainer. A **profiler** watches a program and lists where its effort goes.
-Ours notes the bytes of every kernel in a step, and the FLOPs of every product. (The other kernels
+Ours notes the bytes of every kernel in a step, and the FLOPs of every matmul. (The other kernels
 have too few to matter.) Those counts do not need a GPU, so from your CPU we can work out what the
-step would cost on the round-numbered card.
+step would cost on the round-numbered GPU.
 """
 
 # %%
@@ -118,15 +118,15 @@ sizes = "model.width=128", "model.context=32", "train.batch=32", "model.bias=tru
 for fused in ("false", "true"):
     trainer = tiny_trainer(*sizes, "compute.precision=bf16", f"compute.fused={fused}")
     entries = profile(trainer, repeats=1)
-    for name, is_product in [("products", True), ("the rest", False)]:
-        work = [(e.flops, e.bytes) for e in entries if (e.flops > 0) == is_product]
+    for name, is_matmul in [("matmuls ", True), ("the rest", False)]:
+        work = [(e.flops, e.bytes) for e in entries if (e.flops > 0) == is_matmul]
         megabytes, seconds = sum(b for _, b in work) / 1e6, estimate(work, 600e12, 3e12)
         print(f"fused = {fused:5}  {name}: {megabytes:4.0f} MB, {seconds * 1e6:5.1f} microseconds")
 
 # %% [markdown]
 """
 There is the answer to the opening question. Unfused, "the rest" has next to no arithmetic, and yet
-it takes longer than the products, because it moves more bytes. Fusion hardly touches the products,
+it takes longer than the matmuls, because it moves more bytes. Fusion hardly touches the matmuls,
 and removes most of the rest. Real kernels take longer than this, small ones above all. The estimate
 tells you where to look, and when to stop: a kernel that is near the roof cannot be improved, only
 avoided.
@@ -139,9 +139,10 @@ never stored.
 
 The answer is to **recompute** it. Backward has `x` and `bias`, and working out `positive` again
 takes two FLOPs, which in a memory-bound kernel are free. So fusion saves memory as well as time.
-This trade, arithmetic for bytes, will carry the whole of the next lesson. (It pays only where
-arithmetic is cheap. On a CPU, GELU's exponential is costly, so the engine's plain `Gelu` op does
-the opposite: it works out its slope during forward, and keeps that in the place of its input.)
+Done for whole layers, this trade of arithmetic for bytes is called **activation checkpointing**,
+and it will also carry the whole of lesson 14. (It pays only where arithmetic is cheap. On a CPU,
+GELU's exponential is costly, so the engine's plain `Gelu` op does the opposite: it works out its
+slope during forward, and keeps that in the place of its input.)
 
 ### Exercise 2: BiasBend
 
@@ -203,7 +204,7 @@ will shortly do the others.
 
 ## One trip, or none
 
-Our fused kernel still fetches `x`, which the product before it has only just stored. But think back
+Our fused kernel still fetches `x`, which the matmul before it has only just stored. But think back
 to `naive`, your first GEMM in lesson 3. Just before its last line, the finished sum is in a
 register. Why not do the bias and the bend right there? Here is that kernel, with `bias` as one more
 argument, and a new last line.
@@ -228,7 +229,7 @@ c
 # %% [markdown]
 """
 The same four numbers as before, since we multiplied by the identity, and the bend has cost no
-traffic at all. Work done on a product's result on its way out is an **epilogue**.
+traffic at all. Work done on a matmul's result on its way out is an **epilogue**.
 
 We cannot edit the last line of cuBLAS. But it has a sister library, **cuBLASLt**, with a menu of
 epilogues: a bias, GELU, GELU's slope. You describe the whole problem first, and the library picks
@@ -261,20 +262,27 @@ Each of its ops is one of lesson 4's `Rule`s, so the formulas for their values j
 is your `forward`. Their gradients join into another, which recomputes the middle, and that is your
 `backward`. (So take care when you time an op: one whose result is never read never runs.)
 
-Other ops look at what their lazy inputs are going to do, and take over that work. All of it stands
-in one table. On the left is a function marked `@fusable`, which says plainly what is computed, and
-is the reference implementation. On the right is its **pattern**, which is asked first, and may
-decline. The comments are the part to read, and their **program** is a chain's joined formula. To
-**cast** is to convert to another type, `standardize` is the heart of a norm, and `drop` is dropout.
-A head's norm and rotation belong to newer models, such as lesson 16's. In lesson 9's sampling,
-reading the prompt is called the **prefill**, and making each new token a **decode** step.
+Other ops look at what their lazy inputs are going to do, and take over that work. Such an op is
+marked `@fusable`. Here is one that you read in lesson 5.
 """
 
 # %%
-show("xtrain/fusion/patterns.py:PATTERNS")
+show("xtrain/ops/norms.py:standardize")
 
 # %% [markdown]
 """
+Run as it stands, that is a trip through memory for each op. But it is only the reference
+implementation, which says plainly what is computed. The mark lets the engine first ask a
+**pattern**, a function that looks at the lazy input and may offer a faster way. These are the main
+ones.
+
+| This op | Takes over | So this is never stored |
+|---|---|---|
+| An elementwise op | The chain before it | Every value in the middle |
+| A norm | The chain before it, and it joins the chain after | The standardized row, before its weight |
+| A linear layer | Its bias and its activation, as an epilogue | The sum before the bias |
+| The loss | The model's last linear layer | The whole batch's logits |
+
 A norm works along a row, and can still join a chain, if one group of threads holds the whole row.
 The largest prize is the loss, whose input has a number for every token and every entry in the
 vocabulary. It takes a few thousand rows at a time through the last matmul, the loss and their
@@ -310,7 +318,7 @@ The experiment trains with `compute.fused = false` and `true`, measures the mach
 puts both steps under it.
 
 1. Which way does fusion move a step on the roofline: up, right, or both?
-2. The step's time is split into the products and the rest. Which of the two will shrink? Could the
+2. The step's time is split into the matmuls and the rest. Which of the two will shrink? Could the
    other one grow?
 3. On a CPU, NumPy still evaluates a fused formula one operation at a time, though on pieces small
    enough for the cache. Will it gain as much as a GPU?
@@ -324,9 +332,9 @@ recorded("t13")
 
 # %% [markdown]
 """
-The same FLOPs on fewer bytes is a move to the right, and in less time is a move up. On the card the
+The same FLOPs on fewer bytes is a move to the right, and in less time is a move up. On the GPU the
 rest shrinks to a fifth, and yet the step is only about twice as fast. That is Amdahl's law again:
-the products are now most of it. They even grow a little, since the epilogues' work counts as
+the matmuls are now most of it. They even grow a little, since the epilogues' work counts as
 theirs. (The bars come from a separate run under the profiler, whose watching takes time, so they
 need not add up to the table's milliseconds.)
 
@@ -345,12 +353,11 @@ made up.
 - A kernel takes at least the longer of its FLOPs' time and its bytes' time.
 - Fusion keeps values in registers from one op to the next. It saves bytes, and no arithmetic.
 - In a memory-bound kernel, recomputing is cheaper than remembering.
-- An epilogue gets small ops done as a product stores its result.
+- An epilogue gets small ops done as a matmul stores its result.
 - A lazy op can be fused with what comes next, so a model can be plain and fast.
 
-One very large array is still written and read back several times in every layer: attention's
-scores. [Lesson 14](t14_flash_attention.ipynb) fuses it out of existence.
-[Lesson 20](t20_patterns.ipynb) has you build the machinery of lazy evaluation.
+How does an op wait, and how does the engine find a chain? In [lesson 20](t20_patterns.ipynb) you
+build that machinery yourself.
 
 ## Papers
 

@@ -41,13 +41,13 @@ for T in (256, 1024, 8192, 65536):
 
 # %% [markdown]
 """
-And the scores do not just sit there. One product writes them, the softmax reads them and writes the
-weights, and the other product reads those. The weights are then kept for backward, in every layer
+And the scores do not just sit there. One matmul writes them, the softmax reads them and writes the
+weights, and the other matmul reads those. The weights are then kept for backward, in every layer
 at once. And half of them are zeros, because they stand for the masked future.
 
-Lesson 13 says what to do about an array that nobody wanted: fuse the kernels on either side of it.
-But a fused kernel has room for only a small piece of a row at a time. So we need a softmax that can
-take its scores in pieces, and forget each piece before the next.
+Lessons 13 and 20 say what to do about an array that nobody wanted: fuse the kernels on either side
+of it. But a fused kernel has room for only a small piece of a row at a time. So we need a softmax
+that can take its scores in pieces, and forget each piece before the next.
 
 ## Divide last
 
@@ -257,17 +257,17 @@ draw.curves(curves, same=True)
 """
 ## The real thing
 
-Your kernel would run on any card, and it has all of flash attention's saving in memory. It is not
+Your kernel would run on any GPU, and it has all of flash attention's saving in memory. It is not
 fast, for the reason that lesson 3's naive GEMM was not: each thread fetches every key for itself.
 
 The cure is the same too. In the engine's kernel, a block takes 64 queries, and fetches the keys and
 values into shared memory in tiles of 64. The scores of a tile are then a small matmul,
 which the tensor cores do in bf16. Here is the heart of its loop over the tiles. It is exercise 1.
 
-It is in the engine's own notation, which [lesson 17](t17_reductions.ipynb) teaches. To read it, you
-need only know that each variable is a short list of numbers in one thread's registers, and that
-arithmetic works on them element by element, as in NumPy. A thread has a part of two rows of the
-tile, so `top`, `total` and `shrink` are two numbers each.
+It is in the engine's own notation, which you wrote in [lesson 17](t17_reductions.ipynb). Each
+variable is a Vec, a short list of numbers in one thread's registers, and arithmetic works on them
+element by element, as in NumPy. A thread has a part of two rows of the tile, so `top`, `total` and
+`shrink` are two numbers each.
 """
 
 # %%
@@ -285,7 +285,7 @@ Find `new_top`, and the `shrink` that multiplies both `total` and `result`. The 
 | `by_row` | Broadcasts each row's one number along that row |
 | `ptx.exp2`, `scale2` | 2 to a power, which the GPU computes directly. `scale2` is 1 / √size, with a factor that makes up for the change of base |
 | `drop` | Dropout. Without it, the weights pass unchanged |
-| `tiles.add_matmul` | The tensor cores add `weights @ values` to the shrunken result. `hopper` picks the instructions of a newer family of GPUs, and `half` the 16-bit type |
+| `tiles.add_matmul` | The tensor cores add `weights @ values` to the shrunken result. `hopper` picks lesson 21's instructions, and `half` the 16-bit type |
 
 ## Predict, then measure
 
@@ -294,7 +294,7 @@ again. Without a recent GPU it runs exercise 1's method, tile by tile, in ordina
 
 1. When T doubles, by what factor does batched attention's memory grow? And flash attention's?
 2. And their times? Careful: how many scores does flash attention still compute?
-3. In backward, flash attention does products that batched attention does not. Can it still win?
+3. In backward, flash attention does matmuls that batched attention does not. Can it still win?
 """
 
 # %%
@@ -308,16 +308,16 @@ recorded("t14")
 Both axes of these plots are logarithmic, so a steeper line is a higher power of T. With each
 doubling, batched attention's memory grows nearly fourfold, and flash attention's twofold. But at
 long contexts both *times* head for fourfold. Flash attention still visits every pair of tokens.
-What it removes is the traffic. On the card, batched attention is memory-bound, so that is worth
-much more than the repeated products cost. The CPU's run saves the memory, but not the time: it is
+What it removes is the traffic. On the GPU, batched attention is memory-bound, so that is worth
+much more than the repeated matmuls cost. The CPU's run saves the memory, but not the time: it is
 not one kernel, and Python asks for several ops for every tile.
 
 ## The whole ladder
 
-That was the last of our switches. Here they all are, turned on one after another for one model and
-one seed, from lesson 3's tiled kernel to this lesson's. Beside them is the same model in PyTorch:
-once run eagerly, op by op, and once through `torch.compile`, which fuses and captures for you.
-Before you look, guess which switch bought most.
+That was the last switch that every run should turn on. Here they all are, turned on one after
+another for one model and one seed, from lesson 3's tiled kernel to this lesson's. Beside them is
+the same model in PyTorch: once run eagerly, op by op, and once through `torch.compile`, which fuses
+and captures for you. Before you look, guess which switch bought most.
 """
 
 # %%
@@ -326,7 +326,7 @@ recorded("speed_ladder")
 # %% [markdown]
 """
 Do not read the gains as marks of merit, since each depends on those before it. A faster kernel is
-worth little while the card waits for Python, and a graph is worth little while the kernels are
+worth little while the GPU waits for Python, and a graph is worth little while the kernels are
 slow. Then look at the loss curves. Through all those changes, it is the same training run. (This
 recording is at another size than lesson 13's, so do not expect the two to agree on fusion.)
 
@@ -338,8 +338,8 @@ recording is at another size than lesson 13's, so do not expect the two to agree
   with T².
 - Backward recomputes the weights from one number for each query.
 
-We have made one model about as fast as we can. The next two lessons change the model, and
-[lesson 15](t15_experts.ipynb) begins by leaving most of it unused.
+The step is now mostly matmuls, and those are as fast as bf16 allows.
+[Lesson 24](t24_fewer_bits.ipynb) asks whether they need even 16 bits.
 
 ## Papers
 

@@ -5,10 +5,11 @@
 **More parameters make a better model, and every parameter costs arithmetic for every token. Must
 it?**
 
-A hospital knows far more than any doctor, yet a visit takes no longer, because someone at the front
-desk sends you to the right one. Many of the largest language models are built like that. In this
-lesson you will build one, and meet the two troubles of any front desk: the queues are of different
-lengths, and everybody wants the same doctor.
+More GPUs make room for more parameters, but somebody has to pay for their arithmetic. A hospital
+knows far more than any doctor, yet a visit takes no longer, because someone at the front desk sends
+you to the right one. Many of the largest language models are built like that, as a **mixture of
+experts**, or **MoE**. In this lesson you will build one, and meet the two troubles of any front
+desk: the queues are of different lengths, and everybody wants the same doctor.
 """
 
 # %%
@@ -29,7 +30,8 @@ from xtrain.models import build_model
 
 Two thirds of a layer's parameters are in its MLP, which treats each token alone. So we can replace
 it with several MLPs, called **experts**, and send each token to just one. Eight experts have eight
-times the parameters, and a token meets no more of them than before.
+times the parameters, and a token meets no more of them than before. Those that it meets are the
+**active** parameters.
 
 The choice is made by a **router**: a small linear layer that gives each expert a score, and then a
 softmax. Here are its probabilities for five tokens and three experts.
@@ -61,7 +63,7 @@ and the router grows surer. If it did harm, the 0.7 falls, until another expert 
 ## Sort the queue
 
 We could loop over the tokens, and multiply each by its own expert's matrix. Lessons 3 and 10 both
-say not to: a product with one row reuses nothing, and a call for each token is far too many. An
+say not to: a matmul with one row reuses nothing, and a call for each token is far too many. An
 expert should get all of its tokens together, as one matrix. So we sort them, and afterwards put
 them back.
 """
@@ -112,7 +114,7 @@ print("put back:", y[tensor(back)].numpy().ravel())
 """
 Lesson 10's strided-batched GEMM cannot do this, because it needs all its matrices to have one
 shape, and the queues differ in length. A **grouped GEMM** can. It is one call that takes a list of
-products, each with its own shape and addresses.
+matmuls, each with its own shape and addresses.
 
 ## The whole layer
 
@@ -176,9 +178,10 @@ learns faster. Having learned more, it helps more, so the router sends it more t
 expert that gets no tokens gets no gradient, and has little chance of winning any back. We pay for
 six, and use one or two.
 
-Nothing in the loss objects, so we add a term that does. We would like to penalise uneven counts,
-but counts come from choices, and have no slope. The probabilities have one. So treat each expert's
-load as a *price*, and charge the router for the probability that it spends there:
+Nothing in the loss objects, so we add a term that does, an auxiliary **load-balancing loss**. We
+would like to penalise uneven counts, but counts come from choices, and have no slope. The
+probabilities have one. So treat each expert's load as a *price*, and charge the router for the
+probability that it spends there:
 
 `imbalance = experts * sum over the experts of (load * mean probability)`
 
@@ -237,22 +240,23 @@ show("xtrain/models/experts.py:Experts.forward")
 """
 Your layer calls `.numpy()`, and so breaks lesson 11's third rule: its step cannot be captured. This
 one never asks the host. Its counts change every step, but they stay in device memory, and there are
-always `N * K` rows, so no shape changes. That needs a product that reads the counts there. cuBLAS
+always `N * K` rows, so no shape changes. That needs a matmul that reads the counts there. cuBLAS
 must be told them by the host, so in bf16 the engine uses a grouped kernel of its own, and the step
 is replayed like any other. In fp32 it reads the counts, calls cuBLAS, and goes without a graph.
 
 Arithmetic is not the only cost of a parameter: every expert's weights, gradients and AdamW averages
-take memory, whether or not a token visits.
+take memory, whether or not a token visits. So large runs put different experts on different GPUs,
+and send the tokens to them, which is called **expert parallelism**.
 
 ## Predict, then measure
 
-The experiment times eight experts' products as a loop, as one grouped call to cuBLAS, and with the
-sizes on the device, for longer and longer queues. Beside them is a **dense** product: the same
+The experiment times eight experts' matmuls as a loop, as one grouped call to cuBLAS, and with the
+sizes on the device, for longer and longer queues. Beside them is a **dense** matmul: the same
 number of tokens, all through one matrix. Then it trains the engine's layer with and without the
 balancing term.
 
 1. Does the grouped call gain more on short queues, or on long ones? Think of lesson 10.
-2. The dense product does just as many FLOPs. Why might it be faster than the others?
+2. The dense matmul does just as many FLOPs. Why might it be faster than the others?
 3. Without the term, how much of the load will the busiest expert take? With `K = 2`, no expert can
    have more than half.
 """
@@ -265,9 +269,9 @@ recorded("t15")
 
 # %% [markdown]
 """
-Take care with the recorded times: **most of them are Python's, and not the card's**. From the first
+Take care with the recorded times: **most of them are Python's, and not the GPU's**. From the first
 row to the last there is a thousand times the work, and the loop takes no longer. Work out what the
-arithmetic should cost, on lesson 13's round-numbered card. An expert's matrix there is 384 × 1,536.
+arithmetic should cost, on lesson 13's round-numbered GPU. An expert's matrix there is 384 × 1,536.
 """
 
 # %%
@@ -278,18 +282,18 @@ for tokens in (16, 1024, 4096, 16384):
 """
 Only in the table's last two rows does that come near any of the times. Before then, as in lesson
 11, a flat line is the price of asking, with no graph to hide it.
-The loop asks eight times and the dense product once. The grouped call is one launch, but
-Python must still describe eight products to it, so it saves only a part of that price. With the
-sizes on the device there is one product to describe, however many experts there are. So the short
+The loop asks eight times and the dense matmul once. The grouped call is one launch, but
+Python must still describe eight matmuls to it, so it saves only a part of that price. With the
+sizes on the device there is one matmul to describe, however many experts there are. So the short
 queues show which way is cheapest to ask for, and not whose kernel is fastest.
 
 The last row does say something of the kernels. With the sizes on the device, eight experts cost
-what one dense product does. cuBLAS's grouped call has fallen behind the loop: each product now
-fills the card by itself, and cuBLAS has better kernels for single large products. So where the
-engine uses cuBLAS for experts, it groups small products and loops over large ones.
+what one dense matmul does. cuBLAS's grouped call has fallen behind the loop: each matmul now
+fills the GPU by itself, and cuBLAS has better kernels for single large matmuls. So where the
+engine uses cuBLAS for experts, it groups small matmuls and loops over large ones.
 
 A CPU's arithmetic is slow enough to show much sooner. There the loop is furthest behind the dense
-product when the queues are short, since it asks eight times and fetches eight matrices, to use each
+matmul when the queues are short, since it asks eight times and fetches eight matrices, to use each
 very little.
 
 The bars show the rich getting richer in the engine's layer too. Compare the busiest expert and the
@@ -303,7 +307,8 @@ idlest with the even share, first without the term and then with it.
 - If the counts stay on the device, the step can still be replayed.
 - Left alone, a router starves most of its experts. A small extra loss keeps them in work.
 
-[Lesson 16](t16_modern_recipe.ipynb) brings the rest of the model up to date.
+We can now spend on more GPUs, more parameters or more steps. [Lesson 22](t22_scaling.ipynb) works
+out beforehand what the spending will buy.
 
 ## Papers
 

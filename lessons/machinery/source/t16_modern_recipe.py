@@ -6,8 +6,8 @@
 
 Almost all of it. The residual stream, attention and the MLP are where you left them. Four parts
 have been exchanged for better ones, in a design that is named after the model Llama, and there is a
-new optimizer, Muon. So far we have made each step cheaper. This lesson tries to make each step
-*worth* more, and asks how you would know if it did.
+new optimizer, Muon. Lesson 9 loaded a model of the old design. This lesson builds the new one,
+which tries to make each step of training *worth* more, and asks how you would know if it did.
 """
 
 # %%
@@ -38,7 +38,7 @@ print("RMSNorm:  ", ops.rms_norm(x, ones).numpy().round(2))  # over √((1 + 49)
 # %% [markdown]
 """
 **SwiGLU** replaces GELU in the MLP, and you have all but written it: it is lesson 4's `Gate` with
-another bend. The first product makes *two* hidden vectors. One goes through a bend much like GELU,
+another bend. The first matmul makes *two* hidden vectors. One goes through a bend much like GELU,
 and multiplies the other. So one hidden number can turn another up, down or off. Here the first
 vector is -6, 0 and 2, and the second is three 10s. The bend makes the first about 0, 0 and 1.8.
 """
@@ -48,8 +48,8 @@ ops.swiglu(tensor([[-6.0, 0, 2, 10, 10, 10]])).numpy().round(1)
 
 # %% [markdown]
 """
-**Grouped-query attention** is about lesson 9's KV cache, which stores a key and a value for every
-head. Let several heads share one key and one value, while each still asks its own query. With
+**Grouped-query attention** (GQA) is about lesson 9's KV cache, which stores a key and a value for
+every head. Let several heads share one key and one value, while each still asks its own query. With
 `model.heads = 32` and `model.kv_heads = 8`, the cache is a quarter of the size, and the model is
 hardly worse.
 
@@ -127,13 +127,25 @@ show("xtrain/models/llama.py:rotary_tables", start="# Each pair", stop="# To rea
 # %% [markdown]
 """
 The engine's Llama is lesson 5's model, handed another norm and another MLP. Its `embed` adds no
-position to the tokens. It looks up their rows of the two tables, and returns them as the `angles`
-that you passed over in lesson 5. After it comes a run with your `rotate` in the place of the
-engine's.
+position to the tokens. It looks up their rows of the two tables, and returns them as `angles`.
 """
 
 # %%
 show("xtrain/models/llama.py:Llama.embed")
+
+# %% [markdown]
+"""
+You now know enough to read the engine's `Attention`, which serves both designs. One `Linear`, three
+times as wide, makes the queries, keys and values, and `ops.split` cuts them apart, with fewer heads
+for the keys and values under GQA. Then come three options. **QK-norm** is an RMSNorm on each query
+and key, which keeps the scores from growing without limit. `angles` is RoPE, and `cache` is lesson
+9's. In the call, `p` is dropout's share, a **sliding window** limits how far back a query looks,
+and `documents` is for the next lesson. After it comes a run with your `rotate` in the place of the
+engine's.
+"""
+
+# %%
+show("xtrain/models/transformer.py:Attention.forward")
 
 
 # %%
@@ -184,7 +196,7 @@ throws away the sizes: it sets every singular value to about 1, as on the right 
 is called **orthogonalizing** the matrix.
 
 The textbook way is to find the singular values, which is slow on a GPU. But there is a way that
-uses only matrix products. `x @ x.T @ x` has the same directions as `x`, with each singular value
+uses only matmuls. `x @ x.T @ x` has the same directions as `x`, with each singular value
 `s` made `s³`. Multiply by `x @ x.T` again, and you have `s⁵`. So we can apply a polynomial to all
 the singular values at once, without ever knowing them. We want one that pushes everything between 0
 and 1 towards 1.
@@ -207,7 +219,7 @@ coefficients are Muon's own, chosen to be quick and not exact. The method is cal
 
 Do the same to a NumPy matrix `x`, of any shape. First divide it by `np.linalg.norm(x)`, the root of
 the sum of its squares. No singular value is larger than that, so they now all lie between 0 and 1.
-Then apply the polynomial five times, with matrix products.
+Then apply the polynomial five times, with matmuls.
 """
 
 
@@ -227,7 +239,7 @@ gradient. It is used for the matrices inside the layers. Embeddings are tables a
 are vectors, so those stay with AdamW.
 
 Now your function steers the real optimizer. This time the curves are *meant* to differ, so we
-smooth out the luck of the batches by plotting the loss on held-out text.
+smooth out the luck of the batches by plotting the validation loss.
 """
 
 # %%
@@ -252,14 +264,14 @@ Muon ends a little lower. Whether that means anything is a question for the end 
 
 ## The real thing
 
-The engine's version does a whole stack of matrices in lesson 10's batched products, and in bf16 if
-the run uses it, since a rough answer is all that we want. `squares` is each matrix's sum of
-squares, whose root is your norm. `x @ x.T` is called the Gram matrix, `G`. The loop builds one
-`factor`, `a + b G + c G²`, with `a` on the diagonal alone, and multiplies `x` by it: three products
-a turn. For a tall `x` it uses `x.T @ x`, which is smaller and comes to the same thing.
+The engine's version does a whole stack of matrices at once, and in 16-bit numbers if the run uses
+them, since a rough answer is all that we want. `squares` is each matrix's sum of squares, whose
+root is your norm. `x @ x.T` is called the Gram matrix, `G`. The loop builds one `factor`,
+`a + b G + c G²`, with `a` on the diagonal alone, and multiplies `x` by it: three matmuls a turn.
+For a tall `x` it uses `x.T @ x`, which is smaller and comes to the same thing.
 
 `i` and `j` are an element's row and column, so `i == j` is 1 on the diagonal and 0 elsewhere. The
-product with `alpha` and `beta` is lesson 7's: it adds `c * gram @ gram` to what `factor` already
+matmul with `alpha` and `beta` is lesson 7's: it adds `c * gram @ gram` to what `factor` already
 holds.
 """
 
@@ -276,7 +288,7 @@ is for the cache's sake and not the loss's. It plots each run against steps, and
 seconds.
 
 1. Which will gain more, the other three changes to the model together, or the optimizer?
-2. Muon adds fifteen products for each shape of matrix to every step, however small the batch. Could
+2. Muon adds fifteen matmuls for each shape of matrix to every step, however small the batch. Could
    a run win on the first plot and lose on the second?
 """
 
@@ -293,11 +305,11 @@ plot in seconds is the one that you pay for. The run that ends lowest need not b
 cross, so which recipe is best can depend on how long you mean to train. It can depend on the
 model's size too, so the small run and the recorded one need not agree on which change gains more.
 
-Then be suspicious. Lessons 10 to 14 had an easy test, that the curves must coincide. A new recipe
-has none. This is one seed, one small model and one text, and nobody has searched for each recipe's
-best learning rate. Before you believe a gap, see how large a gap you get by changing only the seed,
-and tune the loser as hard as the winner. The `quickstart` preset is a Llama with Muon, so you can
-put it on trial yourself:
+Then be suspicious. Your trainer and your `rotate` had an easy test, that their curves must lie on
+the engine's. A new recipe has none. This is one seed, one small model and one text, and nobody has
+searched for each recipe's best learning rate. Before you believe a gap, see how large a gap you get
+by changing only the seed, and tune the loser as hard as the winner. The `quickstart` preset is a
+Llama with Muon, so you can put it on trial yourself:
 
 ```
 python -m xtrain.train quickstart train.seed=1
@@ -309,13 +321,11 @@ python -m xtrain.train quickstart train.seed=1 optim.name=adamw
 
 - A modern layer is GPT-2's with RMSNorm, a gated MLP, shared keys and values, and rotary positions.
 - Turn queries and keys by their positions, and scores depend only on distance.
-- Muon gives every direction of a matrix's update the same size, using only matrix products.
-- Judge a recipe on held-out text, against the clock, and against the luck of the seed.
+- Muon gives every direction of a matrix's update the same size, using only matmuls.
+- Judge a recipe by its validation loss, against the clock, and against the luck of the seed.
 
-That is the course's main road, and [its index](README.md) lists the lessons that branch off it. You
-began by adding two arrays, and have now written a small version of nearly every part of a trainer.
-The method was the same each time: keep a slow version that you trust, count what the fast one
-should cost, predict, and measure. It will work just as well on the next idea, which can be yours.
+However good the recipe, the model that comes out only continues text. [Lesson 23](t23_chat.ipynb)
+teaches it to answer.
 
 ## Papers
 

@@ -4,13 +4,14 @@
 
 **A thousand threads each hold a number. How many steps does it take to add them up?**
 
-Until now every thread had a result of its own. A sum is the opposite: many numbers go in, and one
+In part I, every thread had a result of its own. A sum is the opposite: many numbers go in, and one
 comes out. Such a job is a **reduction**, and a model is full of them. One thread could do it in a
 thousand steps while the rest look on. You will do it in ten, and then build two of a transformer's
 kernels on it, softmax and LayerNorm.
 
-This lesson and the next two are the kernel track. They need only lessons 1 to 3, and they end at
-the kernels that xtrain really runs.
+The models of parts II and III left their arithmetic to NumPy and cuBLAS. This part of the course
+goes back down to the GPU, and writes the kernels that xtrain really runs. It needs only lessons 1
+to 3, so it explains softmax and LayerNorm afresh.
 """
 
 # %%
@@ -32,10 +33,10 @@ from lessons.simulator import notation
 ## Plain numba, and a way to judge it
 
 So far `backend.launch` has compiled our functions for us. Outside xtrain you mark a kernel with
-`@cuda.jit`, and on a card you launch it as `kernel[blocks, threads](arguments)`. We write it so
+`@cuda.jit`, and on a GPU you launch it as `kernel[blocks, threads](arguments)`. We write it so
 from here on, and these kernels will work in any program of yours.
 
-With no card we cannot time a kernel, but we can count what would make it slow. `simulator.launch`
+With no GPU we cannot time a kernel, but we can count what would make it slow. `simulator.launch`
 returns those counts, and each check compares yours with the best answer's. Here is a first try at
 summing every row of a matrix, with a block for each row. All threads add up a share of the row, and
 then thread 0 adds up the shares.
@@ -146,7 +147,7 @@ Unlike the tree, it leaves the answer with *every* lane, which is just what we s
 ### Exercise 2: warp_sum
 
 Return the sum of `value` over the warp, to every lane. This is a **device function**: not a kernel,
-but a helper that kernels call, and so it may return something.
+but a helper that kernels call, and so it may return something. Lesson 1's rules hold for it too.
 """
 
 
@@ -302,7 +303,7 @@ check("t17.layer_norm", layer_norm)
 ## The project's notation
 
 Plain numba has two drawbacks. It loads 4 bytes at a time, where a thread can ask for 16. And one
-stray `0.0` makes a sum `float64`, which a card does slowly. So xtrain's kernels are written with a
+stray `0.0` makes a sum `float64`, which a GPU does slowly. So xtrain's kernels are written with a
 few words of their own. They are still numba kernels, with the same threads and blocks.
 
 | Plain | xtrain | |
@@ -315,7 +316,8 @@ few words of their own. They are still numba kernels, with the same threads and 
 | | `within_thread("sum", v)` | Reduces a Vec to a Vec of one. `"max"` works too |
 | `warp_sum(v)` | `across_warp("sum", v)` | Exercise 2 |
 
-The real words need the CUDA compiler, so we import the simulator's, which mean the same.
+The real words need the CUDA compiler, so we import the simulator's, which mean the same. Lesson 1's
+rules hold here too, except that a Vec does have arithmetic.
 
 ### Exercise 6: vector_softmax
 
@@ -372,7 +374,7 @@ check("t17.vector_norm", vector_norm)
 
 First, the engine's `across_warp`. With its defaults it is your exercise 2. `@inline` marks a helper
 whose Python runs while the kernel *compiles*, so this loop leaves five shuffles and no loop.
-`combine` adds or takes the maximum, as `kind` says, and `ptx` holds the card's own instructions.
+`combine` adds or takes the maximum, as `kind` says, and `ptx` holds the GPU's own instructions.
 """
 
 # %%
@@ -424,7 +426,7 @@ print("All three agree:", np.allclose(plain, engines) and np.allclose(vectors, e
 # %% [markdown]
 """
 Wide loads move the same sectors with a quarter of the instructions. The engine's kernel also saves
-one of the three readings. (On a card, the later ones mostly come from the cache, of which the
+one of the three readings. (On a GPU, the later ones mostly come from the cache, of which the
 simulator knows nothing.)
 
 ## What to keep
@@ -440,7 +442,8 @@ All of these kernels walked along rows. [Lesson 18](t18_memory.ipynb) has to go 
 ## Papers
 
 - Harris, *Optimizing Parallel Reduction in CUDA* (NVIDIA, 2007). The tree, improved step by step.
-- Milakov and Gimelshein, *Online normalizer calculation for softmax* (2018). The engine's two loops.
+- Milakov and Gimelshein, *Online normalizer calculation for softmax* (2018). The engine's two
+  loops.
 - Ba, Kiros and Hinton, *Layer Normalization* (2016).
 - Chan, Golub and LeVeque, *Algorithms for Computing the Sample Variance: Analysis and
   Recommendations* (1983). Why the short cut fails.

@@ -249,7 +249,7 @@ simulator.table(ways, "transactions", "conflicts", "shared_bytes")
 
 # %% [markdown]
 """
-## A product that turns the corner
+## A matmul that turns the corner
 
 The best transpose is the one that is never stored. Models often multiply by a transposed matrix,
 `x @ w.T`, where `x` is (m, k) and `w` is (n, k). Lesson 3's kernel would accept the view `w.T`, and
@@ -325,7 +325,7 @@ simulator.table(counts, "loads", "requests", "transactions")
 The first rung pays 32 + 1 for a turn, and the second 1 + 4. With 8 turns and the store, each of 32
 warps pays 8 × 33 + 32 or 8 × 5 + 4. The numbers loaded and the arithmetic are the same, so this is
 the whole of the first step in lesson 3's chart. The times there need not differ by just this
-factor, because a card has caches.
+factor, because a GPU has caches.
 
 ## What to keep
 
@@ -334,7 +334,7 @@ factor, because a card has caches.
 - The thread that fetches a number need not be the one that uses it. Shared memory turns corners.
 - To read a tile down its columns, pad it or swizzle it.
 
-[Lesson 19](t19_fast_gemm.ipynb) spends all this on the matrix product.
+[Lesson 19](t19_fast_gemm.ipynb) spends all this on the matmul.
 
 ## Papers
 

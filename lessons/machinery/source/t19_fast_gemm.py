@@ -1,15 +1,16 @@
 # %% [markdown]
 """
-# 19. A fast matrix product
+# 19. A fast matmul
 
 **Lesson 3's tiled kernel reached about an eighth of cuBLAS's speed. Where is the rest?**
 
-It is in three ideas. Use each number many times once it is in a register. Fetch the next tiles
-while you work on these. And hand the arithmetic to circuits that are built for it. You will write
-all three, and then read the engine's kernels, which are the same ideas at a larger size.
+Lesson 18 made each access cheap. The rest is in three ideas. Use each number many times once it is
+in a register. Fetch the next tiles while you work on these. And hand the arithmetic to circuits
+that are built for it. You will write all three, and then read the engine's kernels, which are the
+same ideas at a larger size.
 
 To keep to the point, the matrices are whole numbers of tiles and need no guards, in all but one
-exercise. If you have a card, each check also times your kernel on it, beside cuBLAS.
+exercise. If you have a GPU, each check also times your kernel on it, beside cuBLAS.
 """
 
 # %%
@@ -29,7 +30,7 @@ from lessons.simulator.notation import full, inline, join, kernel, load, ptx, st
 ## A tile in registers
 
 The heart of lesson 3's kernel was `total += a_tile[y, i] * b_tile[i, x]`: two loads from shared
-memory for one multiplication. But a multiprocessor can multiply for more lanes at once than its 32
+memory for one multiplication. But an SM can multiply for more lanes at once than its 32
 banks can serve. So the arithmetic waits again, now for shared memory.
 
 We cured that once by sharing among a block. Now share *within a thread*. Give it 4 × 4 results. For
@@ -95,14 +96,16 @@ check("t19.register_tiled", register_tiled)
 """
 ## Do not wait for the fetch
 
-A load from global memory takes hundreds of the card's clock ticks to arrive. That delay is its
+A load from global memory takes hundreds of the GPU's clock ticks to arrive. That delay is its
 **latency**. A thread does not stop at the load itself, but only when it first *uses* the number.
-Yours uses it at once, to store it in the tile. The card fills such gaps with other warps, but
-threads with many registers leave room for few of those.
+Yours uses it at once, to store it in the tile. The GPU fills such gaps with other warps, but
+threads with many registers leave room for few of those. (The share of an SM's places for warps that
+are filled is its **occupancy**.)
 
 So ask early. Fetch the *next* round's numbers into registers, do this round's sums while they
 travel, and only then put them in shared memory. Slower threads may still be reading this round's
-tiles, so the new ones go in a second pair. The two pairs take turns. This is **double buffering**.
+tiles, so the new ones go in a second pair. The two pairs take turns. This is **double buffering**,
+the simplest form of **software pipelining**.
 """
 
 # %%
@@ -186,7 +189,7 @@ check("t19.any_shape", any_shape)
 """
 ## Tensor cores
 
-What is left is the arithmetic itself, and recent cards have faster circuits for it. One **tensor
+What is left is the arithmetic itself, and recent GPUs have faster circuits for it. One **tensor
 core** instruction, `mma`, has a warp multiply a 16 × 16 matrix by a 16 × 8 one, and add the result
 to 16 × 8 sums. That is 2,048 multiplications. The sums are `float32`, but the two operands are
 **bfloat16**: the upper half of a `float32`, good to two or three digits. (Lesson 12 shows why that
@@ -216,14 +219,16 @@ numba has no word for `mma`, so we need lesson 17's notation, and four more of i
 | `join(vecs)` | One Vec from a list of them. `v[2:4]` is a part of one |
 | `ptx.pack_bf16(v)` | Rounds a Vec to bfloat16, two to a register |
 | `ptx.mma(total, from_a, from_b)` | Returns the new `total`, a Vec of 4. Every lane must call it |
-| `@inline` | Marks a helper. On a card, lists, `join` and parts of a Vec work only in one of these, and `cuda.threadIdx` only outside |
+| `@inline` | Marks a helper. Lists, `join` and parts of a Vec work only in one of these, and `cuda.threadIdx` only outside |
 
 ### Exercise 4: tensor_tile
 
-A block is one warp, and computes 16 rows and 8 columns of `c`. The arrays are flat and row-major:
-element `[i, j]` of `a` is at `i * k + j`. `a_fragment` returns the lane's packed share of the
-square whose corner is `[top, start]`, and `b_fragment` its share of the piece at `[start, left]`.
-`write_fragment` stores its four sums. Then the kernel is a loop along k, 16 at a time.
+A block is one warp, and computes 16 rows and 8 columns of `c`. As before, the grid has columns
+along `.x`: a block's corner is at row `cuda.blockIdx.y * 16` and column `cuda.blockIdx.x * 8`. The
+arrays are flat and row-major: element `[i, j]` of `a` is at `i * k + j`. `a_fragment` returns the
+lane's packed share of the square whose corner is `[top, start]`, and `b_fragment` its share of the
+piece at `[start, left]`. `write_fragment` stores its four sums. Then the kernel is a loop along k,
+16 at a time.
 """
 
 
@@ -258,9 +263,10 @@ level up, and it has the same cure as exercise 1: an outer product, now of fragm
 
 ### Exercise 5: warp_tiled
 
-Let the warp compute `TILE` × `TILE` results, which is 2 × 4 pieces of 16 × 8. Keep their sums in
-one Vec of 32, four for each piece. `add_step` loads 2 fragments of `a` and 4 of `b`, multiplies
-every pair, and returns the new sums.
+Let the warp compute `TILE` × `TILE` results, which is 2 × 4 pieces of 16 × 8. Its corner is at row
+`cuda.blockIdx.y * TILE` and column `cuda.blockIdx.x * TILE`. Keep their sums in one Vec of 32, four
+for each piece. `add_step` loads 2 fragments of `a` and 4 of `b`, multiplies every pair, and returns
+the new sums.
 """
 
 
@@ -287,7 +293,7 @@ check("t19.warp_tiled", warp_tiled)
 """
 ## Predict, then count
 
-1. For the same product, by what factor does exercise 5 cut the loads? And the `mma`s?
+1. For the same matmul, by what factor does exercise 5 cut the loads? And the `mma`s?
 2. The largest error above was a few millionths. What will it be now?
 """
 
@@ -311,7 +317,7 @@ Here is the ladder's register-tiled rung. `total` is a Vec of 64 sums, and `oper
 of `a` and then 8 of `b`. So the first function is your outer product. `_fetch` and `_share` are
 your `fetch` and `share`, with guards. Shared memory has no arrays here, only addresses in bytes
 from `ptx.shared_base()`, and `ptx.barrier()` is `cuda.syncthreads()`. `resident=2` asks for two
-blocks to fit at once on one streaming multiprocessor, or **SM**.
+blocks to fit at once on one SM.
 """
 
 # %%
@@ -355,8 +361,8 @@ recorded("t03")
 - Ask for the next tiles before you work on these. With two buffers, a round needs one barrier.
 - A tensor core multiplies small matrices that are spread over a warp. The hard part is feeding it.
 
-That ends the kernel track. If you came from lesson 3, go on to [lesson 4](t04_autograd.ipynb).
-[Lesson 21](t21_hopper.ipynb) takes this product the rest of the way to cuBLAS's speed.
+On the newest GPUs, feeding it takes hardware of its own. [Lesson 21](t21_hopper.ipynb) uses that to
+take this matmul the rest of the way to cuBLAS's speed.
 
 ## Papers
 

@@ -30,7 +30,7 @@ from xtrain.models.gpt2 import MLP
 
 # %% [markdown]
 """
-## An op that waits
+## A lazy op
 
 A lazy, or pending, tensor is a note of work to be done: a function, and its inputs. An input is an
 array, a number, or another such note. The function is either `np.matmul`, of two matrices, or
@@ -122,7 +122,7 @@ Arrays and numbers are leaves. So are three kinds of op.
 | An op that | Is a leaf, because |
 |---|---|
 | Has run | Its result is in memory already |
-| Is a product | A thread has one element of each input, and a product needs a whole row and column |
+| Is a matmul | A thread has one element of each input, and a matmul needs a whole row and column |
 | Has another shape than the root | It is broadcast. Here `exp` makes 64 numbers, and inside the kernel it would be worked out 4,096 times |
 
 ### Exercise 2: gather
@@ -180,7 +180,7 @@ Five launches have become two, the small `exp` and the chain, and `layer` was no
 
 ## The trap
 
-Waiting must never show in a result. What should this print, and what will it?
+Laziness must never show in a result. What should this print, and what will it?
 """
 
 # %%
@@ -266,12 +266,22 @@ So a line that only looks can change how a model runs, though not, rounding asid
 ## The real thing
 
 The engine asks its patterns at the call, where ours asked at the end. This wrapper stands around
-every op that has one. `patterns` is lesson 13's table, in which the wrapper looks itself up. `None`
+every op that has one. `patterns` is a table, in which the wrapper looks itself up. `None`
 is a pattern declining, and then `definition`, the reference implementation, runs.
 """
 
 # %%
 show("xtrain/autograd.py:fusable")
+
+# %% [markdown]
+"""
+This is the head of that table, with each op on the left and its pattern on the right. These are the
+ops that can be steps of a chain, and a **program** is the engine's word for your `as_formula`'s
+result. Further rows hold patterns like your `epilogue`, for linear layers, attention and the loss.
+"""
+
+# %%
+show("xtrain/fusion/patterns.py:PATTERNS", stop="views.without_edge")
 
 # %% [markdown]
 """
@@ -380,9 +390,12 @@ Look just before that line for whatever ended the chain.
 ## What to keep
 
 - A lazy op settles its shape and its errors at once, and its numbers when they are needed.
-- A chain is found by walking back. It ends at what has run, at products, and at what is broadcast.
+- A chain is found by walking back. It ends at what has run, at matmuls, and at what is broadcast.
 - Whoever puts off a read must hear of every write.
 - A pattern may always decline, because the plain ops are always there.
+
+One very large array is still written and read back several times in every layer, and no chain can
+remove it: attention's scores. [Lesson 14](t14_flash_attention.ipynb) fuses it out of existence.
 
 ## Papers
 

@@ -33,7 +33,7 @@ from lessons.ring import STAGE_BYTES, Card
 """
 ## Which tile next?
 
-Between global memory and the multiprocessors lies the **L2 cache**, some tens of megabytes that all
+Between global memory and the SMs lies the **L2 cache**, some tens of megabytes that all
 blocks share. It keeps what was read lately. A read that it cannot serve is a **miss**.
 
 The tile of `c` at `(row, column)` needs a **strip** of `a`, which is all of that tile's rows, and a
@@ -100,7 +100,7 @@ for band in (1, 2, 4, 8, 16, 32):
 """
 Each band reads all of `b` once, so twice the height is about half the misses. That holds until the
 band's own strips no longer fit. Then each is dropped just before its turn comes again, and we are
-back where we began. The engine takes 8. (On a card, over a hundred tiles are under way at once, and
+back where we began. The engine takes 8. (On a GPU, over a hundred tiles are under way at once, and
 the cache keeps small pieces and not strips. The counts differ, but the reasoning holds.)
 
 ## Panels
@@ -108,7 +108,7 @@ the cache keeps small pieces and not strips. The counts differ, but the reasonin
 In lesson 19 every thread fetched numbers, and the lanes held fragments of `a` and `b`. Hopper takes
 both jobs away. Its Tensor Memory Accelerator, **TMA**, is told the corner of a 64 × 64 **panel**,
 and brings it into shared memory by itself, with zeros for whatever lies past the matrix's edge. And
-its instruction `wgmma` has a **group** of four warps multiply straight from there.
+its instruction `wgmma` has a **warp group**, four warps, multiply straight from there.
 
 So two pieces of hardware must agree on a layout, and it is lesson 18's swizzle. A panel's row is 64
 bfloat16s, or 128 bytes, which covers the 32 banks exactly. It is cut into 8 **chunks** of 8
@@ -123,8 +123,9 @@ pictures.swizzle()
 """
 ### Exercise 3: fetch_panel
 
-Play the part of TMA. Return the panel whose corner is `matrix[top, left]`, as the flat array of 4,096
-numbers that shared memory would hold. Here no other swizzle will do, since the reader is fixed.
+Play the part of TMA. Return the panel whose corner is `matrix[top, left]`, as the flat array of
+4,096 numbers that shared memory would hold. Here no other swizzle will do, since the reader is
+fixed.
 """
 
 
@@ -152,8 +153,8 @@ for name, panel in [("plain", matrix), ("swizzled", yours("t21.fetch_panel")(mat
 
 `cuda.syncthreads()` does two things at once: it says "I am here", and it waits for everybody else.
 While all the warps wait, the tensor cores stand still. Hopper's kernels use a barrier that parts
-the two. It is a small counter in shared memory. One warp may **arrive** and walk on, and another
-may **wait** without arriving.
+the two. It is a small counter in shared memory, called an **mbarrier**. One warp may **arrive** and
+walk on, and another may **wait** without arriving.
 
 Its life is a row of **phases**, numbered from 0. A phase ends when it has had `count` arrivals, and
 the next begins at once. An arrival may also say "**expect** so many bytes", and then the phase
@@ -191,7 +192,8 @@ check("t21.Barrier", Barrier)
 
 Lesson 19 had two buffers. Now there are several, called **stages**, and each holds the panels for
 one step along k. Step 0 goes in stage 0, step 1 in stage 1, and so on, round and round. Each time
-round is a **lap**. And the warps take roles: one only loads, and the others only multiply.
+round is a **lap**. And the warps take roles: the **producer** only loads, and the **consumers**
+only multiply.
 
 Two things must never happen: a stage is multiplied before its bytes have landed, or it is
 overwritten while any warp still reads it. So give each stage two barriers, `full` and `empty`,
@@ -200,9 +202,9 @@ barrier can get two phases ahead of a warp that watches it.
 
 ### Exercise 5: Ring
 
-Each warp is a Python **generator**: a function that pauses at every `yield`. The card resumes it
-when the thing that it yielded is over. It runs `load` once, and `multiply` once for each of
-`card.warps` warps. There are `card.stages` stages.
+Each warp is a Python **generator**: a function that pauses at every `yield`. `card`, our model of
+the GPU, resumes it when the thing that it yielded is over. It runs `load` once, and `multiply` once
+for each of `card.warps` warps. There are `card.stages` stages.
 
 | Write | To |
 |---|---|
@@ -265,7 +267,7 @@ picture it is 5 ticks of 21.
 
 ## The real thing
 
-This is the ladder's rung with a **producer warp**, which only loads. Giving warps such roles is
+This is the ladder's rung with a producer warp. Giving warps such roles is
 called **warp specialisation**. Skip to `if warp == WARPS`, and you will find your
 `load`, and under it your `multiply`.
 
@@ -285,11 +287,11 @@ show("kernels/xtrain_kernels/ladder/warp_specialised.py:gemm_warp_specialised")
 # %% [markdown]
 """
 The top rung, `gemm/hopper.py`, hides the first copy's wait. It is **persistent**: it launches one
-block for each multiprocessor (SM), and each block does tile after tile. The ring never stops, so
-the producer fetches the next tile's first steps while this one is being finished. And here is its
-`tile_at`. `job - group.first_job` is your `number`, `quotient` is `//`, `_tiles` divides and rounds
-up, and a tile is `HEIGHT` × `width`. (`group` is not a group of warps here, but one of several
-matmuls that share a launch.)
+block for each SM, and each block does tile after tile. The ring never stops, so the producer
+fetches the next tile's first steps while this one is being finished. And here is its `tile_at`.
+`job - group.first_job` is your `number`, `quotient` is `//`, `_tiles` divides and rounds up, and a
+tile is `HEIGHT` × `width`. (`group` is not a group of warps here, but one of several matmuls that
+share a launch.)
 """
 
 # %%
@@ -297,8 +299,8 @@ show("kernels/xtrain_kernels/gemm/jobs.py:job_in", start="down, across", stop="o
 
 # %% [markdown]
 """
-Here is what each rung bought on a real card, in a short burst, with cuBLAS timed afresh beside
-each. Then comes the top rung under sustained load, on two squares and on the products that train
+Here is what each rung bought on a real GPU, in a short burst, with cuBLAS timed afresh beside
+each. Then comes the top rung under sustained load, on two squares and on the matmuls that train
 GPT-2, the model of lesson 5. A TFLOP/s is a thousand of lesson 3's GFLOP/s.
 """
 
@@ -319,7 +321,7 @@ for row in sustained["rows"]:
 # %% [markdown]
 """
 The rungs from `warp-group` on all use the same instruction to multiply, so all that they gain is in
-the feeding. Do not read the burst as a win over cuBLAS. Under sustained load the card is held back
+the feeding. Do not read the burst as a win over cuBLAS. Under sustained load the GPU is held back
 by its power limit, and the two are about level: ours is ahead on some shapes, and behind on others.
 Nor do these figures say what the bands alone are worth, since the top rung changes several things.
 
@@ -329,6 +331,53 @@ Nor do these figures say what the bands alone are worth, since the top rung chan
 - TMA and the tensor cores share a swizzled layout, so no thread need touch an operand.
 - With arriving parted from waiting, a warp waits only for the one thing that it needs.
 - A ring needs enough stages to cover a copy's latency, and no more.
+
+## As others write it
+
+Few people write all this by hand. NVIDIA's C++ library **CUTLASS** has these parts ready made. And
+in **Triton**, a language inside Python, you write what one *block* does to whole tiles. Its
+compiler chooses the threads' shares, the swizzle, the barriers and the tensor cores' instructions.
+What it leaves to you is what this part has taught you to choose: the tiles' size, their order and
+the number of stages.
+
+```python
+import torch
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def matmul(a, b, c, n, TILE: tl.constexpr, BAND: tl.constexpr):  # n x n, in whole tiles
+    row, column = tl.swizzle2d(tl.program_id(0), tl.program_id(1), n // TILE, n // TILE, BAND)
+    rows, columns = row * TILE + tl.arange(0, TILE), column * TILE + tl.arange(0, TILE)
+    total = tl.zeros((TILE, TILE), tl.float32)  # lesson 19's sums in registers
+    for start in range(0, n, TILE):
+        steps = start + tl.arange(0, TILE)
+        a_tile = tl.load(a + rows[:, None] * n + steps[None, :])
+        b_tile = tl.load(b + steps[:, None] * n + columns[None, :])
+        total = tl.dot(a_tile, b_tile, total)  # mma, or wgmma
+    tl.store(c + rows[:, None] * n + columns[None, :], total)
+
+
+a, b = torch.randn(2, 256, 256, dtype=torch.float16, device="cuda")
+c = torch.empty(256, 256, device="cuda")
+matmul[4, 4](a, b, c, 256, TILE=64, BAND=2, num_stages=4)  # swizzle2d is your tile_at
+```
+
+Lesson 17's reductions are `tl.sum` and `tl.max` there. In CUDA C++, your `warp_sum` keeps its
+shape.
+
+```cuda
+__device__ float warp_sum(float value) {
+    for (int distance = 16; distance > 0; distance /= 2)
+        value += __shfl_xor_sync(0xffffffff, value, distance);
+    return value;
+}
+```
+
+That ends part IV. Fast kernels do not yet make a fast trainer, since a step is hundreds of them,
+with Python in between. Part V finds what a whole step waits for, and
+[lesson 10](t10_batched_attention.ipynb) begins with a `for` loop.
 
 ## Papers
 

@@ -1,13 +1,14 @@
 # %% [markdown]
 """
-# 22. Scaling
+# 22. Scaling laws
 
 **A large run can be afforded only once. How can anybody know beforehand what it will cost, and how
 good it will be?**
 
-The cost can be counted, from the model's sizes alone. The loss cannot, but it falls so regularly
-with the cost that small runs foretell larger ones. You will count, train a family of tiny models,
-fit their law, and put it to the test. The training takes about a minute of one CPU.
+The last lessons made larger runs possible. Their cost can be counted, from the model's sizes alone.
+The loss cannot, but it falls so regularly with the cost that small runs foretell larger ones. You
+will count, train a family of tiny models, fit their law, and put it to the test. The training takes
+about a minute of one CPU.
 """
 
 # %%
@@ -59,12 +60,12 @@ check("t22.count_weights", count_weights)
 """
 ## FLOPs
 
-As in lesson 13, only the products count. One of `(m, k)` by `(k, n)` takes `2 * m * k * n` FLOPs.
+As in lesson 13, only the matmuls count. One of `(m, k)` by `(k, n)` takes `2 * m * k * n` FLOPs.
 So in a linear layer, each token costs 2 for each weight. Looking up a row of a table costs none.
 
-Attention also has two products with no weights in them. In each head, a token's query meets T keys,
+Attention also has two matmuls with no weights in them. In each head, a token's query meets T keys,
 and then T values are mixed. (Lesson 10's form computes the masked half too.) And backward makes two
-products for each one of forward, of the same size: a gradient for each operand.
+matmuls for each one of forward, of the same size: a gradient for each operand.
 
 ### Exercise 2: step_flops
 
@@ -90,7 +91,7 @@ tape because backward will need them. With fusion on, the CPU keeps these for ev
 
 | Where | Kept |
 |---|---|
-| Each norm, of which a block has two, and the model one more | The normalised row. And its result, which the next product needs |
+| Each norm, of which a block has two, and the model one more | The normalised row. And its result, which the next matmul needs |
 | Attention | The query, the key and the value. Each head's weights over the T positions. The mixed values |
 | The MLP, whose middle is 4C wide | GELU's slope, and its result |
 | The end | The logits |
@@ -133,16 +134,24 @@ for name, layers, width, heads, context in [
 
 # %% [markdown]
 """
-The rule is good until the context is long, and then attention's own products take over. Its T × T
+The rule is good until the context is long, and then attention's own matmuls take over. Its T × T
 tables take over the memory too, which is why lesson 14's flash attention never stores them.
+
+The count also says how well a run uses its hardware. Divide the model's FLOPs a second by the most
+that the GPU can do, and you have the **model FLOPs utilisation**, or **MFU**. If GPT-2 small trains
+on 300,000 tokens a second, that is 6.9 × 124 million × 300,000, or 257 trillion FLOPs a second. On
+lesson 13's round-numbered GPU, which can do 600 trillion, the MFU is 43%. Large runs commonly reach
+30 to 50%, and xtrain [logs it](../docs/runs.md#mfu) as `mfu`. Turned round, it is a forecast of
+time: a run's FLOPs, over the peak times the MFU.
 
 ## A family
 
 We will vary one thing, the width, and let a recipe fix the rest. Each model reads 20 tokens for
-each of its weights, which is about what Hoffmann and others found best for large models. Wider ones
-get a lower learning rate. And each run has a whole schedule of its own length: the middle of a long
-run, where the rate is still high, is no stand-in for a short one. A run's **compute** is all its
-FLOPs.
+each of its weights. Hoffmann and others found that this gets about the lowest loss from a given
+number of FLOPs, and a run of that length is called **compute-optimal**, or **Chinchilla**-optimal,
+after the model with which they showed it. Wider ones get a lower learning rate. And each run has a
+whole schedule of its own length: the middle of a long run, where the learning rate is still high,
+is no stand-in for a short one. A run's **compute** is all its FLOPs.
 """
 
 # %%
@@ -181,13 +190,15 @@ compute, losses = np.array(list(family.values())).T
 """
 ## The law
 
-Over many sizes, such losses have been found to follow a **power law** above a floor:
+Over many sizes, such losses have been found to follow a **scaling law**, which is a **power law**
+above a floor:
 
 `loss = floor + scale * compute ** -exponent`
 
-The **floor** is what no amount of compute removes, since text is partly a surprise to anybody.
-Above it, each doubling of the compute takes away the same *share* of what is left. Subtract the
-floor and take logarithms, and the law is a straight line, whose slope is minus the exponent.
+The **floor**, or **irreducible loss**, is what no amount of compute removes, since text is partly a
+surprise to anybody. Above it, each doubling of the compute takes away the same *share* of what is
+left. Subtract the floor and take logarithms, and the law is a straight line, whose slope is minus
+the exponent.
 """
 
 # %%
@@ -253,28 +264,45 @@ check("t22.compute_for", compute_for)
 """
 ## Predict, then measure
 
-The test is a model of width 32, twice the widest so far. Before you run the next cell, guess its
-loss from the table. Then let the law speak, *before* the model is trained.
+A forecast needs an error bar, and ours has two sources of doubt. Exercise 5 measures that of the
+fit. The other is luck: the run that we foretell will have its own first weights and its own order
+of batches. Train one small model with several seeds, and see how far that alone moves the loss.
+"""
+
+# %%
+seeds = [family[6][1], *(train(6, plan(6)[0], seed) for seed in range(1, 5))]
+luck = 2 * np.std(seeds, ddof=1)  # about 19 runs in 20 lie within two standard deviations
+print("width 6 with five seeds:", ", ".join(f"{loss:.3f}" for loss in seeds))
+print(f"luck: ±{luck:.3f}")
+
+# %% [markdown]
+"""
+So we take the range of the forecasts with one run left out, and widen it by that much on each side.
+
+The test is a model of width 24, half as wide again as the widest so far. Before you run the next
+cell, guess its loss from the table. Then let the law speak, *before* the model is trained.
 """
 
 # %%
 fit, leaving_out = yours("t22.fit_law"), yours("t22.forecasts")
 needed = yours("t22.compute_for")
 floor, scale, exponent = law = fit(compute, losses)
-steps, target = plan(32)
+steps, target = plan(24)
 
 print(f"loss = {floor:.2f} + {scale:.3g} * compute ** -{exponent:.3f}")
 spans = {}
 for flops in (target, 1e6 * target):
     others = leaving_out(fit, compute, losses, flops)
-    spans[flops] = low, high = min(others), max(others)
+    spans[flops] = low, high = min(others) - luck, max(others) + luck
     loss = floor + scale * flops**-exponent
-    print(f"at {flops:.1e} FLOPs: {loss:.3f}, or {low:.3f} to {high:.3f} with one run left out")
+    print(f"at {flops:.1e} FLOPs: {loss:.3f}, and between {low:.3f} and {high:.3f}")
 
 # %%
-found, forecast = train(32, steps), floor + scale * target**-exponent
+found, forecast = train(24, steps), floor + scale * target**-exponent
 print(f"{target / compute[-1]:.1f} times the compute of the family's largest")
 print(f"forecast {forecast:.3f}, measured {found:.3f}, off by {forecast - found:+.3f}")
+low, high = spans[target]
+print("that is", "inside" if low <= found <= high else "outside", "the forecast's range")
 print(f"the family's best was {losses.min():.3f}")
 print(f"the law asks {needed(law, found) / target:.2f} of this compute for the measured loss")
 pictures.forecast(compute, losses, law, target, spans[target], found)
@@ -283,15 +311,11 @@ pictures.forecast(compute, losses, law, target, spans[target], found)
 """
 The exponent is small, so a slight error in the loss is a large one in the bill.
 
-Is the forecast near? Two more trials give us a measure for that. The first changes only the seed.
-The second asks what the law is a law *of*. From width 8 to 16, the model and its reading both grew.
-**Predict:** if width 8 is given all the steps of width 16, how much of the gap will it close?
+One more trial asks what the law is a law *of*. From width 8 to 16, the model and its reading both
+grew. **Predict:** if width 8 is given all the steps of width 16, how much of the gap will it close?
 """
 
 # %%
-seeds = [family[6][1], *(train(6, plan(6)[0], seed) for seed in (1, 2))]
-print("width 6 with three seeds:", ", ".join(f"{loss:.3f}" for loss in seeds))
-
 print(f"width  8, its own steps:  {family[8][1]:.3f}")
 print(f"width  8, 16's steps:     {train(8, plan(16)[0]):.3f}")
 print(f"width 16, its own steps:  {family[16][1]:.3f}")
@@ -300,13 +324,13 @@ print(f"width 16, its own steps:  {family[16][1]:.3f}")
 """
 ## How far this carries
 
-The seed alone moves a loss by some hundredths, so no forecast can be trusted more finely than that.
-Your figures may differ from those printed here by as much, since the text is your own Python's
-library. One short step beyond the family, the law does far better than expecting no gain. That is
-all that we have shown.
+One short step beyond the family, the law foretold the loss to within the luck of the seed, and far
+better than expecting no gain. That is all that we have shown. Your figures may differ from those
+printed here by some hundredths, since the text is your own Python's library.
 
-- **Leaving out runs understates the doubt.** All those fits share most of their points, and the
-  form of the law. The measured loss may well lie outside their range.
+- **The range assumes that the law is right.** All those fits share most of their points, and the
+  form of the law. The further you reach, the more that form matters, and no error bar of ours
+  covers it.
 - **The floor is not known.** Our points span a factor of about 30 in compute, and hardly bend. So
   the fit may put the floor at 0, which cannot be true. The forecasts for a million times the
   target's compute are no knowledge at all, even where they agree. Published laws rest on hundreds
@@ -354,11 +378,34 @@ show("xtrain/memory.py:_saved_for_backward")
 - Under a fixed recipe, loss falls smoothly with compute, and a fit foretells the next step or so.
 - Judge a forecast by a run that it has not seen, and its error by the noise between seeds.
 
+## As others write it
+
+PyTorch can check your exercises 1 and 2 on a model of any size. A tensor on the `"meta"` device has
+a shape and no memory, so this MLP of half a billion weights costs nothing.
+
+```python
+import torch
+from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
+
+with torch.device("meta"):
+    mlp = nn.Sequential(nn.Linear(8192, 32768, False), nn.GELU(), nn.Linear(32768, 8192, False))
+    x = torch.empty(1000, 8192, requires_grad=True)  # 1,000 tokens
+with FlopCounterMode(display=False) as counter:
+    mlp(x).sum().backward()
+weights = sum(weight.numel() for weight in mlp.parameters())
+assert counter.get_total_flops() == 6 * weights * 1000
+```
+
+The law asks for ever more tokens, and has counted them as if all were equally good. They are not,
+and lesson 26 is about choosing them.
+
 ## Papers
 
 - Hestness and others, *Deep Learning Scaling is Predictable, Empirically* (2017).
 - Kaplan and others, *Scaling Laws for Neural Language Models* (2020). Also the rule of 6.
-- Hoffmann and others, *Training Compute-Optimal Large Language Models* (2022). The 20 tokens.
+- Hoffmann and others, *Training Compute-Optimal Large Language Models* (2022). Chinchilla, and its
+  20 tokens.
 - Porian and others, *Resolving Discrepancies in Compute-Optimal Scaling of Language Models* (2024).
   How the head's FLOPs, the warm-up and the tuning of small runs change the law.
 - Korthikanti and others, *Reducing Activation Recomputation in Large Transformer Models* (2022).

@@ -1,14 +1,16 @@
 # %% [markdown]
 """
-# 23. Tuning for chat
+# 23. Fine-tuning for chat
 
 **A language model continues text. How does it come to answer a question, and then stop? And how
 would you know that its answers are any good?**
 
 It needs no new kind of model and no new loss. A conversation is written out as text, and lesson 9's
-fine-tuning does the rest. What is new is in the details: which tokens to learn, how to fill a batch
-with short examples, how to train a few weights in place of all, and how to mark the result. You
-write all four, and use them on a model that is small enough to train here, with no download.
+fine-tuning does the rest. This is called **supervised fine-tuning**, or **SFT**, and it is the
+first stage of **post-training**, which is all that is done to a model after it has read its text.
+What is new is in the details: which tokens to learn, how to fill a batch with short examples, how
+to train a few weights in place of all, and how to mark the result. You write all four, and use them
+on a model that is small enough to train here, with no download.
 """
 
 # %%
@@ -84,7 +86,7 @@ print(f"The loss fell from {curve[0]:.2f} to {curve[-1]:.2f}.")
 """
 The loss stays well above zero, since nobody can guess whose name comes next. Now ask it something.
 xtrain's `Chat` writes the question out as text, in a way that we come to next, and lets the model
-continue until it draws end-of-text, or reaches a limit.
+continue until it samples end-of-text, or reaches a limit.
 """
 
 
@@ -287,21 +289,21 @@ pictures.adapter(inputs=8, outputs=6, rank=2)
 
 # %% [markdown]
 """
-The thin side is the **rank** (no relation to lesson 8's). `B @ A` can change every element of `W`,
+The thin side is the **rank** of the adapter. `B @ A` can change every element of `W`,
 but each of its rows is a mix of the same few rows of `A`. The bet is that tuning needs no richer
 change than that. For a layer of 4,096 by 4,096 and a rank of 8, it trains 65,536 numbers in place
 of 16.8 million.
 
 How should they start? The tuned model should begin as the base, so `B @ A` must be zero. But by
-lesson 4's rule for a product, each factor's gradient is multiplied by the other: if both were zero,
+lesson 4's rule for a matmul, each factor's gradient is multiplied by the other: if both were zero,
 neither would ever move. So `A` is random, and `B` is zero.
 
 ### Exercise 4: LoRA
 
 This is a module of xtrain's, so its autograd does the backward. Keep the attributes `layer`,
 `scale`, `a` and `b`. `layer` is an `nn.Linear`, whose `weight` is `(outputs, inputs)`.
-`nn.Parameter(values)` makes a tensor that is trained, and `nn.normal(shape, std)` draws values: give
-`a` a `std` of 1 / √inputs.
+`nn.Parameter(values)` makes a tensor that is trained, and `nn.normal(shape, std)` draws values:
+give `a` a `std` of 1 / √inputs.
 
 In `forward`, `x` is `(..., inputs)`. Add the adapter's part to `layer(x)`. Tensors have `@` and
 `.T`. Go through `a` and then through `b`, and the large matrix `b @ a` need never be made.
@@ -345,7 +347,7 @@ check("t23.adapt", adapt)
 """
 ### Exercise 6: merge
 
-Once training is over, the two extra products can go. Given one of your `LoRA`s, return a new, plain
+Once training is over, the two extra matmuls can go. Given one of your `LoRA`s, return a new, plain
 `nn.Linear(inputs, outputs, bias=...)` that computes the same. Leave the old layer as it is, since
 one base can serve many adapters. `parameter.numpy()` reads values, and `parameter.assign(values)`
 writes them. A layer with no bias has `None` there.
@@ -365,9 +367,10 @@ check("t23.merge", merge)
 ## Marking
 
 Before we tune, we need a way to judge. A loss does not say how many answers are right, and free
-replies are hard to mark, since there are many ways to say one thing. So a **task** is often made of
-multiple-choice questions, and the model writes nothing at all. We append each choice to the prompt,
-and ask how probable the model finds it. The most probable is its answer.
+replies are hard to mark, since there are many ways to say one thing. So a **task**, or
+**benchmark**, is often made of multiple-choice questions, and the model writes nothing at all. We
+append each choice to the prompt, and ask how probable the model finds it. The most probable is its
+answer.
 
 The probability of a choice is that of its first token, times that of its second given the first,
 and so on. Its **score** is the logarithm of that: a sum, which is never above 0.
@@ -375,9 +378,9 @@ and so on. Its **score** is the logarithm of that: a sum, which is never above 0
 ### Exercise 7: score
 
 `prompt` and `choice` are lists of ids. Return the sum of the log-probabilities of the choice's
-tokens, and of no others. One pass is enough: under `no_grad()`, `model(tensor([ids])).numpy()` gives
-logits of shape `(1, T, V)`. Mind which position predicts which token, and subtract the largest
-logit before `exp`, as in lesson 5.
+tokens, and of no others. One pass is enough: under `no_grad()`, `model(tensor([ids])).numpy()`
+gives logits of shape `(1, T, V)`. Mind which position predicts which token, and subtract the
+largest logit before `exp`, as in lesson 5.
 """
 
 
@@ -540,16 +543,16 @@ It answers, and it stops. It is right about people whom no conversation named, s
 from the book: tuning taught it a way to get at what it knew.
 
 About a stranger it answers in just the same tone, and is right by luck alone. Every reply that it
-was tuned on named a trade, and none said "I don't know". Reading the replies would not have shown
-you this, if you did not know the village. The task did. With 40 questions, though, the standard
-error is about 0.07, so 0.25 and 0.35 could well be the same model. Halving that takes four times the
-questions.
+was tuned on named a trade, and none said "I don't know". Such a confident invention is called a
+**hallucination**. Reading the replies would not have shown you this, if you did not know the
+village. The task did. With 40 questions, though, the standard error is about 0.07, so 0.25 and 0.35
+could well be the same model. Halving that takes four times the questions.
 
-Now compare the first task with the base's. An adapter changes what a layer does to *every* text, and
-nothing in the loss asked it to keep the book's manner. How much survives is luck: with other batches
-or more steps, this figure can be anything from 1 down to guessing. The facts are not lost, as the
-second task shows, but the old way of asking may be. So LoRA forgets too. What it promises is that
-the base is still there, to use without the adapter.
+Now compare the first task with the base's. An adapter changes what a layer does to *every* text,
+and nothing in the loss asked it to keep the book's manner. How much survives is luck: with other
+batches or more steps, this figure can be anything from 1 down to guessing. The facts are not lost,
+as the second task shows, but the old way of asking may be. So LoRA forgets too. What it promises is
+that the base is still there, to use without the adapter.
 
 ## The real thing
 
@@ -567,9 +570,9 @@ show("xtrain/tuning/lora.py:merged", start="change = ", stop="except")
 # %% [markdown]
 """
 And here it marks a task. `endings` are a question's choices as ids, and `lengths` their characters.
-`next(scores)[0]` takes the next choice's score, from a list that was worked out in batches. Each row
-of `right` gets two truth values, one for each kind of accuracy. `evaluate` does all this for a file
-with a question on each line, so we can ask for a second opinion on the strangers.
+`next(scores)[0]` takes the next choice's score, from a list that was worked out in batches. Each
+row of `right` gets two truth values, one for each kind of accuracy. `evaluate` does all this for a
+file with a question on each line, so we can ask for a second opinion on the strangers.
 """
 
 # %%
@@ -599,6 +602,35 @@ million weights, in a few minutes on a CPU: a file of conversations, `model.lora
 - A little tuning teaches a manner, and draws on facts from pretraining. The manner is as sure of
   itself when there are none.
 - Judge on held-out questions, before and after, and give the standard error.
+
+## As others write it
+
+With PyTorch, most people take the model from the library `transformers`, and LoRA from `peft`. This
+is a tiny Llama with lesson 16's four changes, and a step of SFT on it. Their mark for "no target"
+is -100, and the model shifts the `labels` by one place itself.
+
+```python
+import torch
+from peft import LoraConfig, get_peft_model
+from transformers import LlamaConfig, LlamaForCausalLM
+
+sizes = dict(vocab_size=256, hidden_size=32, intermediate_size=96, num_hidden_layers=2)
+config = LlamaConfig(**sizes, num_attention_heads=4, num_key_value_heads=2)
+base = LlamaForCausalLM(config)  # .from_pretrained(folder) would load lesson 9's kind of folder
+model = get_peft_model(base, LoraConfig(r=4, lora_alpha=8, target_modules="all-linear"))
+
+ids = torch.randint(256, (1, 12))
+labels = ids.clone()
+labels[:, :7] = -100  # the user's turn
+model(input_ids=ids, labels=labels).loss.backward()
+torch.optim.AdamW(model.parameters()).step()
+
+merged = model.merge_and_unload()  # your `merge`
+reply = merged.generate(ids[:, :7], max_new_tokens=5)  # a prefill, then decode steps
+```
+
+SFT needs somebody to write every answer. Often it is easier to say whether an answer is good, or
+which of two is better, and lesson 27 learns from that alone.
 
 ## Papers
 

@@ -2,15 +2,16 @@
 """
 # 24. fp16, loss scaling and FP8
 
-**bf16 kept all of fp32's range, and gave up only digits. What if we give up the range too?**
+**Lesson 12's bf16 kept all of fp32's range, and gave up only digits. What if we give up the range
+too?**
 
-There are two reasons to. Older cards, such as the T4, have tensor cores for `float16`, or **fp16**,
+There are two reasons to. Older GPUs, such as the T4, have tensor cores for `float16`, or **fp16**,
 and none for bf16. And newer ones, such as the H100, can multiply floats of only 8 bits, or **FP8**.
 Both kinds have too little range for what training meets, and one idea saves both: multiply the
 numbers by a **scale** that moves them to where the type is, and undo it afterwards.
 
 xtrain runs both on a GPU, and imitates them on the CPU, as you will. So this lesson runs there even
-if you have a card. It measures what they do to a model, and does not time them.
+if you have a GPU. It measures what they do to a model, and does not time them.
 """
 
 # %%
@@ -86,8 +87,8 @@ check("t24.round_to", round_to)
 
 The loss is a mean over the batch, so the gradient of each token's activations is divided by the
 number of tokens. Our tiny batch has 128, where a large run has half a million, which it takes in
-pieces. To meet gradients of that size, we treat our batch as one of 4,096 pieces, and pretend that
-the others add just the same to the weights' gradients.
+micro-batches. To meet gradients of that size, we treat our batch as one of 4,096 micro-batches, and
+pretend that the others add just the same to the weights' gradients.
 
 Here is the loop for the whole lesson. `flat_grads` is all those gradients, end to end. The `scaler`
 does nothing so far. You will write a better one.
@@ -95,7 +96,7 @@ does nothing so far. You will write a better one.
 
 # %%
 STEPS = 6 if os.environ.get("XTRAIN_SIZE") == "smoke" else 100  # smoke's figures are nonsense
-PIECES = 4096
+MICRO_BATCHES = 4096
 
 
 class NoScaler:
@@ -115,17 +116,17 @@ def train(precision, scaler, *keys):
             loss = ops.cross_entropy(trainer.model(inputs), targets)
             history.append((loss.item(), scaler.scale))
             optimizer.zero_grad()
-            (loss / PIECES * scaler.scale).backward()
+            (loss / MICRO_BATCHES * scaler.scale).backward()
             grads = scaler.unscale(optimizer.flat_grads())
             if grads is not None:
-                optimizer.flat_grads()[:] = grads * PIECES
+                optimizer.flat_grads()[:] = grads * MICRO_BATCHES
                 optimizer.step()
     return np.array(history).T
 
 
 # %% [markdown]
 """
-Train in fp32, and note what each linear layer's products take in the last step: its input `x`, its
+Train in fp32, and note what each linear layer's matmuls take in the last step: its input `x`, its
 weight, and `dy`, the gradient of its output. The picture puts their sizes above each type's range.
 """
 
@@ -200,7 +201,7 @@ all.
 
 That was one step. The cliff moves from batch to batch, and as the model learns. Yet we need not
 know where it is, because an overflow gives itself away. An infinity in any `dy` spreads through the
-products after it, and reaches the weights' gradients as an infinity or, from `inf - inf`, a NaN. So
+matmuls after it, and reaches the weights' gradients as an infinity or, from `inf - inf`, a NaN. So
 we can walk towards the edge, and step back when we fall.
 
 ### Exercise 3: LossScaler
@@ -302,9 +303,9 @@ bit of fraction about halves them. But it pays in range. The gradient's sizes sp
 there e4m3 drops several times as many elements. This tiny model might not miss them, but the usual
 choice is the careful one: **e4m3 for inputs and weights, and e5m2 for gradients**.
 
-A linear layer has three products, and each of its three tensors goes into two of them.
+A linear layer has three matmuls, and each of its three tensors goes into two of them.
 
-| Product | Shapes |
+| Matmul | Shapes |
 |---|---|
 | `y = x @ weight.T` | `(N, in) @ (in, out)` |
 | `dx = dy @ weight` | `(N, out) @ (out, in)` |
@@ -316,7 +317,7 @@ A scale is the same for every term of a sum, so it can wait outside. The tensor 
 ### Exercise 5: Fp8Linear
 
 Write that layer as an op, like lesson 4's `Gate`, with `quantized`. Quantize each tensor once, and
-use the 8-bit copy in both of its products. Do not round the results.
+use the 8-bit copy in both of its matmuls. Do not round the results.
 """
 
 
@@ -366,14 +367,14 @@ The curves end within about a percent of each other. Rounding to the nearest err
 batch's gradient is noisy already. The two FP8 runs are not the same, since the engine chooses other
 scales and works in bf16 between the layers, and in so short a run much of a gap is luck. Neither
 needs a loss scale: `dy` travels in a type with fp32's range, and gets a scale of its own just
-before each product.
+before each matmul.
 
 A hundred steps of a tiny model show that the idea works, and no more. Large models grow a few
 activations that are far greater than the rest. One such **outlier** sets the scale of its whole
 tensor, and pushes the others towards underflow. The remedy is more scales, one for each small tile.
 
 Why go to the trouble? An 8-bit operand is half the bytes of bf16, to move and to keep for backward,
-and an H100's tensor cores are rated at twice the products a second. Against that, each tensor must
+and an H100's tensor cores are rated at twice the matmuls a second. Against that, each tensor must
 be read for its largest element, and then rounded. Only large layers repay those passes.
 [GPT-2's do](../docs/speed.md#fewer-bits).
 
@@ -391,24 +392,22 @@ show("xtrain/optim/loss_scale.py:_unscaled", "xtrain/optim/loss_scale.py:_adjust
 
 # %% [markdown]
 """
-And these are your scale and your layer, with its three matmuls. A `Scaled` holds a matrix's 8-bit
-values and its scale. `buffer_for` makes an empty one, in e5m2 for a gradient and in e4m3 otherwise,
-and `fp8.quantize` fills it. `fp8.matmul(a, b, into)` is `a @ b.T` times both scales. That is the
-only form that a GPU offers in FP8, so backward needs the transposed copies `x_t` and `weight_t`.
-`destination` says which array gets a gradient.
-
-This scale is a power of four, or for gradients of 256. That wastes some range, but such a scale
-seldom changes from step to step. So a GPU guesses that it has not, and rounds each value as it is
-made, with no pass to find the largest first. After a wrong guess it does the work again.
+And this is the scale of your `quantize`. `top` is the element of greatest size, and
+`finfo(dtype).max` is your `kind.largest`. `LEAST` is a tiny number, which keeps a tensor of zeros
+from giving NaN.
 """
 
 # %%
-layer = "xtrain/ops/fp8.py"
 show("xtrain/backend/fp8.py:scale_for")
-show(f"{layer}:Fp8Linear", f"{layer}:forward_matmul", f"{layer}:backward_matmuls")
 
 # %% [markdown]
 """
+The one difference is the last line, which rounds the scale up to a power of `2 ** STEP`: of four,
+or for gradients of 256. That wastes some range, but such a scale seldom changes from step to step.
+So a GPU guesses that it has not, and rounds each value as it is made, with no pass to find the
+largest first. After a wrong guess it does the work again.
+[The engine's layer](../xtrain/ops/fp8.py) has your three matmuls.
+
 The engine leaves some matmuls in bf16: attention's, and those of small layers.
 [Precision](../docs/gpus.md#precision) has the rules. The master weights and the long sums are fp32
 throughout, as in lesson 12.
@@ -422,13 +421,47 @@ throughout, as in lesson 12.
   sum.
 - e4m3 has more digits, for inputs and weights. e5m2 has more range, for gradients.
 
+## As others write it
+
+In PyTorch, each lesson of this part is a line or an argument. You know what each one buys, and what
+it demands of the code.
+
+```python
+import torch
+import torch.nn.functional as F
+
+device = "cuda" if torch.cuda.is_available() else "cpu"
+qkv = torch.nn.Linear(64, 3 * 64, device=device)  # fp32 master weights: lesson 12
+optimizer = torch.optim.AdamW(qkv.parameters(), fused=True)  # one pass: lesson 13
+scaler = torch.amp.GradScaler(device)  # your LossScaler. With bfloat16, leave it out
+
+
+@torch.compile(mode="reduce-overhead")  # fusion (13 and 20), and CUDA graphs (11)
+def loss_of(x):
+    q, k, v = qkv(x).unflatten(2, (6, 32)).transpose(1, 2).chunk(3, dim=1)  # stacks: lesson 10
+    y = F.scaled_dot_product_attention(q, k, v, is_causal=True)  # flash attention: lesson 14
+    return y.float().square().mean()
+
+
+with torch.autocast(device, torch.float16):
+    loss = loss_of(torch.randn(4, 16, 64, device=device))
+scaler.scale(loss).backward()
+scaler.step(optimizer)  # skipped after an overflow
+scaler.update()
+```
+
+For FP8, the libraries torchao and Transformer Engine each have a layer like your `Fp8Linear`.
+
+That ends part V. One GPU now does about all that it can, so the only way on is to use more of them.
+Part VI is about scale, and [lesson 8](t08_data_parallel.ipynb) brings in a second GPU.
+
 ## Papers
 
 - Micikevicius and others, *Mixed Precision Training* (2017). Loss scaling, and histograms like
   ours.
 - Sun and others, *Hybrid 8-bit Floating Point (HFP8) Training and Inference for Deep Neural
   Networks* (2019). One type for forward, and another for backward.
-- Micikevicius and others, *FP8 Formats for Deep Learning* (2022). e4m3 and e5m2 as cards have them.
+- Micikevicius and others, *FP8 Formats for Deep Learning* (2022). e4m3 and e5m2 as GPUs have them.
 - DeepSeek-AI, *DeepSeek-V3 Technical Report* (2024). A large run in FP8, with a scale for each
   tile.
 """

@@ -59,16 +59,23 @@ def epoch(ids, context, rng):
     return starts
 
 
-def batch(ids, starts, context):
+def batch(ids, size, context, rng):
+    return rows_at(ids, rng.choice(len(ids) - context, size), context)
+
+
+def rows_at(ids, starts, context):
     places = np.add.outer(starts, np.arange(context))
     return ids[places], ids[places + 1]
 
 
 def evaluate(model, ids):
     rows = np.split(ids[:-1], range(model.context, len(ids) - 1, model.context))
-    logits = np.concatenate([model(row[None]).data[0] for row in rows])
+    logits = []
+    for row in rows:
+        t.tape.clear()
+        logits.extend(model(row[None]).data[0])
     t.tape.clear()
-    return t.cross_entropy(logits, ids[1:])
+    return t.cross_entropy(np.array(logits), ids[1:])
 
 
 def train(model, batches, held_out, steps, peak):
@@ -84,7 +91,7 @@ def sample(model, prompt, count, temperature, rng):
     while len(ids) < len(prompt) + count:  # the largest noisy logit is a fair draw
         logits = model(ids[None, -model.context :]).data[0, -1]
         ids = np.append(ids, np.argmax(logits + temperature * rng.gumbel(size=len(logits))))
-    t.tape.clear()
+        t.tape.clear()
     return ids
 
 
@@ -93,7 +100,9 @@ def main(text, options):
     seen, held_out = np.split(tokenizer.encode(text), [int(0.9 * len(text))])
     model = t.GPT(len(set(text)), o.context, o.width, o.heads, o.layers, rng)
     starts = np.concatenate([t.epoch(seen, o.context, rng) for _ in range(o.steps * o.batch)])
-    batches = [t.batch(seen, starts[i * o.batch :][: o.batch], o.context) for i in range(o.steps)]
+    batches = [
+        t.rows_at(seen, x, o.context) for x in np.split(starts[: o.steps * o.batch], o.steps)
+    ]
     t.train(model, batches.__getitem__, held_out, peak=o.lr, steps=o.steps)
     ids = t.sample(model, tokenizer.encode(o.prompt), o.tokens, o.temperature, rng=rng)
     print("It writes:", tokenizer.decode(ids))
@@ -116,6 +125,7 @@ _ANSWERS = (
     Tokenizer,
     epoch,
     batch,
+    rows_at,
     evaluate,
     train,
     sample,

@@ -82,7 +82,8 @@ def stores_the_exponentials(x, out, rows, length):
             tops = maximum(tops, load(x, at, 4))
         top = across_warp("max", within_thread("max", tops))
         for at in mine:
-            store(out, at, weights := exp(load(x, at, 4) - top))
+            weights = exp(load(x, at, 4) - top)
+            store(out, at, weights)
             totals += weights
         share = 1.0 / within_thread("sum", across_warp("sum", totals))
         for at in mine:

@@ -43,10 +43,10 @@ WRONG = [
     ("to_stack", lambda x, heads: t10.to_stack(x, heads).numpy(), "no gradient"),
     ("attend", no_transpose_back, "needs its transpose too"),
     ("attend", lambda q, k, v, heads: t10.attend(q * 2, k, v, heads), "not scaled"),
-    ("attend", a_sequence_at_a_time, "4 products and not 2"),
+    ("attend", a_sequence_at_a_time, "4 matmuls and not 2"),
     ("to_stack", only_looks_taped, "no gradient can flow back to x"),
     ("attend", lambda q, k, v, heads: t10.attend(q, k.detach(), v, heads), "back to k"),
-    ("attend", asks_the_engine, "Write its two products yourself"),
+    ("attend", asks_the_engine, "Write its two matmuls yourself"),
     ("attend", one_tall_matrix, "one tall matrix"),
     ("attend", joins_in_a_loop, "a loop over heads"),
 ]

@@ -66,6 +66,6 @@ WRONG = [
     ("rotate", half_off_the_tape, "off the tape"),
     ("rotate", knows_one_size, "x[..., :half]"),
     ("rotate", asks_the_engine, "about to replace"),
-    ("orthogonalize", finds_the_singular_values, "matrix products alone"),
+    ("orthogonalize", finds_the_singular_values, "matmuls alone"),
     ("orthogonalize", lambda x: optim.muon.orthogonalize(x[None])[0], "about to replace"),
 ]
