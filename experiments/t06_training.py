@@ -19,8 +19,8 @@ SIZES = {
     # A schedule pays once noise is the limit, so a short run needs a small model and many steps.
     "quick": {
         "model": lab.TINY | {"heads": 2, "context": 32, "batch": 8, "tokenizer": "bpe"},
-        "steps": 800,
-        "lr": 3e-3,
+        "steps": 1000,
+        "lr": 2e-3,
         "tokens": 50,
         "vocab": 400,
     },

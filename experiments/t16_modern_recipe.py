@@ -1,7 +1,7 @@
 """T16: what do Llama's blocks and Muon gain over the T6 baseline?
 
-The data, the size, the seed and the schedule are T6's, and one thing changes at a time. A dearer
-step must earn its cost, so the scores are drawn against time as well. No recipe here is tuned.
+The data, the seed, the schedule and the full size are T6's, and one thing changes at a time. A
+dearer step must earn its cost, so the scores are also drawn against time. No recipe here is tuned.
 """
 
 import math
@@ -17,6 +17,7 @@ SIZES = {
     size: {key: settings[key] for key in ("model", "steps", "lr")}
     for size, settings in t06_training.SIZES.items()
 }
+SIZES["quick"] = {"model": lab.SMALL | {"tokenizer": "bpe"}, "steps": 200, "lr": 1.5e-3}
 RECIPES = {
     "GPT-2, AdamW": ("gpt2", "adamw"),
     "Llama, AdamW": ("llama", "adamw"),

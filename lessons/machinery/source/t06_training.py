@@ -659,11 +659,11 @@ recorded("t06")
 
 # %% [markdown]
 """
-The schedule wins on both machines, with steps that are never larger. The warm-up spares it the
-damage that full-sized steps do when they are taken blindly at the start. The decay gives up speed
-for a quiet finish, so watch the last part of the curves, where the constant run's weights still
-jitter and the scheduled run's settle. That pays only once noise has become the limit: stop a run
-much earlier than these, and a constant learning rate can be ahead.
+AdamW beats gradient descent, and the schedule gains again, with steps that are never larger. The
+warm-up spares it the damage that full-sized steps do when they are taken blindly at the start. The
+decay gives up speed for a quiet finish, so watch the last part of the curves, where the constant
+run's weights still jitter and the scheduled run's settle. That pays only once noise has become the
+limit: stop a run much earlier than these, and a constant learning rate can be ahead.
 
 ## What to keep
 

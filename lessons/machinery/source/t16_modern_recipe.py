@@ -282,10 +282,10 @@ show("xtrain/optim/muon.py:orthogonalize")
 """
 ## Predict, then measure
 
-The experiment takes lesson 6's scheduled run as its **baseline**, the result to beat, and changes
-one thing at a time: first the model, and then the optimizer. Its Llama shares no keys, since that
-is for the cache's sake and not the loss's. It plots each run against steps, and again against
-seconds.
+The experiment takes lesson 6's scheduled recipe as its **baseline**, the result to beat, and
+changes one thing at a time: first the model, and then the optimizer. Its Llama shares no keys,
+since that is for the cache's sake and not the loss's. It plots each run against steps, and again
+against seconds.
 
 1. Which will gain more, the other three changes to the model together, or the optimizer?
 2. Muon adds fifteen matmuls for each shape of matrix to every step, however small the batch. Could

@@ -279,7 +279,7 @@ print(f"luck: ±{luck:.3f}")
 """
 So we take the range of the forecasts with one run left out, and widen it by that much on each side.
 
-The test is a model of width 24, half as wide again as the widest so far. Before you run the next
+The test is a model of width 32, twice the widest so far. Before you run the next
 cell, guess its loss from the table. Then let the law speak, *before* the model is trained.
 """
 
@@ -287,7 +287,7 @@ cell, guess its loss from the table. Then let the law speak, *before* the model 
 fit, leaving_out = yours("t22.fit_law"), yours("t22.forecasts")
 needed = yours("t22.compute_for")
 floor, scale, exponent = law = fit(compute, losses)
-steps, target = plan(24)
+steps, target = plan(32)
 
 print(f"loss = {floor:.2f} + {scale:.3g} * compute ** -{exponent:.3f}")
 spans = {}
@@ -298,7 +298,7 @@ for flops in (target, 1e6 * target):
     print(f"at {flops:.1e} FLOPs: {loss:.3f}, and between {low:.3f} and {high:.3f}")
 
 # %%
-found, forecast = train(24, steps), floor + scale * target**-exponent
+found, forecast = train(32, steps), floor + scale * target**-exponent
 print(f"{target / compute[-1]:.1f} times the compute of the family's largest")
 print(f"forecast {forecast:.3f}, measured {found:.3f}, off by {forecast - found:+.3f}")
 low, high = spans[target]
@@ -326,7 +326,7 @@ print(f"width 16, its own steps:  {family[16][1]:.3f}")
 
 One short step beyond the family, the law foretold the loss to within the luck of the seed, and far
 better than expecting no gain. That is all that we have shown. Your figures may differ from those
-printed here by some hundredths, since the text is your own Python's library.
+printed here by as much as that luck, since the text is your own Python's library.
 
 - **The range assumes that the law is right.** All those fits share most of their points, and the
   form of the law. The further you reach, the more that form matters, and no error bar of ours
