@@ -2,11 +2,16 @@
 
 import contextlib
 import importlib.metadata
+import os
 import platform
+import re
+from collections.abc import Sequence
 
 from xtrain import __version__, backend
 from xtrain.backend import choices, hardware
 from xtrain.backend.cpu.measuring import usable_cores
+from xtrain.config import Config, apply_overrides
+from xtrain.diagnostics import self_test
 from xtrain.errors import XtrainError
 from xtrain.files import cache_dir
 
@@ -34,6 +39,8 @@ CHOICES: dict[str, list[str | bool]] = {
     "attention": ["loop", "batched", "flash", "cudnn"],
     "graph": [True],
 }
+# The start of a path on Unix or Windows, and then names that each end in a slash of either kind.
+_FOLDERS = re.compile(r"""(?<!\w)(~|[A-Za-z]:)?[\\/]+([^\\/\n'":]+[\\/]+)+""")
 
 
 def compile_problem(capability: tuple[int, int]) -> str | None:
@@ -70,21 +77,26 @@ def _about_cpu() -> str:
     return f"kernels compiled by numba for {native.PROCESSOR}; threads: {usable_cores()}"
 
 
-def show() -> None:
-    print(f"xtrain {__version__} on Python {platform.python_version()}, {platform.platform()}")
+def _about_machine() -> tuple[list[str], bool]:
+    """Lines on the packages and the processors, and whether a GPU's kernels compile."""
+    lines = [f"xtrain {__version__} on Python {platform.python_version()}, {platform.platform()}"]
     for name in PACKAGES:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
-            print(f"  {name} {importlib.metadata.version(name)}")
+            lines.append(f"  {name} {importlib.metadata.version(name)}")
     gpu, why_not = hardware.find_gpu()
     about = "GPU: {}, compute capability {}.{}, driver for CUDA {}.{}"
     problem = gpu and compile_problem(gpu.capability)
     if gpu:
-        print(about.format(gpu.name, *gpu.capability, *gpu.driver))
-        print(f"kernels do not compile: {problem}" if problem else "kernels compile")
+        lines.append(about.format(gpu.name, *gpu.capability, *gpu.driver))
+        lines.append(f"kernels do not compile: {problem}" if problem else "kernels compile")
     else:
-        print("GPU: none, since", why_not)
-    print("CPU:", _about_cpu())
-    print("cache:", cache_dir())
+        lines.append(f"GPU: none, since {why_not}")
+    return [*lines, f"CPU: {_about_cpu()}"], not problem
+
+
+def show() -> None:
+    lines, compiles = _about_machine()
+    print(*lines, f"cache: {cache_dir()}", sep="\n")
     auto = backend.choose(scales_loss=True)
     attention = backend.attention_for(auto, head_size=64, dropout=False)
     picks = f"{auto.device}, {auto.precision}, gemm {auto.gemm}, attention {attention}"
@@ -93,4 +105,31 @@ def show() -> None:
         print(f"  and {backend.choose().precision} for sampling, scoring and a loop of your own")
     for key, values in CHOICES.items():
         for value in values:
-            print(f"  {f'{key} = {value}'.lower():<21}{_verdict(key, value, not problem)}")
+            print(f"  {f'{key} = {value}'.lower():<21}{_verdict(key, value, compiles)}")
+
+
+def check(overrides: Sequence[str]) -> bool:
+    """Print the self-test's report, and return whether every fast path passed."""
+    asked = apply_overrides(Config(), overrides).compute
+    print(*map(_without_folders, _about_machine()[0]), sep="\n")
+    print("\nEach row turns on one more fast path, and trains and samples three small models.")
+    print(f"{'':<22}{'result':<8}{'error':>8}{'tokens/s':>13}", flush=True)
+    for outcome in self_test.run(asked):
+        name, off = outcome.path.name, outcome.path.off
+        if outcome.problem:
+            print(f"{name:<22}FAILED: {_without_folders(outcome.problem)}")
+            if off:
+                others = [x for x in overrides if x.split("=")[0] != off.split("=")[0]]
+                again = " ".join(["xtrain info --check", *others, off])
+                print(f"\nTo turn this path off, add {off} to your commands.")
+                print(f"To check the others without it: {_without_folders(again)}")
+            return False
+        print(f"{name:<22}{'ok':<8}{outcome.error:8.0e}{outcome.tokens_per_s:13,.0f}", flush=True)
+    print("\nEvery fast path agrees with the reference.")
+    return True
+
+
+def _without_folders(text: str) -> str:
+    """Of each path only the file's name is kept, since a folder may name its owner."""
+    text = re.sub(re.escape(os.path.expanduser("~")) + r"\b", "~", text)
+    return _FOLDERS.sub(".../", text)
