@@ -63,15 +63,14 @@ def command(function: Main) -> Callable[..., None]:
 
 
 def _set_up_output() -> None:
-    """Files and pipes get UTF-8, where Windows would use a code page with few characters."""
+    # Windows would write to a file or a pipe in a code page, which lacks most characters.
+    use_utf8 = sys.platform == "win32" and not os.environ.get("PYTHONIOENCODING")
     for name in ("stdout", "stderr"):
         if getattr(sys, name) is None:  # it was closed, as by `>&-`
             setattr(sys, name, open(os.devnull, "w"))  # noqa: SIM115
         stream = getattr(sys, name)
-        if isinstance(stream, io.TextIOWrapper):
-            is_settled = stream.isatty() or os.environ.get("PYTHONIOENCODING")
-            encoding = stream.encoding if is_settled else "utf-8"
-            stream.reconfigure(encoding=encoding, errors="backslashreplace")
+        if isinstance(stream, io.TextIOWrapper):  # a console may not have a sample's characters
+            stream.reconfigure(encoding="utf-8" if use_utf8 else None, errors="backslashreplace")
 
 
 def add_model(parser: argparse.ArgumentParser) -> None:

@@ -1,5 +1,6 @@
 """The command line explains itself."""
 
+import io
 import runpy
 import sys
 
@@ -58,3 +59,13 @@ def test_other_commands_suggest_only_the_keys_that_they_take():
 def test_keys_may_be_written_with_dashes_among_others(on_cpu):
     train.main(["tiny.toml", "--train.steps=2", "run.dir=run"])
     assert lines("run")[-1]["step"] == 2
+
+
+@pytest.mark.parametrize("asked, expected", [("", "潮".encode()), ("cp1252", rb"\u6f6e")])
+def test_redirected_output_on_windows_is_utf8_unless_asked_otherwise(asked, expected, monkeypatch):
+    monkeypatch.setenv("PYTHONIOENCODING", asked)
+    with monkeypatch.context() as patch:
+        patch.setattr(sys, "platform", "win32")
+        patch.setattr(sys, "stdout", pipe := io.TextIOWrapper(io.BytesIO(), "cp1252"))
+        cli.command(lambda argv: print("潮", end=""))()
+    assert pipe.buffer.getvalue() == expected

@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from safetensors import safe_open
 from safetensors.numpy import save_file
 
-from tests.support.runs import ROOT, contents, lines, refusal
+from tests.support.runs import ROOT, contents, lines, posix, refusal
 from xtrain.compare import main
 from xtrain.config import Config, apply_overrides, config_to_toml
 from xtrain.diagnostics import compare, curves
@@ -190,6 +190,7 @@ def test_a_batch_that_changed():
     assert results["unrecorded"]["tokens"] == "1,920"
 
 
+@posix
 def test_odd_names_are_drawn_as_they_are():
     names = [written("_cost $x^$ <é>"), written(r"$\nosuch$", "train.prompt=\x1b[2J")]
     main([names[0], "--picture", "odd.svg", names[1]])

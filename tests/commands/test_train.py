@@ -2,7 +2,6 @@
 
 import gc
 import os
-import shlex
 import shutil
 import subprocess
 import sys
@@ -53,7 +52,7 @@ def test_a_run_and_the_commands_that_it_suggests(on_each):
     assert lines(run)[-1]["loss"] < lines(run)[0]["loss"]
     assert "--- sample at step 20 ---\nThe" in out and "tokens/s" in out
 
-    sample, longer = (shlex.split(line) for line in out.splitlines()[-2:])
+    sample, longer = (runs.words_of(line) for line in out.splitlines()[-2:])
     assert sample[1:] == ["-m", "xtrain.sample", str(run)]
     inside = [*sample[:3], ".", "--tokens=3", "--prompt=The", "compute.device=cpu"]
     assert subprocess.check_output(inside, cwd=run, text=True).startswith("The")
@@ -63,10 +62,10 @@ def test_a_run_and_the_commands_that_it_suggests(on_each):
 
 
 def test_the_presets_are_those_that_a_misspelling_lists(on_cpu):
-    names = "gpt2-124m, quickstart, shakespeare-cpu, shakespeare-fast, shakespeare"
+    names = "gpt2-124m, quickstart, shakespeare-cpu, shakespeare-fast, shakespeare, speedrun"
     assert refusal("runs/gone").endswith(f"expected one of {names}")
     assert refusal("quickstrat").endswith("did you mean quickstart?")
-    assert len({config_to_toml(load_config(name)) for name in names.split(", ")}) == 5
+    assert len({config_to_toml(load_config(name)) for name in names.split(", ")}) == 6
 
 
 def test_what_is_named_in_place_of_a_config_gets_its_own_advice(on_cpu):

@@ -2,7 +2,6 @@
 
 import os
 import random
-import shlex
 import shutil
 import signal
 import sys
@@ -24,22 +23,24 @@ from tests.support.runs import (
     lines,
     logged,
     one_message,
+    posix,
     refusal,
     started,
     succeeds,
     wait_until,
+    words_of,
 )
 from xtrain import backend, checkpoint, load_config, sample
 from xtrain.backend import hardware
 from xtrain.config import config_to_toml
 from xtrain.data import prepare
+from xtrain.errors import quoted
 from xtrain.run import report
 from xtrain.train import main, train
 
 pytestmark = pytest.mark.usefixtures("no_plot")
 LAST = Path("run/checkpoint.safetensors")
 CUDA_PACKAGES = ("numba_cuda", "nvmath")
-posix = pytest.mark.skipif(sys.platform == "win32", reason="needs signals, links or limits")
 
 # ---- Input ----
 
@@ -61,6 +62,7 @@ def test_files_as_they_are_saved_give_the_same_run(on_each):
         assert bits(encoding) == bits("clean")
 
 
+@posix
 def test_an_ascii_console_and_locale(on_each):
     Path("text.txt").write_text("Паром уходит с приливом. 潮が満ちる。\n" * 40, "utf-8")
     Path("tiny.toml").write_text(
@@ -90,7 +92,7 @@ def test_an_ascii_console_and_locale(on_each):
         ("tiny.toml model.init=./nowhere", ["nowhere"]),
         ("tiny.toml run.dir=text.txt", ["text.txt is not a folder"]),
         ("tiny.toml run.dir=text.txt/a/b", ["text.txt is not a folder"]),
-        ("tiny.toml run.dir=" + "x" * 300, ["too long"]),
+        pytest.param("tiny.toml run.dir=" + "x" * 300, ["too long"], marks=posix),
         ("tiny.toml run.dir=project", ["already holds config.toml"]),
         ("project", ["holds no run", "config.toml"]),
         ("weights.safetensors", ["not a config", "model.init="]),
@@ -147,7 +149,7 @@ def test_a_run_folder_cannot_choose_other_files(key, on_cpu):
     config = load_config("run/config.toml", [choice, "train.steps=2"])
     Path("run/config.toml").write_text(config_to_toml(config), "utf-8")
     before = contents(".")
-    assert refusal("run").endswith(f"add to the command: {shlex.quote(choice)}")
+    assert refusal("run").endswith(f"add to the command: {quoted([choice])}")
     assert contents(".") == before
     assert train("run", choice).steps == 2
 
@@ -193,7 +195,7 @@ def test_a_folder_that_holds_a_run(on_each):
     train("tiny.toml", "run.dir=run", "train.steps=1")
     before = contents("run")
     advice = one_message(command("tiny.toml", "run.dir=run")).partition("continue that run: ")[2]
-    assert shlex.split(advice) == [sys.executable, "-m", "xtrain.train", "run"]
+    assert words_of(advice) == [sys.executable, "-m", "xtrain.train", "run"]
     assert "already holds" in refusal("run/config.toml")
     assert contents("run") == before
 
@@ -216,7 +218,7 @@ def test_a_signal_saves_at_a_step_boundary(name, on_each):
     assert ("Stopping after this step" in result.stderr) == (name == "SIGINT")
     assert f"Stopped and saved at step {step:,}." in result.stdout
     assert lines("run")[-1]["step"] == step
-    main([*shlex.split(result.stdout.splitlines()[-1])[3:], f"train.steps={step + 3}"])
+    main([*words_of(result.stdout.splitlines()[-1])[3:], f"train.steps={step + 3}"])
     train("tiny.toml", "run.dir=whole", f"train.steps={step + 3}")
     assert bits("run") == bits("whole") and lines("run") == lines("whole")
 

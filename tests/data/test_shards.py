@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from tests.support.data import json_lines, load, prose, text_of, tokens
+from tests.support.runs import posix
 from xtrain.data import Tokenizer
 from xtrain.errors import XtrainError
 
@@ -39,18 +40,24 @@ def test_a_large_vocabulary_takes_four_bytes(write):
 
 
 def test_newer_and_damaged_shards_are_refused(ours, write):
-    made, folder = ours
+    _, folder = ours
     write("copy/val.bin", (folder / "val.bin").read_bytes()[:-2])
     with pytest.raises(XtrainError, match=r"val\.bin is damaged"):
         load(folder, tokenizer="bpe")
     write("copy/shards.json", '{"format": 2, "files": "anything"}')
     with pytest.raises(XtrainError, match="format 2"):
         load(folder, tokenizer="bpe")
+
+
+@posix  # Windows deletes no file that is mapped
+def test_a_shard_that_has_left_the_cache_is_named(ours):
+    made, folder = ours
     (made.folder / "val.bin").unlink()
     with pytest.raises(XtrainError, match="Delete"):
         load(folder.parent / "a.txt", tokenizer="char")
 
 
+@posix
 @pytest.mark.parametrize("name", ["train.bin", "tokenizer.json", "shards.json"])
 def test_links_out_of_the_folder_are_refused(name, ours):
     made, folder = ours

@@ -1,6 +1,5 @@
 """Sampling: the cache, the distribution, stop strings and the command."""
 
-import io
 import os
 import subprocess
 import sys
@@ -277,13 +276,6 @@ def test_ids_outside_the_vocabulary_and_broken_weights_are_refused():
     model.final_norm.weight.assign(np.nan)
     with pytest.raises(XtrainError, match="not finite"):
         list(generate_ids(model, [0]))
-
-
-def test_redirected_output_is_utf8_whatever_the_code_page(run, monkeypatch):
-    monkeypatch.delenv("PYTHONIOENCODING", raising=False)
-    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(written := io.BytesIO(), "cp1252"))
-    sample.main([str(run), "--prompt", "аб", "--tokens", "0", "compute.device=cpu"])
-    assert written.getvalue() == "аб".encode()
 
 
 def test_a_console_that_cannot_show_the_sample(real_device, run):

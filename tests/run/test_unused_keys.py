@@ -92,6 +92,7 @@ def test_sampling_names_its_unused_keys():
 
 
 def test_the_heads_in_the_config_are_not_those_of_a_users_class(capsys, monkeypatch):
+    pytest.importorskip("numba_cuda")
     Path("mine.py").write_text(BIGRAM)
     trainer = train("tiny.toml", "model.family=mine.py:Bigram", "train.steps=1")
     assert "only if your class reads them: model.layers, model.heads" in capsys.readouterr().out

@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import re
+import shlex
 import subprocess
 import sys
 import time
@@ -48,6 +49,7 @@ precision = "fp32"
 FOREVER = "train.steps=1e8"
 NO_PLOT = "import xtrain.run.report; xtrain.run.report.plot = lambda path: None"
 PATIENCE = 120  # seconds, which is enough to compile every kernel on a busy machine
+posix = pytest.mark.skipif(sys.platform == "win32", reason="needs what only Unix has")
 
 
 def furnish(tmp_path, monkeypatch, device):
@@ -108,6 +110,11 @@ def refusal(*arguments, main=train_main):
         main(list(arguments))
     assert str(stopped.value.code).startswith("xtrain: ")
     return stopped.value.code
+
+
+def words_of(command):
+    """Those of a command that xtrain suggests, which is quoted for this system's shell."""
+    return shlex.split(command.replace("\\", "\\\\") if sys.platform == "win32" else command)
 
 
 def wait_until(condition, process):

@@ -21,8 +21,15 @@ def digest(*facts: object) -> str:
 
 def identify(files: Iterable[Path]) -> list[tuple]:
     """Facts that change whenever a file does, and cost no reading."""
-    stats = ((os.path.abspath(file), file.stat()) for file in files)
+    stats = ((os.path.abspath(file), _stat(file)) for file in files)
     return [(name, s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for name, s in stats]
+
+
+def _stat(path: Path) -> os.stat_result:
+    """On Windows, the ctime of a path is when its file was made. That of an open file is when it
+    last changed, as elsewhere."""
+    with path.open("rb", buffering=0) as file:
+        return os.fstat(file.fileno())
 
 
 def cached(kind: str, key: object, fill: Callable[[Path], object]) -> Path:
