@@ -111,6 +111,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
 }
 # Where every result is rounded to 16 bits, the hardware's approximations cost no accuracy.
 ROUGH = FUNCTIONS | {"tanh": ptx.fast_tanh, "exp": exp, "divide": ptx.fast_divide}
+ROUGH |= {"sqrt": ptx.fast_sqrt}
 ROUNDINGS = {"round_to_bf16": "bf16", "round_to_fp16": "f16"}
 
 

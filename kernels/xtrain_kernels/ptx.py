@@ -149,6 +149,11 @@ def fast_divide(a: Vector, b: Vector) -> Vector:
     return a * join(asm("rcp.approx.ftz.f32 $0, $1;", "f", value) for value in convert(b, F32))
 
 
+@inline
+def fast_sqrt(x: Vector) -> Vector:
+    return join(asm("sqrt.approx.ftz.f32 $0, $1;", "f", value) for value in convert(x, F32))
+
+
 # ---- Between the threads of a warp ----
 
 

@@ -21,7 +21,7 @@ from tests.support.helpers import (
 from tests.support.training import MODELS, check_gradients, set_scale, state_after, toy_trainer
 from xtrain import XtrainError, backend, checkpoint, float16, float32, ops, tensor
 from xtrain.backend import hardware, program
-from xtrain.backend.matmuls import matmul_gelu
+from xtrain.backend.matmuls import with_epilogue
 from xtrain.optim import loss_scale
 from xtrain.train import train
 from xtrain.trainer import Trainer
@@ -113,7 +113,7 @@ def test_gelu_is_an_epilogue_of_the_matmuls(cuda, monkeypatch):
         return lib.linear(gelu(lib.linear(x / 8, up, bias)), down)
 
     theirs = functools.partial(torch.nn.functional.gelu, approximate="tanh")
-    monkeypatch.setattr("xtrain.backend.matmuls.matmul_gelu", spy := Mock(wraps=matmul_gelu))
+    monkeypatch.setattr("xtrain.backend.matmuls.with_epilogue", spy := Mock(wraps=with_epilogue))
     check(
         [(48, 64), (256, 64), (256,), (64, 256)],
         functools.partial(mlp, ops, ops.gelu),

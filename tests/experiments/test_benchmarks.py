@@ -170,9 +170,10 @@ def test_the_kernels_are_found_on_the_cpu(run, monkeypatch):
 @slow
 @pytest.mark.gpu
 def test_single_kernels_are_timed_on_a_gpu(run, monkeypatch):
-    monkeypatch.setattr(gemm, "SHAPES", gemm.SHAPES[3:4])
+    monkeypatch.setattr(gemm, "SHAPES", gemm.SHAPES[2:3])
+    monkeypatch.setattr(gemm, "MLPS", gemm.MLPS[1:2])
     monkeypatch.setattr(attention, "RULES", {"documents": attention.RULES["8 documents"]})
-    assert run("gemm --rounds 1")["rows"][0]["share"] > 0
+    assert all(row["share"] > 0 for row in run("gemm --rounds 1")["rows"])
     assert run("attention --rounds 1")["rows"][0]["tflops"] > 0
     assert all(row["share"] > 0 for row in run("kernels --rounds 1")["rows"])
 

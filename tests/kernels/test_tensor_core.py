@@ -9,12 +9,15 @@ import torch
 
 from tests.support.helpers import switched
 from xtrain import backend, bfloat16, float32
-from xtrain.backend import matmuls
+from xtrain.backend import formulas, matmuls
+from xtrain.backend.matmuls import PendingMatmul
+from xtrain.backend.program import INPUT, Operation, Program, Step
 from xtrain.backend.types import Destination
 
 pytest.importorskip("numba_cuda")
 from xtrain.backend.cuda import launcher, tensor_core
 from xtrain_kernels import compiler
+from xtrain_kernels.gemm import ampere
 
 only_on_a_gpu = pytest.mark.parametrize(
     "cuda", [pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True
@@ -96,9 +99,68 @@ def test_a_long_sum_is_cut_into_parts(ours, monkeypatch):
     check(24, 40, 200, "TN", float32, beta=1.0)
 
 
+def program(inputs, *steps, results):
+    """Each step is a function and the numbers of its operands."""
+    computed = [Step(Operation(f.__name__, f), tuple(operands)) for f, *operands in steps]
+    return Program([Step(INPUT)] * inputs + computed, results)
+
+
+def check_epilogue(m, n, k, extras, results):
+    """Each result has its own formula, which tells the extras apart. The arrays lie side by side,
+    as the halves of a gated layer do, and whatever lies between them must stay as it is."""
+    (a64, a), (b64, b), (bias64, bias) = draw(m, k), draw(k, n), draw(n)
+    old, whole = draw(m + 1, 4 * (n + 8))
+    parts = [slice(i * (n + 8), i * (n + 8) + n) for i in range(4)]
+    given, written = parts[:extras], parts[2 : 2 + results]
+    steps = [(np.add, extras, 0), (np.subtract, extras, max(extras - 1, 0))]
+    formula = program(extras + 1, *steps, results=range(extras + 1, extras + 1 + results))
+    args = [*(whole[:m, part] for part in given), PendingMatmul(a, b, bias)]
+    matmuls.with_epilogue(formula, args, [whole[:m, part] for part in written])
+    if extras:
+        expected = [(1, bias64 + old[:m, given[0]]), (1, bias64 - old[:m, given[-1]])]
+    else:
+        expected = [(2, 2 * bias64), (0, 0)]
+    after = backend.to_numpy(whole).astype("f8")
+    for part, (alpha, rest) in zip(written, expected, strict=False):
+        assert_within_bound(whole[:m, part], a64, b64, alpha, rest)
+        old[:m, part] = after[:m, part]
+    assert (after == old).all()
+
+
+@pytest.mark.slow_to_emulate
+def test_an_epilogue_with_two_extras_and_two_results(ours):
+    check_epilogue(131, 13, 24, extras=2, results=2)
+
+
+@only_on_a_gpu
+@pytest.mark.parametrize("extras, results", [(0, 2), (1, 1), (1, 2), (2, 1), (2, 2)])
+def test_every_tile_with_extras(cuda, extras, results, monkeypatch):
+    with switched(gemm="tensor_core", precision="bf16"):
+        for width in tensor_core.tile_widths(extras):
+            monkeypatch.setattr(tensor_core, "choose_tiling", lambda *_, width=width: (width, 1))
+            check_epilogue(2600, 3336, 200, extras, results)
+            check_epilogue(2600, 3336, 40, extras, results)
+
+
+@pytest.mark.slow_to_emulate
+@pytest.mark.parametrize("stages, blocks", [(2, 2), (3, 1), (3, 2)])
+def test_the_stages_of_other_gpus(cuda, stages, blocks, monkeypatch):
+    monkeypatch.setattr(tensor_core, "is_hopper", lambda: False)
+    monkeypatch.setattr(ampere, "stages_and_blocks", lambda capability: (stages, blocks))
+    with switched(gemm="tensor_core", precision="bf16"):
+        check(24, 13, 264)
+
+
+def test_resident_blocks_fit_each_gpu():
+    found = [ampere.stages_and_blocks(gpu) for gpu in [(8, 0), (8, 6), (8, 9), (10, 0), (12, 0)]]
+    assert found == [(2, 2), (3, 1), (3, 1), (3, 2), (3, 1)]
+
+
 def test_gelu_and_its_slope_as_epilogues(ours):
     (a64, a), (b64, b), (bias64, bias) = draw(130, 8), draw(8, 72, transposed=True), draw(72)
-    before, after = matmuls.matmul_gelu(a, b, bias)
+    before, after, slope = (backend.empty((130, 72), bfloat16) for _ in range(3))
+    forward = program(1, (formulas.gelu, 0), results=[1, 0])
+    matmuls.with_epilogue(forward, [PendingMatmul(a, b, bias)], [after, before])
     assert_within_bound(before, a64, b64, rest=bias64)
     gelu = torch.nn.GELU("tanh")
     exact = torch.tensor(a64 @ b64 + bias64)
@@ -108,7 +170,9 @@ def test_gelu_and_its_slope_as_epilogues(ours):
 
     x = torch.tensor(backend.to_numpy(before).astype("f8"), requires_grad=True)
     gelu(x).backward(torch.tensor(a64 @ b64))
-    got = backend.to_numpy(matmuls.matmul_gelu_backward(a, b, before)).astype("f8")
+    backward = program(2, (formulas.gelu_backward, 1, 0), results=[2])
+    matmuls.with_epilogue(backward, [before, PendingMatmul(a, b)], [slope])
+    got = backend.to_numpy(slope).astype("f8")
     assert (abs(got - x.grad.numpy()) <= 2.0**-8 * (abs(x.grad.numpy()) + abs(a64 @ b64))).all()
 
 

@@ -77,6 +77,7 @@ def _for_gpu(
         device="cuda",
         precision=precision,
         gemm="cublas" if gemm == "auto" else gemm,
+        our_epilogues=gemm == "auto" and gpu.capability == (9, 0),  # only there is it as fast
         attention=asked.attention,
         fused=asked.fused is not False,
         graph=asked.graph,

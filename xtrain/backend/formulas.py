@@ -48,3 +48,15 @@ def gelu_and_slope(x: Value) -> tuple[Value, Value]:
 
 def gelu_backward(grad: Value, x: Value) -> Value:
     return grad * gelu_and_slope(x)[1]
+
+
+def gelu_by_tanh(x: Value) -> Value:
+    half = 0.5 * x
+    return half * np.tanh(x * (x * x * _CUBIC + _LINEAR)) + half
+
+
+def gelu_backward_by_tanh(grad: Value, x: Value) -> Value:
+    square = x * x
+    t = np.tanh(x * (square * _CUBIC + _LINEAR))
+    inner = x * (square * (1.5 * _CUBIC) + 0.5 * _LINEAR)
+    return grad * (inner * (1 - t * t) + (0.5 * t + 0.5))

@@ -1,9 +1,11 @@
 """Matrix multiplication. On a first reading, stop after `weight_gradients`."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
-from xtrain.backend import writes
+import numpy as np
+
+from xtrain.backend import formulas, writes
 from xtrain.backend.dispatch import (
     cast,
     deposit,
@@ -14,6 +16,7 @@ from xtrain.backend.dispatch import (
     reduce,
     reshape,
 )
+from xtrain.backend.program import Formula, Program, trace
 from xtrain.backend.settings import current, lock, primitives
 from xtrain.backend.types import Array, Destination, bfloat16, ceil_div, float32
 
@@ -120,18 +123,65 @@ def matmul_by_depth(a: Array, b: Array, into: Destination, sizes: Array) -> Arra
     return into.array
 
 
-# ---- With GELU as an epilogue, which only fusion asks for ----
+# ---- A formula as a matmul's epilogue, which only fusion asks for ----
+
+FEWEST_RESULTS = 1 << 21  # of a matmul. Fewer leave our large tiles too few to fill the GPU
+# An epilogue's code is repeated for each of a thread's results, and these take many instructions.
+_LONG_FUNCTIONS = {"power", "log", "log1p", "expm1", "sin", "cos", "remainder", "floor_divide"}
+_MOST_STEPS = 64
 
 
-def matmul_gelu(a: Array, b: Array, bias: Array) -> tuple[Array, Array]:
-    """a @ b + bias, and its GELU, from one kernel. Only where `current().epilogues`."""
-    before, after = (empty((a.shape[0], b.shape[1]), a.dtype) for _ in range(2))
-    primitives(".matmuls").gemm_gelu(a, b, bias, before, after)
-    return before, after
+class PendingMatmul(NamedTuple):
+    """a @ b + bias, which has not been computed."""
+
+    a: Array
+    b: Array
+    bias: Array = None
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.a.shape[0], self.b.shape[1]
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.a.dtype
 
 
-def matmul_gelu_backward(a: Array, b: Array, before: Array) -> Array:
-    """(a @ b) times GELU's slope at `before`, likewise."""
-    out = empty(before.shape, before.dtype)
-    primitives(".matmuls").gemm_gelu_backward(a, b, before, out)
-    return out
+def has_epilogue(formula: Program, rows: int, columns: int) -> bool:
+    """Whether a matmul with a result of this shape should end with the formula or its gradient.
+
+    Our kernel takes any formula, and cuBLASLt only GELU. Nothing is timed, so that runs repeat.
+    """
+    if not _ends_in_our_kernel(rows, columns, current().dtype):
+        return is_just(formula, formulas.gelu)
+    steps = trace(formula, [0] * len(formula.inputs), int).program.steps  # of NumPy's functions
+    is_short = len(steps) <= _MOST_STEPS
+    return is_short and not any(step.operation.name in _LONG_FUNCTIONS for step in steps)
+
+
+def is_just(formula: Program, function: Formula) -> bool:
+    return len(formula.steps) == len(formula.inputs) + 1 and formula.uses(function)
+
+
+def _ends_in_our_kernel(rows: int, columns: int, dtype: np.dtype) -> bool:
+    settings = current()
+    if dtype != bfloat16:
+        return False
+    is_aligned = columns % 8 == 0  # or each array would be copied
+    pays = is_aligned and rows * columns >= FEWEST_RESULTS
+    return settings.gemm == "tensor_core" or (settings.our_epilogues and pays)
+
+
+def with_epilogue(formula: Program, args: list[Array | PendingMatmul], outs: list[Array]) -> None:
+    """`elementwise` on matrices of one shape, of which one may be a pending matmul."""
+    pending = [x for x in args if isinstance(x, PendingMatmul)]
+    if not pending:
+        elementwise(formula, *args, out=tuple(outs))
+        return
+    [product] = pending
+    position = [x is product for x in args].index(True)
+    extras = [x for x in args if x is not product]
+    is_ours = _ends_in_our_kernel(*product.shape, product.dtype)
+    with lock:
+        library = primitives(".tensor_core" if is_ours else ".matmuls")
+        library.gemm_with_epilogue(*product, formula, position, extras, outs)

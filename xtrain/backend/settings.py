@@ -24,6 +24,7 @@ class Settings:
     device: str = "cpu"
     precision: str = "fp32"
     gemm: str | Callable[..., None] = "numpy"
+    our_epilogues: bool = False  # whether "cublas" leaves a matmul with an epilogue to our kernel
     attention: str = "auto"  # it stays "auto" here, since the choice depends on the model too
     fused: bool = True
     graph: bool | str = False  # "auto": replay whatever can be captured
@@ -40,7 +41,7 @@ class Settings:
 
     @property
     def epilogues(self) -> bool:
-        """Whether a GPU matmul applies GELU as it ends. Its tanh is good for only 16 bits."""
+        """Whether a matmul may end with a formula. Its approximations are good for only 16 bits."""
         return self.fused and self.gemm in ("cublas", "tensor_core") and self.dtype in HALVES
 
 

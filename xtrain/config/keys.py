@@ -406,7 +406,8 @@ class ComputeConfig(Section, kw_only=True):
     # The number format of the matmuls. Master weights are always fp32. See docs/gpus.md#precision.
     precision: Literal["auto", "fp32", "tf32", "bf16", "fp16", "fp8"] = "auto"
     # What multiplies matrices on a GPU: cuBLAS, the tiled reference kernel, or our own tensor-core
-    # kernel. See docs/speed.md#our-own-matmuls.
+    # kernel. `auto` is cuBLAS, except that on Hopper our kernel takes the large matmuls that end
+    # with an activation. See docs/speed.md#our-own-matmuls.
     gemm: Literal["auto", "cublas", "tiled", "tensor_core"] = "auto"
     # How attention is computed: one head at a time, by batched matmuls, by our flash attention, or
     # by cuDNN's.

@@ -126,9 +126,7 @@ class AfterHead(Chain):
     def find_head(self) -> int | None:
         """The step of the one linear layer, if the other inputs are scalars and single rows."""
         heads = [
-            n
-            for n, x in self.inputs.items()
-            if lazy_op(x, LazyLinear) and not x.takes_gelu and self.has_same_rows(x)
+            n for n, x in self.inputs.items() if lazy_op(x, LazyLinear) and self.has_same_rows(x)
         ]
         if len(heads) != 1:
             return None

@@ -165,16 +165,11 @@ class LazyOp:
 
 
 class LazyLinear(LazyOp):
-    """A linear layer. Its inputs have been evaluated: x, the weight, the bias, and, if the layer
-    takes over a GELU of x, that GELU's result."""
+    """A linear layer. Its inputs have been evaluated: x, the weight and the bias."""
 
     @property
     def in_fp8(self) -> bool:
         return isinstance(self.inputs[0].array, Scaled)
-
-    @property
-    def takes_gelu(self) -> bool:
-        return len(self.inputs) == 4
 
 
 class LazyTensor(Tensor):

@@ -1,26 +1,21 @@
-"""Linear layers. A layer is lazy, in case it is the head, or an activation follows.
-
-GPT-2's hidden layer is four times as wide as the model, so a pass over it is expensive. cuBLASLt
-can end a matmul with a GELU, or with GELU's slope. Forward does the first as the epilogue of the
-first layer, and backward does the second as the epilogue of the second layer's gradient.
-"""
+"""Linear layers. A layer is lazy, in case it is the head, or an activation follows."""
 
 import math
 
 import numpy as np
 
-from xtrain import autograd, backend
-from xtrain.backend import as_rows, matmuls, writes
+from xtrain import autograd
+from xtrain.backend import writes
 from xtrain.backend.fp8 import quantize
-from xtrain.backend.types import Array, bfloat16, float32, is_integer
+from xtrain.backend.types import bfloat16, float32, is_integer
 from xtrain.fusion import rules
 from xtrain.fusion.chain import ChainedOp
+from xtrain.fusion.epilogue import AddingLinear, evaluate_as_epilogue, plain_linear
 from xtrain.fusion.fused import TwoOutputFp8Linear
-from xtrain.fusion.gradients import note_unshared, unshared_gradient
-from xtrain.fusion.lazy import Input, LazyLinear, LazyTensor, evaluate, lazy_op
+from xtrain.fusion.lazy import LazyLinear, LazyTensor, evaluate, lazy_op
 from xtrain.fusion.views import LazyReshape
 from xtrain.ops import fp8
-from xtrain.ops.matmuls import Linear, matmul_type
+from xtrain.ops.matmuls import matmul_type
 from xtrain.ops.views import embedding
 from xtrain.tensor import Tensor
 
@@ -42,24 +37,14 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | No
     if in_fp8:
         inputs = [_quantized(x, weight), weight, bias]
         return LazyLinear(TwoOutputFp8Linear.first_output, inputs, shape, dtype).tensor()
-    gelu = lazy_op(x) if backend.current().epilogues else None
-    if gelu and gelu.operation is rules.GELU and (hidden := _plain_linear(gelu.inputs[0])):
-        before, after = LinearThenGelu.apply(*hidden.inputs)
-        hidden.set_result(before)
-        inputs = [before, weight, bias, after.array]
-        return LazyLinear(GeluThenLinear.apply, inputs, shape, dtype).tensor()
+    evaluate_as_epilogue(x)
     return LazyLinear(AddingLinear.apply, [_rounded(x, dtype), weight, bias], shape, dtype).tensor()
-
-
-def _plain_linear(x: Input) -> LazyLinear | None:
-    op = lazy_op(x, LazyLinear)
-    return op if op and not (op.in_fp8 or op.takes_gelu) else None
 
 
 def chosen_rows(ids: Tensor, x: Tensor) -> Tensor | None:
     """Rows of a layer's result are that layer on those rows, so scoring computes no idle logits."""
     reshape = lazy_op(x, LazyReshape)
-    layer = _plain_linear(reshape.inputs[0] if reshape else x)
+    layer = plain_linear(reshape.inputs[0] if reshape else x)
     if layer is None or layer.requires_grad or not is_integer(ids.dtype):
         return None
     if x.shape[1:] != layer.shape[-1:] or not 0 < math.prod(ids.shape) < x.shape[0]:
@@ -131,45 +116,3 @@ class Rounding:
 
     def flush(self) -> None:
         self.stale = True
-
-
-# ---- The ops ----
-
-
-class AddingLinear(Linear):
-    """Where several layers read one input, the later gradients are added by their matmuls."""
-
-    def input_gradient(self, dy: Array) -> Array:
-        edge = self.input_edge(0)
-        if (earlier := unshared_gradient(edge)) is not None:
-            backend.matmul(dy, self.weight, as_rows(earlier), beta=1)
-            return None
-        return note_unshared(edge, super().input_gradient(dy))
-
-
-class LinearThenGelu(AddingLinear):
-    """Gives the hidden layer before its GELU and after it. The gradient comes back to the first."""
-
-    names = ("linear", "gelu")
-
-    def forward(self, x: Array, weight: Array, bias: Array) -> tuple[Array, Array]:
-        self.x, self.weight = as_rows(x), weight
-        before, after = matmuls.matmul_gelu(self.x, weight.T, bias)
-        return before.reshape(*x.shape[:-1], -1), after.reshape(*x.shape[:-1], -1)
-
-    def backward(self, grad: Array, unused: None = None) -> tuple[Array, Array, Array]:
-        return super().backward(grad)
-
-
-class GeluThenLinear(Linear):
-    """linear(gelu(before)), where the GELU has been computed already."""
-
-    names = ("gelu", "linear")
-
-    def forward(self, before: Array, weight: Array, bias: Array, after: Array = None) -> Array:
-        self.before = before
-        return super().forward(after, weight, bias)
-
-    def input_gradient(self, dy: Array) -> Array:
-        dx = matmuls.matmul_gelu_backward(dy, self.weight, as_rows(self.before))
-        return dx.reshape(self.before.shape)

@@ -266,7 +266,7 @@ PATTERNS: dict[Callable[..., Any], Pattern] = {
     joins.cat: cat,
     # `x += y` writes nothing if no view would see it, and so fuses as `x = x + y` does.
     in_place.update: update,
-    # A linear layer takes the GELU before it, and the layer before that, as cuBLASLt's epilogues.
+    # A linear layer takes the activation before it, and the layer before that, as epilogues.
     # One of a few rows, with no gradient, takes whatever chain comes before it.
     matmuls.linear: _first_of(decode.linear, linear.linear),
     # Attention takes its inputs where they lie, and writes their gradients where those belong.

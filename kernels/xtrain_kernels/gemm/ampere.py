@@ -1,7 +1,7 @@
-"""The same matmul on GPUs from 8.0 to 8.9: the ladder's `mma` rung, for any layout and epilogue.
+"""The same matmul on GPUs without `wgmma`: the ladder's `mma` rung, for any layout and epilogue.
 
 With no TMA, the threads do for themselves what a tensor map describes. Shared memory holds
-three stages of four swizzled panels, two of a and two of b. Each warp multiplies one by another.
+a few stages of four swizzled panels, two of a and two of b. Each warp multiplies one by another.
 """
 
 import functools
@@ -10,7 +10,7 @@ from typing import TypeAlias
 from numba import cuda
 
 from xtrain_kernels import ptx
-from xtrain_kernels.compiler import Kernel, kernel
+from xtrain_kernels.compiler import Capability, Kernel, kernel
 from xtrain_kernels.elementwise import results_of
 from xtrain_kernels.gemm.jobs import (
     DEPTH,
@@ -23,6 +23,7 @@ from xtrain_kernels.gemm.jobs import (
     group_of,
     job_in,
 )
+from xtrain_kernels.limits import limits_of
 from xtrain_kernels.registers import (
     I64,
     Index,
@@ -37,9 +38,19 @@ from xtrain_kernels.registers import (
 from xtrain_kernels.tiles import PANEL_BYTES, chunk_address
 from xtrain_kernels.vectors import count_from, full, load, store
 
-WIDTH, STAGES, STAGE_BYTES = 128, 3, 4 * PANEL_BYTES
+WIDTH, THREADS, STAGE_BYTES = 128, 128, 4 * PANEL_BYTES
 # The address, the columns and rows of a matrix, and the strides of a row and of a matrix.
 Stack: TypeAlias = tuple[Pointer, int, int, int, int]
+
+
+def stages_and_blocks(capability: Capability) -> tuple[int, int]:
+    """The stages of a block, and the blocks on an SM. A second block multiplies while the first one
+    waits, which is worth more than a third stage."""
+    limits = limits_of(capability)
+    for stages, blocks in (3, 2), (2, 2), (3, 1):
+        if limits.resident(THREADS, stages * STAGE_BYTES) >= blocks:
+            return stages, blocks
+    return 2, 1
 
 
 def _element(stack: Stack, at: Vector, down: Index, right: Index) -> tuple[Pointer, Vector]:
@@ -50,24 +61,25 @@ def _element(stack: Stack, at: Vector, down: Index, right: Index) -> tuple[Point
     return pointer + offset, (column < columns) & (row < rows)
 
 
-def _stage(step: Index) -> SharedAddress:
-    return ptx.shared_base() + count_from(step, 1) % STAGES * STAGE_BYTES
+@inline
+def _stage(step: Index, stages: int) -> SharedAddress:
+    return ptx.shared_base() + count_from(step, 1) % stages * STAGE_BYTES
 
 
 @inline
 def _fetch(
-    a: Stack, b: Stack, job: Job, step: Index, a_transposed: bool, b_transposed: bool
+    variant: Variant, a: Stack, b: Stack, job: Job, step: Index, stage: SharedAddress
 ) -> None:
     top, left, first, steps, a_place, b_place, _ = job
     row, chunk = ptx.thread() >> 3, ptx.thread() & 7
-    operands = [(a, a_place, top, a_transposed), (b, b_place, left, b_transposed)]
+    operands = [(a, a_place, top, variant.a_transposed), (b, b_place, left, variant.b_transposed)]
     with when(count_from(step, 1) < steps):
         for panel in range(4):
             stack, place, along, transposed = operands[panel // 2]
             at = corner(place, along + panel % 2 * 64, first + step * DEPTH, transposed)
             for down in range(0, 64, 16):
                 pointer, inside = _element(stack, at, row + down, chunk * 8)
-                target = chunk_address(_stage(step) + panel * PANEL_BYTES, row, chunk, down)
+                target = chunk_address(stage + panel * PANEL_BYTES, row, chunk, down)
                 ptx.copy_async(target, pointer, 0, inside)
     ptx.commit_copies()
 
@@ -84,72 +96,67 @@ def _square(panel: SharedAddress, along: int, deep: int, transposed: bool) -> Ve
 
 
 @inline
-def _multiply(total: Vector, step: Index, a_transposed: bool, b_transposed: bool) -> Vector:
+def _multiply(variant: Variant, total: Vector, stage: SharedAddress) -> Vector:
     """`total` is 4 x 8 fragments of 16 x 8 results, four registers each."""
     warp, fragments = ptx.thread() >> 5, [total[i : i + 4] for i in range(0, 128, 4)]
-    a, b = (_stage(step) + panel * PANEL_BYTES for panel in (warp >> 1, 2 + (warp & 1)))
+    a, b = (stage + panel * PANEL_BYTES for panel in (warp >> 1, 2 + (warp & 1)))
     for deep in range(0, DEPTH, 16):
-        lefts = [_square(a, along, deep, a_transposed) for along in range(0, 64, 16)]
-        rights = [_square(b, along, deep, b_transposed) for along in range(0, 64, 16)]
+        lefts = [_square(a, along, deep, variant.a_transposed) for along in range(0, 64, 16)]
+        rights = [_square(b, along, deep, variant.b_transposed) for along in range(0, 64, 16)]
         for n, fragment in enumerate(fragments):
             fragments[n] = ptx.mma(fragment, lefts[n // 8], rights[n % 8 // 2][n % 2 :: 2])
     return join(fragments)
 
 
+@inline
+def _finish(
+    variant: Variant,
+    total: Vector,
+    bias: Pointer | None,
+    constants: tuple[Vector, ...],
+    job: Job,
+    arrays: tuple[Stack, ...],
+) -> None:
+    """Of each fragment, lane 4g + q holds columns 2q and 2q + 1 of rows g and g + 8."""
+    warp, lane, (top, left, *_, place) = ptx.thread() >> 5, ptx.thread() & 31, job
+    top, left = top + (warp >> 1) * 64 + (lane >> 2), left + (warp & 1) * 64 + (lane & 3) * 2
+    at, results = corner(place, top, left, False), len(variant.epilogue.results)
+    for n in range(0, 128, 2):
+        down, right = n // 32 * 16 + n % 4 * 4, n % 32 // 4 * 8
+        pointers, inside = zip(*[_element(x, at, down, right) for x in arrays], strict=True)
+        with when(inside[0]):
+            y = total[n : n + 2] + load(bias, left + right, 2) if bias else total[n : n + 2]
+            values = [y, *[load(extra, 0, 2) for extra in pointers[results:]]]
+            computed = results_of(variant.epilogue, [*values, *constants])
+            for target, result in zip(pointers[:results], computed, strict=True):
+                store(target, 0, result + load(target, 0, 2) if variant.add else result)
+
+
 @functools.cache
-def gemm_ampere(variant: Variant) -> Kernel:
-    grouping, a_transposed, b_transposed = (
-        variant.grouping,
-        variant.a_transposed,
-        variant.b_transposed,
-    )
+def gemm_ampere(variant: Variant, stages: int, blocks: int) -> Kernel:
+    grouping, ahead, pending = variant.grouping, stages - 1, stages - 2
 
-    @inline
-    def finish(
-        total: Vector,
-        job: Job,
-        out: Stack,
-        extra: Stack,
-        bias: Pointer | None,
-        constants: tuple[Vector, ...],
-    ) -> None:
-        """Of each fragment, lane 4g + q holds columns 2q and 2q + 1 of rows g and g + 8."""
-        warp, lane, (top, left, *_, place) = ptx.thread() >> 5, ptx.thread() & 31, job
-        top, left = top + (warp >> 1) * 64 + (lane >> 2), left + (warp & 1) * 64 + (lane & 3) * 2
-        at = corner(place, top, left, False)
-        for n in range(0, 128, 2):
-            down, right = n // 32 * 16 + n % 4 * 4, n % 32 // 4 * 8
-            (target, inside), (other, _) = (_element(x, at, down, right) for x in (out, extra))
-            with when(inside):
-                values = [total[n : n + 2], *([load(bias, left + right, 2)] if bias else [])]
-                values += [load(other, 0, 2)] if variant.extra else []
-                results = results_of(variant.epilogue, [*values, *constants])
-                store(target, 0, results[0] + load(target, 0, 2) if variant.add else results[0])
-                if len(results) > 1:
-                    store(other, 0, results[1])
-
-    @kernel(128, STAGES * STAGE_BYTES, resident=2)
+    @kernel(THREADS, stages * STAGE_BYTES, resident=blocks)
     def run(
         problem: Problem,
         bias: Pointer | None,
         constants: tuple[Vector, ...],
         a: Stack,
         b: Stack,
-        out: Stack,
-        extra: Stack,
+        arrays: tuple[Stack, ...],  # the epilogue's results, and then its extras
     ) -> None:
         number = cuda.blockIdx.x + 0  # of the job. Adding widens it to 64 bits, as it is later
         shape = grouping, WIDTH
         group = group_of(number, first_group(problem, grouping), problem, shape)
         while exists(group, problem):
             job, total = job_in(group, number, problem, shape), full(128, 0.0)
-            for step in range(job.steps + 2):  # each turn fetches two steps ahead of its matmul
-                ptx.await_copies(1)
-                ptx.barrier()  # step - 2 has landed, and nobody still reads the one before it
-                _fetch(a, b, job, step, a_transposed, b_transposed)
-                if step >= 2:
-                    total = _multiply(total, step - 2, a_transposed, b_transposed)
-            finish(total, job, out, extra, bias, constants)
+            for step in range(job.steps + ahead):  # each turn fetches ahead of its matmul
+                ptx.await_copies(pending)
+                ptx.barrier()  # step - ahead has landed, and nobody still reads the one before it
+                _fetch(variant, a, b, job, step, _stage(step, stages))
+                if step >= ahead:
+                    total = _multiply(variant, total, _stage(step - ahead, stages))
+            _finish(variant, total, bias, constants, job, arrays)
             number += cuda.gridDim.x
             group = group_of(number, group, problem, shape)
 

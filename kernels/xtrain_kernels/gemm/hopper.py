@@ -6,7 +6,8 @@ The producer runs ahead by the whole ring, also into the next tile. While one gr
 matmul, the other starts the next, so the tensor cores are never idle.
 
 A finished tile leaves through TMA too. Each warp lays its 16 rows out in slots of its
-own, 128 bytes of each row to a slot, and goes back to multiplying while they drain.
+own, 128 bytes of each row to a slot, and goes back to multiplying while they drain. The arrays
+that the epilogue reads, its extras, arrive in those slots while the tile is being multiplied.
 """
 
 import functools
@@ -43,7 +44,7 @@ from xtrain_kernels.registers import (
 )
 from xtrain_kernels.vectors import full, load_words, where
 
-A, B, OUT, EXTRA = range(4)  # the tensor maps. `EXTRA` is a second result, or the epilogue's input
+A, B, OUT = range(3)  # the tensor maps: from `OUT` on, the epilogue's results and then its extras
 SHARED_BYTES, SLOT_BYTES = 226 << 10, 16 * 128
 WARPS = HEIGHT // 16  # the consumers. The producer is one more
 
@@ -52,7 +53,11 @@ class Shared:
     """Where things lie in shared memory: the stages, then the slots, then the barriers."""
 
     def __init__(self, variant: Variant) -> None:
-        self.stage_bytes, self.slots = 2 * DEPTH * (HEIGHT + variant.width), variant.width // 64
+        self.stage_bytes = 2 * DEPTH * (HEIGHT + variant.width)
+        results = len(variant.epilogue.results)
+        self.extra_slots = variant.width // 64 * variant.extras  # results then take their places
+        spare_slots = max(0, results - variant.extras) if variant.extras else 2 * results
+        self.slots = self.extra_slots + spare_slots
         all_slots = WARPS * self.slots * SLOT_BYTES
         self.stages = min(8, (SHARED_BYTES - all_slots) // self.stage_bytes)
         self.first_slot = self.stages * self.stage_bytes
@@ -64,7 +69,7 @@ class Shared:
 
     def slot(self, warp: Index, number: int) -> SharedAddress:
         first = ptx.shared_base() + self.first_slot + warp * (self.slots * SLOT_BYTES)
-        return first + number % self.slots * SLOT_BYTES
+        return first + number * SLOT_BYTES
 
     def full(self, stage: Index) -> SharedAddress:
         return ptx.shared_base() + self.first_barrier + stage * BARRIER_BYTES
@@ -129,18 +134,18 @@ def _multiply(variant: Variant, total: Vector, turn: Index, warp: Index, step: I
     return total
 
 
-# ---- The epilogue, a slot's worth of columns at a time ----
+# ---- The epilogue, in parts of a slot's worth of columns ----
 
 
-def _box(variant: Variant, job: Job, warp: Index, number: int) -> Vector:
+def _box(variant: Variant, job: Job, warp: Index, part: int) -> Vector:
     top, left, *_, out = job
-    return corner(out, top + 16 * warp, left + number * (32 if variant.wide else 64), False)
+    return corner(out, top + 16 * warp, left + part * (32 if variant.wide else 64), False)
 
 
-def _squares(slot: SharedAddress) -> list[SharedAddress]:
-    """This lane's address in each 16 x 16 of a bfloat16 slot."""
+def _square(slot: SharedAddress, number: int) -> SharedAddress:
+    """This lane's address in one of the four 16 x 16 of a bfloat16 slot."""
     row, half = _lane() & 15, _lane() >> 4
-    return [slot + row * 128 + (((2 * j + half) ^ (row & 7)) << 4) for j in range(4)]
+    return slot + row * 128 + (((2 * number + half) ^ (row & 7)) << 4)
 
 
 @inline
@@ -153,27 +158,40 @@ def _fetch_bias(variant: Variant, bias: Pointer | None, left: Index, n: Index) -
 
 
 @inline
-def _fetch_extra(variant: Variant, job: Job, warp: Index) -> None:
-    shared = Shared(variant)
+def _fetch_extras(variant: Variant, job: Job, warp: Index) -> None:
+    shared, first_map = Shared(variant), OUT + len(variant.epilogue.results)
+    barrier = shared.extra_is_in(warp)
     with when(_lane() == 0):
         hopper.await_sent(0)
-        hopper.arrive_and_expect(shared.extra_is_in(warp), shared.slots * SLOT_BYTES)
-        for i in range(shared.slots):
-            box = _box(variant, job, warp, i)
-            hopper.fetch_box(shared.slot(warp, i), shared.extra_is_in(warp), EXTRA, box)
+        hopper.arrive_and_expect(barrier, shared.extra_slots * SLOT_BYTES)
+        for n in range(shared.extra_slots):
+            part, which = divmod(n, variant.extras)
+            box = _box(variant, job, warp, part)
+            hopper.fetch_box(shared.slot(warp, n), barrier, first_map + which, box)
     hopper.sync_warp()
 
 
-def _lay_out(slot: SharedAddress, x: Vector, wide: bool) -> None:
+def _lay_out(slot: SharedAddress, number: int, x: Vector, wide: bool) -> None:
+    """One 16 x 16 of a slot, of which each lane has eight numbers."""
     if not wide:
-        for j, address in enumerate(_squares(slot)):
-            hopper.store_matrices(address, ptx.pack_bf16(x[8 * j :][:8]))
+        hopper.store_matrices(_square(slot, number), ptx.pack_bf16(x))
         return
     row, pair = _lane() >> 2, _lane() & 3
-    for j in range(4):
-        address = slot + row * 128 + (((2 * j + (pair >> 1)) ^ row) << 4) + (pair & 1) * 8
+    for j in range(2):
+        chunk = 4 * number + 2 * j + (pair >> 1)
+        address = slot + row * 128 + ((chunk ^ row) << 4) + (pair & 1) * 8
         ptx.store_shared(address, x[4 * j :][:2])
         ptx.store_shared(address + 8 * 128, x[4 * j + 2 :][:2])
+
+
+def _with_bias(total: Vector, bias: Vector, square: int) -> Vector:
+    """This lane's eight numbers of a 16 x 16. The biases come from the lanes that fetched them."""
+    numbers = total[8 * square :][:8]
+    if len(bias) == 1:
+        return numbers
+    eights = 2 * square, 2 * square + 1
+    words = [hopper.from_lane(bias[j // 8], j % 8 * 4 + (_lane() & 3)) for j in eights]
+    return numbers + ptx.unpack_bf16(join(word for word in words for _ in range(2)))
 
 
 @inline
@@ -186,41 +204,39 @@ def _finish(
     warp: Index,
     lap: Index,
 ) -> None:
-    shared, sent = Shared(variant), 0
-    if variant.extra:
+    shared, extras, results = Shared(variant), variant.extras, len(variant.epilogue.results)
+    squares = 2 if variant.wide else 4  # in a slot
+    slots = [shared.slot(warp, n) for n in range(shared.slots)]
+    spare = slots[shared.extra_slots :]  # a queue: the slot that was sent last comes last
+    if extras:
         hopper.await_phase(shared.extra_is_in(warp), lap)
-    count = 16 if variant.wide else 32  # of this thread's numbers, in a slot
-    for i in range(len(total) // count):
-        values = [total[i * count :][:count]]
-        if len(bias) > 1:
-            eights = range(i * count // 4, (i + 1) * count // 4)
-            words = [hopper.from_lane(bias[j // 8], j % 8 * 4 + (_lane() & 3)) for j in eights]
-            values.append(ptx.unpack_bf16(join(word for word in words for _ in range(2))))
-        if variant.extra:
-            words = join(ptx.load_matrices(at, False) for at in _squares(shared.slot(warp, i)))
-            values.append(ptx.unpack_bf16(words))
-        for which, result in enumerate(results_of(variant.epilogue, [*values, *constants])):
-            slot, sent = shared.slot(warp, sent), sent + 1
-            hopper.await_sent(shared.slots - 1)
+    for part in range(len(total) // 8 // squares):
+        sources = slots[part * extras :][:extras]
+        targets, spare = (sources + spare)[:results], (sources + spare)[results:]
+        if results > extras:  # TMA must be done with the spare slots that were just taken
+            hopper.await_sent(len(spare) if part else 0)
             hopper.sync_warp()
-            _lay_out(slot, result, variant.wide)
-            ptx.publish_to_tensor_cores()
-            hopper.sync_warp()
-            with when(_lane() == 0):
-                hopper.send_box(slot, OUT + which, _box(variant, job, warp, i), variant.add)
+        for j in range(squares):  # a few numbers at a time, since `total` leaves few registers
+            values = [_with_bias(total, bias, part * squares + j)]
+            values += [ptx.unpack_bf16(ptx.load_matrices(_square(x, j), False)) for x in sources]
+            computed = results_of(variant.epilogue, [*values, *constants])
+            for slot, result in zip(targets, computed, strict=True):
+                _lay_out(slot, j, result, variant.wide)
+        ptx.publish_to_tensor_cores()
+        hopper.sync_warp()
+        with when(_lane() == 0):
+            for which, slot in enumerate(targets):
+                hopper.send_box(slot, OUT + which, _box(variant, job, warp, part), variant.add)
+        spare += targets
     hopper.sync_warp()
 
 
 @functools.cache
 def gemm_hopper(variant: Variant) -> Kernel:
-    grouping, width, share, extra = (
-        variant.grouping,
-        variant.width,
-        variant.width // 2,
-        variant.extra,
-    )
+    grouping, width, share = variant.grouping, variant.width, variant.width // 2
+    extras, results = variant.extras, len(variant.epilogue.results)
 
-    @kernel(32 * (WARPS + 1), Shared(variant).size, tensor_maps=4)
+    @kernel(32 * (WARPS + 1), Shared(variant).size, tensor_maps=OUT + results + extras)
     def run(problem: Problem, bias: Pointer | None, constants: tuple[Vector, ...]) -> None:
         _make_barriers(variant)
         warp = hopper.warp()
@@ -244,8 +260,8 @@ def gemm_hopper(variant: Variant) -> Kernel:
             words = _fetch_bias(variant, bias, job.left, problem[1])
             for step in range(job.steps):
                 total, turn = _multiply(variant, total, turn, warp, step), _after(variant, turn)
-                if extra and step == min(2, job.steps - 1):  # the slots have drained by now
-                    _fetch_extra(variant, job, warp)
+                if extras and step == min(2, job.steps - 1):  # the slots have drained by now
+                    _fetch_extras(variant, job, warp)
             _finish(variant, total, words, constants, job, warp, lap)
             number, lap = number + cuda.gridDim.x, lap + 1
             group = group_of(number, group, problem, shape)

@@ -36,9 +36,9 @@ class Variant(Fixed):
     b_transposed: bool  # stored as (k, n)
     wide: bool  # whether the result is float32
     add: bool  # to a float32 result that is there
-    # A formula of a @ b, then a bias if any, then the same element of `extra` if any.
+    # A formula of a @ b + bias, and of the same element of each of the `extras`.
     epilogue: Program
-    extra: bool
+    extras: int
 
 
 class Group(NamedTuple):

@@ -14,6 +14,8 @@ from xtrain.backend import formulas, hardware
 from xtrain.backend.cuda import driver, tensor_core
 from xtrain.backend.cuda.arrays import empty, is_packed, packed
 from xtrain.backend.cuda.formulas import apply_formula
+from xtrain.backend.matmuls import is_just
+from xtrain.backend.program import Program
 from xtrain.backend.settings import current
 from xtrain.backend.types import Array, bfloat16, float32
 from xtrain.errors import XtrainError
@@ -64,28 +66,26 @@ def gemm(a: Array, b: Array, out: Array, alpha: float, beta: float, bias: Array)
         apply_formula(lambda x, bias: x + bias, [out, bias], [out], None)
 
 
-def gemm_gelu(a: Array, b: Array, bias: Array, before: Array, out: Array) -> None:
-    """before = a @ b + bias and out = gelu(before), both written straight from registers."""
-    if _uses_our_kernel(a, b):
-        return tensor_core.gemm_gelu(a, b, bias, before, out)
+def gemm_with_epilogue(
+    a: Array,
+    b: Array,
+    bias: Array,
+    formula: Program,
+    position: int,
+    extras: list[Array],
+    outs: list[Array],
+) -> None:
+    """cuBLASLt has two formulas. GELU may also write its input, and its gradient reads that."""
     a, b, bias = _as_operand(a), _as_operand(b), packed(bias)
-    if plan := plan_for(a, b, out, "gelu_aux" if bias is None else "gelu_aux_bias"):
-        plan.execute(a, b, out, bias=bias, aux=before)
-    else:
-        gemm(a, b, before, 1, 0, bias)
-        apply_formula(formulas.gelu, [before], [out], None)
-
-
-def gemm_gelu_backward(a: Array, b: Array, before: Array, out: Array) -> None:
-    """out = (a @ b) * gelu'(before), the same way."""
-    if _uses_our_kernel(a, b):
-        return tensor_core.gemm_gelu_backward(a, b, before, out)
-    a, b = _as_operand(a), _as_operand(b)
-    if plan := plan_for(a, b, out, "dgelu"):
-        plan.execute(a, b, out, aux=before)
-    else:
-        gemm(a, b, out, 1, 0, None)
-        apply_formula(formulas.gelu_backward, [out, before], [out], None)
+    out, *inputs = *outs, *extras
+    name = "dgelu" if extras else "gelu_aux" if inputs else "gelu"
+    if bias is not None:
+        name += "_bias"
+    is_gelu = is_just(formula, formulas.gelu_backward if extras else formulas.gelu)
+    if is_gelu and all(map(is_packed, [out, *inputs])) and (plan := plan_for(a, b, out, name)):
+        return plan.execute(a, b, out, bias=bias, aux=inputs[0] if inputs else None)
+    gemm(a, b, outs[-1], 1, 0, bias)
+    apply_formula(formula, [*extras[:position], outs[-1], *extras[position:]], outs, None)
 
 
 def gemm_groups(a: list[Array], b: list[Array], out: list[Array], beta: float) -> None:

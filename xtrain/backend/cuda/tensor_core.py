@@ -2,18 +2,20 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import DTypeLike
 
+from xtrain.backend import formulas
 from xtrain.backend.cuda import driver
 from xtrain.backend.cuda.arrays import copy_into, empty, fill
 from xtrain.backend.cuda.formulas import apply_formula, render
 from xtrain.backend.cuda.launcher import is_hopper, run
-from xtrain.backend.program import Trace, trace
-from xtrain.backend.types import Array, Destination, Shape, ceil_div, float32, round_up
+from xtrain.backend.program import Formula, Program, Steps, Trace, trace
+from xtrain.backend.settings import current
+from xtrain.backend.types import Array, Destination, Shape, Value, ceil_div, float32, round_up
 from xtrain.blas import View
 from xtrain_kernels.gemm import ampere, hopper
 from xtrain_kernels.gemm.jobs import BY_DEPTH, BY_ROWS, DEPTH, HEIGHT, LONG, UNGROUPED, Variant
@@ -23,49 +25,55 @@ SPEEDS = {256: 1.0, 192: 0.97, 128: 0.91}
 
 
 def gemm(a: Array, b: Array, out: Array, alpha: float, beta: float, bias: Array) -> None:
-    if bias is not None and bias.dtype != a.dtype:
+    if bias is not None and (bias.dtype != a.dtype or alpha != 1):
         gemm(a, b, out, alpha, beta, None)
         return apply_formula(np.add, [out, bias], [out], None)
     # The kernel can add to a float32 result in place. A bfloat16 one is an input of the epilogue.
     add = out.dtype == float32 and beta != 0
     if add and beta != 1:
         apply_formula(lambda x: beta * x, [out], [out], None)
-    extra = out if beta != 0 and not add else None
+    extras = [out] if beta != 0 and not add else []
 
     def epilogue(y: Array, *others: Array) -> Array:
         if alpha != 1:
             y = alpha * y
-        if bias is not None:
-            y = y + others[0]
-        if extra is not None:
-            y = y + beta * others[-1]
+        if extras:
+            y = y + beta * others[0]
         return y
 
-    _multiply(a, b, [out], epilogue, bias, extra, add)
+    _multiply(a, b, [out], epilogue, bias, extras, add)
 
 
-# GELU with tanh, which the GPU has an instruction for. The tensor cores wait while this is done.
-_LINEAR = math.sqrt(2 / math.pi)
-_CUBIC = _LINEAR * 0.044715
+def gemm_with_epilogue(
+    a: Array,
+    b: Array,
+    bias: Array,
+    formula: Program,
+    position: int,
+    extras: list[Array],
+    outs: list[Array],
+) -> None:
+    """outs = formula(*extras), with a @ b + bias put among the arguments at `position`."""
+
+    def epilogue(y: Value, *others: Value) -> tuple[Value, ...]:
+        return _with_tanh(formula)(*others[:position], y, *others[position:])
+
+    _multiply(a, b, outs, epilogue, bias, extras)
 
 
-def gemm_gelu(a: Array, b: Array, bias: Array, before: Array, out: Array) -> None:
-    def epilogue(x: Array, *biases: Array) -> tuple[Array, Array]:
-        x = sum(biases, x)
-        half = 0.5 * x
-        return x, half * np.tanh(x * (x * x * _CUBIC + _LINEAR)) + half
-
-    _multiply(a, b, [before, out], epilogue, bias)
-
-
-def gemm_gelu_backward(a: Array, b: Array, before: Array, out: Array) -> None:
-    def epilogue(grad: Array, x: Array) -> Array:
-        square = x * x
-        t = np.tanh(x * (square * _CUBIC + _LINEAR))
-        inner = x * (square * (1.5 * _CUBIC) + 0.5 * _LINEAR)
-        return grad * (inner * (1 - t * t) + (0.5 * t + 0.5))
-
-    _multiply(a, b, [out], epilogue, extra=before)
+@functools.lru_cache(1024)
+def _with_tanh(formula: Program) -> Program:
+    """The tensor cores wait during an epilogue, and tanh takes the GPU half as long as an
+    exponential and a division do."""
+    faster: dict[Formula, Formula] = {
+        formulas.gelu: formulas.gelu_by_tanh,
+        formulas.gelu_backward: formulas.gelu_backward_by_tanh,
+    }
+    steps = Steps(formula.steps)
+    for n, step in enumerate(steps):
+        if function := faster.get(step.operation.function):
+            steps[n] = step._replace(operation=step.operation._replace(function=function))
+    return Program(steps, formula.results)
 
 
 def gemm_by_rows(a: Array, b: Array, out: Array, sizes: Array) -> None:
@@ -84,20 +92,23 @@ def _multiply(
     outs: list[Array],
     epilogue: Callable[..., Any],
     bias: Array = None,
-    extra: Array = None,
+    extras: Sequence[Array] = (),
     add: bool = False,
     grouping: int = UNGROUPED,
     sizes: Array = None,
 ) -> None:
-    """outs = epilogue(a @ b, bias, extra), where a bias or an extra that is None is left out."""
+    """outs = epilogue(a @ b + bias, *extras), where the bias may be None."""
     m, k = a.shape[-2:]
     n = b.shape[-1]
     if max(m, n, k) >= LONG:
         raise ValueError(f'"tensor_core" takes sides below 2**30, not {a.shape} @ {b.shape}')
     matrices = max(_matrix_count(b), _matrix_count(outs[0]))
-    traced = trace(epilogue, [x for x in (outs[0], bias, extra) if x is not None], View)
+    traced = trace(epilogue, [outs[0], *extras], View)
     program = render(traced, rough=outs[0].dtype != float32)
-    width, parts = choose_tiling(m, n, k, matrices, grouping, len(program.steps), is_hopper())
+    is_plain = bias is None and len(outs) == 1 and not program.steps
+    may_split = matrices == 1 and grouping == UNGROUPED and is_plain
+    widths, blocks = tile_widths(len(extras)), _resident_blocks()
+    width, parts = choose_tiling(m, n, k, matrices, grouping, may_split, widths, blocks)
 
     # The axis that is cut into groups must be stored as rows. Any other operand stays as it lies.
     by_rows, by_depth = grouping == BY_ROWS, grouping == BY_DEPTH
@@ -113,8 +124,8 @@ def _multiply(
     stacks = [
         _stack(a, grouped=by_rows or by_depth),
         _stack(b, grouped=by_depth),
-        _stack(targets[0], grouped=by_rows),
-        _stack(targets[-1] if extra is None else _padded(extra), grouped=False),
+        *[_stack(target, grouped=by_rows) for target in targets],
+        *[_stack(_padded(extra), grouped=False) for extra in extras],
     ]
 
     variant = Variant(
@@ -125,7 +136,7 @@ def _multiply(
         wide=targets[0].dtype == float32,
         add=add and parts == 1,
         epilogue=program,
-        extra=extra is not None,
+        extras=len(extras),
     )
     problem = Problem(m, n, k, matrices, parts, a if sizes is None else sizes)
     _launch(variant, problem, None if bias is None else _padded(bias[None]), traced, stacks)
@@ -157,33 +168,48 @@ def _launch(
         tiles_down += problem.matrices  # at most: each group may end in a part of a tile
     else:
         tiles_down *= problem.matrices * problem.parts
-    blocks = min(tiles_down * ceil_div(problem.n, variant.width), _resident_blocks(is_hopper()))
+    blocks = min(tiles_down * ceil_div(problem.n, variant.width), _resident_blocks())
     arguments = problem, bias, traced.constants
     if is_hopper():
-        box_rows = 64, 64, 16, 16  # operands come in panels, and each warp stores its own 16 rows
+        # Operands come in panels, and each warp has its own 16 rows of the results and the extras.
+        box_rows = [64, 64] + [16] * len(stacks[2:])
         maps = b"".join(x.tensor_map(rows) for x, rows in zip(stacks, box_rows, strict=True))
         run(hopper.gemm_hopper(variant), blocks, *arguments, tensor_maps=maps)
     else:
-        run(ampere.gemm_ampere(variant), blocks, *arguments, *[x[:5] for x in stacks])
+        a, b, *others = [x[:5] for x in stacks]
+        kernel = ampere.gemm_ampere(variant, *ampere.stages_and_blocks(current().capability))
+        run(kernel, blocks, *arguments, a, b, tuple(others))
 
 
-def _resident_blocks(on_hopper: bool) -> int:
+def _resident_blocks() -> int:
     """How many run at once."""
-    return driver.sm_count() * (1 if on_hopper else 2)
+    _, per_sm = ampere.stages_and_blocks(current().capability)
+    return driver.sm_count() * (1 if is_hopper() else per_sm)
+
+
+def tile_widths(extras: int) -> tuple[int, ...]:
+    if not is_hopper():
+        return (ampere.WIDTH,)
+    # Two extras would leave the widest tile too little shared memory for its stages.
+    return tuple(width for width in SPEEDS if width < 256 or extras < 2)
 
 
 @functools.cache
 def choose_tiling(
-    m: int, n: int, k: int, matrices: int, grouping: int, epilogue_steps: int, on_hopper: bool
+    m: int,
+    n: int,
+    k: int,
+    matrices: int,
+    grouping: int,
+    may_split: bool,
+    widths: tuple[int, ...],
+    blocks: int,
 ) -> tuple[int, int]:
     """The tile's width, and the parts into which to cut the sum, that a model of the time prefers.
 
     A weight's gradient has few tiles and a long sum: whole, it would leave most of the GPU idle.
     Nothing is timed, so the choice, and with it the bits, are the same in every run.
     """
-    speeds = SPEEDS if on_hopper else {ampere.WIDTH: 0.25}
-    if on_hopper and epilogue_steps > 4:  # a long epilogue wants the registers
-        speeds = SPEEDS | {256: 0.9}
     # The host does not know the groups' sizes, and plans for even ones.
     m = ceil_div(m, matrices) if grouping == BY_ROWS else m
     k = ceil_div(k, matrices) if grouping == BY_DEPTH else k
@@ -191,16 +217,16 @@ def choose_tiling(
     def cycles(choice: tuple[int, int]) -> float:
         width, parts = choice
         jobs = ceil_div(m, HEIGHT) * ceil_div(n, width) * matrices * parts
-        waves = jobs / _resident_blocks(on_hopper)
+        waves = jobs / blocks
         # A GPU at its power limit runs faster while part of it is idle, if that part is small.
         waves = max(math.ceil(waves) * 0.8, (waves + math.ceil(waves)) / 2)
         steps = ceil_div(ceil_div(k, DEPTH), parts) + 1  # the epilogue takes about as long as one
         adding_up = 5000 + parts * m * n / 150 if parts > 1 else 0
-        return waves * steps * HEIGHT * width * DEPTH / 2048 / speeds[width] + adding_up
+        speed = SPEEDS[width] if len(widths) > 1 else 0.25  # `mma.sync`, which has one tile
+        return waves * steps * HEIGHT * width * DEPTH / 2048 / speed + adding_up
 
-    may_split = matrices == 1 and grouping == UNGROUPED and epilogue_steps == 0
     splits = range(1, min(16, ceil_div(k, 4 * DEPTH)) + 1) if may_split else [1]
-    return min(((width, parts) for width in speeds for parts in splits), key=cycles)
+    return min(((width, parts) for width in widths for parts in splits), key=cycles)
 
 
 # ---- Layouts. Both kernels move 16 aligned bytes at a time ----
