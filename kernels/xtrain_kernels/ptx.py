@@ -172,9 +172,8 @@ def ballot(condition: Condition) -> Index:
 
 
 @inline
-def lowest_bit(bits: Index) -> Index:
-    text = "{ .reg .b32 t; brev.b32 t, $1; clz.b32 $0, t; }"
-    return convert(asm(text, "r", convert(bits, U32)), I64)
+def count_bits(bits: Index) -> Index:
+    return convert(asm("popc.b32 $0, $1;", "r", convert(bits, U32)), I64)
 
 
 # ---- Global memory ----

@@ -1,7 +1,8 @@
 """Sums and maxima down the columns of a matrix, without atomics, so always in the same order.
 
-A block takes `lanes` groups of `vector` columns and one share of the rows. Each share leaves a
-partial result; where there are several, a second launch reduces those.
+A team of threads takes `lanes` vectors of columns and one share of the rows, `depth` rows at once.
+It is a whole block, or for short sums a part of a warp. Each share leaves a partial result; where
+there are several, a second launch reduces those.
 """
 
 import functools
@@ -13,6 +14,7 @@ from xtrain_kernels.registers import Index, Pointer, Vector, inline
 from xtrain_kernels.vectors import (
     INFINITY,
     across_block,
+    across_warp,
     block_reduction_bytes,
     combine,
     full,
@@ -20,42 +22,61 @@ from xtrain_kernels.vectors import (
     load_exactly,
     quotient,
     store,
+    within_thread,
 )
 
 THREADS = 256
 
 
 @functools.cache
-def reduce_columns(kind: str, squares: bool, vector: int, lanes: int) -> Kernel:
-    """x (outer, rows, columns) to out (outer, shares, columns). The grid is (groups, shares)."""
-    neutral = 0.0 if kind == "sum" else -INFINITY
+def reduce_columns(
+    kind: str, squares: bool, vector: int, lanes: int, depth: int, fold: bool
+) -> Kernel:
+    """x (outer, rows, columns) to out (outer, shares, columns). The grid is (teams, shares).
+
+    With `fold` the columns are one vector, which is reduced too, and out is (outer, shares).
+    """
+    neutral, team_size = 0.0 if kind == "sum" else -INFINITY, lanes * depth
 
     @inline
     def term(x: Pointer, at: Index) -> Vector:
         value = load(x, at, vector)
         return value * value if squares else value
 
-    @kernel(THREADS, block_reduction_bytes(THREADS, vector, lanes), resident=4)
-    def run(x: Pointer, out: Pointer, rows: int, columns: int, groups: int, add: bool) -> None:
-        outer, share, shares = quotient(cuda.blockIdx.x, groups), cuda.blockIdx.y, cuda.gridDim.y
-        column = ((cuda.blockIdx.x - outer * groups) * lanes + cuda.threadIdx.x % lanes) * vector
-        depth = THREADS // lanes  # rows that the block reads at once
-        at = (outer * rows + share * depth + cuda.threadIdx.x // lanes) * columns + column
+    @inline
+    def across_team(total: Vector) -> Vector:
+        if fold:
+            total = within_thread(kind, total)
+        if team_size == THREADS:
+            return across_block(kind, total, THREADS, lanes)
+        return across_warp(kind, total, lanes, team_size)
+
+    kept = 1 if fold else vector
+
+    @kernel(THREADS, block_reduction_bytes(THREADS, kept, lanes), resident=4)
+    def run(x: Pointer, out: Pointer, shape: tuple[int, int, int], groups: int, add: bool) -> None:
+        outers, rows, columns = shape
+        team = cuda.blockIdx.x * (THREADS // team_size) + cuda.threadIdx.x // team_size
+        outer, share, shares = quotient(team, groups), cuda.blockIdx.y, cuda.gridDim.y
+        column = ((team - outer * groups) * lanes + cuda.threadIdx.x % lanes) * vector
+        row = cuda.threadIdx.x % team_size // lanes
+        at = (outer * rows + share * depth + row) * columns + column
         end, step = (outer + 1) * rows * columns, shares * depth * columns
+        inside = outer < outers and column < columns
 
         total = full(vector, neutral)
-        if column < columns:
+        if inside:
             while at + 3 * step < end:  # with one load in flight per thread, the bus would idle
                 first = combine(kind, term(x, at), term(x, at + step))
                 second = combine(kind, term(x, at + 2 * step), term(x, at + 3 * step))
                 total, at = combine(kind, total, combine(kind, first, second)), at + 4 * step
             while at < end:
                 total, at = combine(kind, total, term(x, at)), at + step
-        total = across_block(kind, total, THREADS, lanes)
+        result = across_team(total)
 
-        if cuda.threadIdx.x < lanes and column < columns:
-            at = (outer * shares + share) * columns + column
-            store(out, at, total + load(out, at, vector) if add else total)
+        if inside and row == 0:
+            at = (outer * shares + share) * (1 if fold else columns) + column
+            store(out, at, result + load(out, at, kept) if add else result)
 
     return run
 

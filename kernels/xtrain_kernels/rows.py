@@ -2,20 +2,37 @@
 
 The same id occurs many times in a batch. Atomic additions would come in any order, and floats
 added in another order give other bits. So the gradient takes two passes. The first sums equal ids
-within each chunk of positions, and notes where; the second adds each id's chunks, first to last.
+within each chunk of positions, and notes where; the second adds up each id's chunks. Most ids occur
+only once in a chunk, and the first pass leaves their rows where they are.
+
+In both passes a warp first lists the rows that it has to add, in shared memory. With their numbers
+at hand it can load several at once, where a search would wait for each in turn.
 """
 
 import functools
 
 from numba import cuda
 
+from xtrain_kernels import ptx
 from xtrain_kernels.compiler import Kernel, kernel
-from xtrain_kernels.ptx import ballot, lowest_bit
-from xtrain_kernels.registers import Pointer
-from xtrain_kernels.vectors import full, load, load_exactly, quotient, store, store_invalid
+from xtrain_kernels.registers import (
+    I64,
+    U32,
+    Condition,
+    Index,
+    Pointer,
+    SharedAddress,
+    Vector,
+    convert,
+    inline,
+    when,
+)
+from xtrain_kernels.vectors import full, load, load_exactly, quotient, store, store_invalid, where
 
-CHUNK = 256  # positions
-WARPS = 4  # a warp takes 32 * vector columns of one row; the grid is (rows / WARPS, column groups)
+CHUNK = 256  # positions. It is also the most rows that a list holds
+WARPS = 8  # a warp takes 32 * vector columns at a time
+ROWS_IN_FLIGHT = 4
+LIST_BYTES = CHUNK * ptx.WORD_BYTES
 
 
 @functools.cache
@@ -43,11 +60,43 @@ def move_rows(vector: int, gather: bool) -> Kernel:
     return run
 
 
+@inline
+def _own_list(number: int) -> SharedAddress:
+    """Each warp has two."""
+    return ptx.shared_base() + ((ptx.thread() >> 5) * 2 + number) * LIST_BYTES
+
+
+@inline
+def _append(listed: SharedAddress, length: Index, row: Index, wanted: Condition) -> Index:
+    """The lanes add their rows to the list, if those are wanted. Returns its new length."""
+    lanes = convert(ptx.ballot(wanted), U32)
+    ahead = ptx.count_bits(lanes & ((1 << (ptx.thread() & 31)) - 1))
+    with when(wanted):
+        ptx.store_shared(listed + (length + ahead) * ptx.WORD_BYTES, convert(row, U32))
+    return length + ptx.count_bits(lanes)
+
+
+@inline
+def _next_rows(
+    listed: SharedAddress, done: Index, length: Index, x: Pointer, at: tuple, total: Vector
+) -> Vector:
+    """Add the next few rows of the list to the total. `at` is x's width, and the first column."""
+    width, column = at
+    rows = ptx.load_shared(listed + done * ptx.WORD_BYTES, "r", ROWS_IN_FLIGHT)
+    for i, row in enumerate(rows):
+        inside = done + i < length
+        start = convert(where(inside, row, rows[0]), I64) * width + column
+        total = total + where(inside, load(x, start, len(total)), 0.0)
+    return total
+
+
 @functools.cache
 def sum_within_chunks(vector: int) -> Kernel:
-    """An id's first position in a chunk gets the sum, and is noted in leaders[id, chunk]."""
+    """A warp takes a position. If that is its id's first in the chunk, leaders[id, chunk] gets
+    the position. If the id occurs again, the sum goes to that row of `sums`, and `count` is added
+    to the leader to say so."""
 
-    @kernel(threads=32 * WARPS)
+    @kernel(32 * WARPS, 2 * WARPS * LIST_BYTES)
     def run(
         grad: Pointer,
         ids: Pointer,
@@ -58,56 +107,70 @@ def sum_within_chunks(vector: int) -> Kernel:
         entries: int,
     ) -> None:
         position, lane = cuda.blockIdx.x * WARPS + cuda.threadIdx.x // 32, cuda.threadIdx.x % 32
-        column = (cuda.blockIdx.y * 32 + lane) * vector
         if position >= count or not 0 <= ids[position] < entries:
             return
         entry, chunk = ids[position], position // CHUNK
 
-        total = full(vector, 0.0)
-        for start in range(chunk * CHUNK, min(count, (chunk + 1) * CHUNK), 32):
-            matches = ballot(ids[min(start + lane, count - 1)] == entry and start + lane < count)
-            while matches:
-                other = start + lowest_bit(matches)
-                if other < position:
-                    return
-                if column < width:
-                    total += load(grad, other * width + column, vector)
-                matches &= matches - 1
+        equals, length = _own_list(0), 0
+        for start in range(0, CHUNK, 32):
+            other = chunk * CHUNK + start + lane
+            is_equal = (ids[min(other, count - 1)] == entry) & (other < count)
+            if ptx.ballot(is_equal & (other < position)):
+                return
+            length = _append(equals, length, other, is_equal)
+        cuda.syncwarp()
 
-        if column < width:
+        if lane == 0 and cuda.blockIdx.y == 0:
+            leader = position if length == 1 else count + position
+            leaders[entry * ((count + CHUNK - 1) // CHUNK) + chunk] = leader
+        if length == 1:
+            return
+        column = (cuda.blockIdx.y * 32 + lane) * vector
+        while column < width:
+            total = full(vector, 0.0)
+            for done in range(0, length, ROWS_IN_FLIGHT):
+                total = _next_rows(equals, done, length, grad, (width, column), total)
             store(sums, position * width + column, total)
-        if column == 0:
-            leaders[entry * ((count + CHUNK - 1) // CHUNK) + chunk] = position
+            column += cuda.gridDim.y * 32 * vector
 
     return run
 
 
 @functools.cache
 def sum_across_chunks(vector: int) -> Kernel:
-    @kernel(threads=32 * WARPS)
+    """A warp takes one entry of the table, and one group of columns."""
+
+    @kernel(32 * WARPS, 2 * WARPS * LIST_BYTES)
     def run(
+        grad: Pointer,
         sums: Pointer,
         leaders: Pointer,
         table: Pointer,
-        chunks: int,
-        width: int,
-        entries: int,
+        sizes: tuple[int, int, int],
         add: bool,
     ) -> None:
+        count, width, entries = sizes
         entry, lane = cuda.blockIdx.x * WARPS + cuda.threadIdx.x // 32, cuda.threadIdx.x % 32
-        column = (cuda.blockIdx.y * 32 + lane) * vector
+        column, chunks = (cuda.blockIdx.y * 32 + lane) * vector, (count + CHUNK - 1) // CHUNK
         if entry >= entries:
             return
 
         total, seen = full(vector, 0.0), False
-        for start in range(0, chunks, 32):
-            present = ballot(start + lane < chunks and leaders[entry * chunks + start + lane] >= 0)
-            while present:
-                leader = leaders[entry * chunks + start + lowest_bit(present)]
-                if column < width:
-                    total += load(sums, leader * width + column, vector)
-                present &= present - 1
-                seen = True
+        in_grad, in_sums = _own_list(0), _own_list(1)
+        for first in range(0, chunks, CHUNK):
+            single, summed = 0, 0  # the lengths of the two lists
+            for start in range(first, min(chunks, first + CHUNK), 32):
+                leader = leaders[entry * chunks + start + lane] if start + lane < chunks else -1
+                single = _append(in_grad, single, leader, (leader >= 0) & (leader < count))
+                summed = _append(in_sums, summed, leader - count, leader >= count)
+            cuda.syncwarp()
+            if column < width:
+                for done in range(0, single, ROWS_IN_FLIGHT):
+                    total = _next_rows(in_grad, done, single, grad, (width, column), total)
+                for done in range(0, summed, ROWS_IN_FLIGHT):
+                    total = _next_rows(in_sums, done, summed, sums, (width, column), total)
+            cuda.syncwarp()
+            seen = seen or single + summed > 0
 
         at = entry * width + column
         if column < width and (seen or not add):  # most of a large vocabulary is left untouched

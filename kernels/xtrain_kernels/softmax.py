@@ -1,12 +1,14 @@
 """Softmax along rows, and the cross-entropy that never stores its probabilities."""
 
 import functools
+from typing import Any
 
 from numba import cuda
 
+from xtrain_kernels import ptx
 from xtrain_kernels.compiler import Kernel, kernel
 from xtrain_kernels.elementwise import Program, results_of
-from xtrain_kernels.registers import Pointer, Vector, inline
+from xtrain_kernels.registers import I64, Index, Pointer, Vector, convert, inline, join, when
 from xtrain_kernels.vectors import (
     INFINITY,
     NAN,
@@ -17,6 +19,7 @@ from xtrain_kernels.vectors import (
     exp,
     full,
     load,
+    load_exactly,
     log,
     maximum,
     quotient,
@@ -137,5 +140,72 @@ def cross_entropy(vector: int, threads: int, resident: int, program: Program) ->
                     if column + vector > vocab:
                         result = where(count_from(column, vector) < vocab, result, 0.0)
                     store(grad, start + column, result)
+
+    return run
+
+
+@functools.cache
+def cross_entropy_in_registers(
+    vector: int, threads: int, runs: int, full_runs: int, program: Program
+) -> Kernel:
+    """The same for a row that fits in a block's registers, as `runs` vectors in each thread. Then
+    the program and the exponential are computed only once. The first `full_runs` hold no padding.
+    """
+
+    def value_and_slope(x: Vector, constants: tuple[Vector, ...]) -> list[Vector]:
+        return [*results_of(program, [x, *constants]), 1.0][:2]
+
+    @inline
+    def apply(
+        row: Index, arrays: Any, width: Index, vocab: Index, constants: tuple[Vector, ...]
+    ) -> None:
+        logits, targets, count, losses, grad = arrays
+        start, target = row * width, load_exactly(targets, row, 1)
+        columns = [convert(ptx.thread() + run * threads, I64) * vector for run in range(runs)]
+        is_valid = (target >= 0) & (target < vocab)
+        chosen = load(logits, start + where(is_valid, target, 0), 1)
+        loaded = [load(logits, start + where(at < vocab, at, 0), vector) for at in columns]
+
+        # Each vector's exponentials are relative to its own maximum, until the row's is known.
+        tops, totals, terms = [], [], []
+        for run, (column, x) in enumerate(zip(columns, loaded, strict=True)):
+            value, slope = value_and_slope(x, constants)
+            is_real = run < full_runs or count_from(column, vector) < vocab
+            value = where(is_real, value, -INFINITY)
+            tops.append(maximum(within_thread("max", value), LOWEST))
+            powers = exp(value - tops[-1])
+            totals.append(within_thread("sum", powers))
+            terms.append(where(is_real, powers * slope, 0.0))
+        row_top = across_block("max", within_thread("max", join(tops)), threads)
+        factors = exp(join(tops) - row_top)
+        total = across_block("sum", within_thread("sum", join(totals) * factors), threads)
+
+        weight = where(target == -1, 0.0, 1.0 / load(count, 0, 1))
+        share = weight / total
+        if grad is not None:
+            for column, term, factor in zip(columns, terms, factors, strict=True):
+                with when(column < width):
+                    store(grad, start + column, term * (factor * share))
+        # The thread that wrote the target's gradient corrects it, so the two writes are in order.
+        with when(ptx.thread() == where(is_valid, target, 0) // vector % threads):
+            value, slope = value_and_slope(chosen, constants)
+            loss = where(is_valid, (row_top - value + log(total)) * weight, NAN)
+            store(losses, row, where(target == -1, 0.0, loss))
+            if grad is not None:
+                with when(is_valid):
+                    store(grad, start + target, (exp(value - row_top) * share - weight) * slope)
+
+    @kernel(threads, block_reduction_bytes(threads, 1), resident=1024 // threads)
+    def run(
+        logits: Pointer,
+        targets: Pointer,
+        count: Pointer,
+        losses: Pointer,
+        grad: Pointer | None,
+        width: int,
+        vocab: int,
+        constants: tuple[Vector, ...],
+    ) -> None:
+        apply(cuda.blockIdx.x, (logits, targets, count, losses, grad), width, vocab, constants)
 
     return run

@@ -44,16 +44,17 @@ def add_rows(rows: Array, ids: Array, into: Destination) -> None:
     sums = empty((ids.size, width), float32)
     leaders = empty((entries, chunks), int32)
     fill(leaders, -1)
-    vector = vector_for(width, rows, sums, into.array)
+    vector = 8 if width % 8 == 0 and into.array.ptr % 16 == 0 else 1
     column_groups = ceil_div(width, WARP_SIZE * vector)
 
+    # Most warps of the first pass find nothing to add, so each takes several groups of columns.
     kernel = row_kernels.sum_within_chunks(vector)
-    grid = ceil_div(ids.size, row_kernels.WARPS), column_groups
+    grid = ceil_div(ids.size, row_kernels.WARPS), ceil_div(column_groups, 3)
     run(kernel, grid, rows, packed(ids), sums, leaders, ids.size, width, entries)
 
     kernel = row_kernels.sum_across_chunks(vector)
     grid = ceil_div(entries, row_kernels.WARPS), column_groups
-    run(kernel, grid, sums, leaders, into.array, chunks, width, entries, into.add)
+    run(kernel, grid, rows, sums, leaders, into.array, (ids.size, width, entries), into.add)
 
 
 def _add_integer_rows(rows: Array, ids: Array, into: Destination) -> None:

@@ -41,6 +41,10 @@ def run_warps(kernel: Kernel, count: int, *args: object) -> None:
     run_threads(kernel, count * WARP_SIZE, *args)
 
 
+def next_power_of_two(at_least: int) -> int:
+    return 1 << (at_least - 1).bit_length()
+
+
 def launch(kernel: Callable[..., None], grid: Dimensions, block: Dimensions, *args: object) -> None:
     """Launch a plain numba kernel, which takes arrays with their shapes and strides."""
     start(getattr(kernel, "py_func", kernel), grid, block, 0, args)

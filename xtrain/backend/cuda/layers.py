@@ -2,14 +2,18 @@
 
 from xtrain.backend.cuda.arrays import copy_into, empty, is_packed, packed, vector_for
 from xtrain.backend.cuda.formulas import render
-from xtrain.backend.cuda.launcher import run, run_threads, run_warps
+from xtrain.backend.cuda.launcher import WARP_SIZE, next_power_of_two, run, run_threads, run_warps
 from xtrain.backend.program import Formula, trace
-from xtrain.backend.types import HALVES, Array, Mask, float32
+from xtrain.backend.types import HALVES, Array, Mask, ceil_div, float32
 from xtrain.blas import View
 from xtrain_kernels import dropout as dropout_kernels
 from xtrain_kernels import softmax as softmax_kernels
+from xtrain_kernels.compiler import Kernel
+from xtrain_kernels.elementwise import Program
 
 LOSS_BLOCKS_PER_SM = 2  # so that one reads while the other writes
+LOSS_RUNS = 4  # the vectors of a row that fit in a thread's registers
+MOST_LOSS_THREADS = 512  # that hold a row. An SM has the registers for two such blocks
 
 
 def dropout(x: Array, mask: Mask | None) -> Array:
@@ -45,14 +49,17 @@ def softmax_backward(dy: Array, y: Array, scale: float) -> Array:
     return dx
 
 
-def _loss_threads(width: int, has_formula: bool) -> int:
-    """Wide blocks on long rows mean few rows under way, so the second pass finds its row in L2."""
-    if width <= 1024:
-        return 32
-    if width <= 16384:
-        return 256
+def _loss_kernel(width: int, vocab: int, vector: int, program: Program) -> Kernel:
+    vectors = width // vector
+    threads = max(WARP_SIZE, next_power_of_two(ceil_div(vectors, LOSS_RUNS)))
+    if threads <= MOST_LOSS_THREADS:
+        runs, full_runs = ceil_div(vectors, threads), vocab // (threads * vector)
+        return softmax_kernels.cross_entropy_in_registers(vector, threads, runs, full_runs, program)
+    # Wide blocks on long rows mean few rows under way, so the second pass finds its row in L2.
     # A formula needs more than the 32 registers that two of the largest blocks leave a thread.
-    return 512 if has_formula else 1024
+    widest = 512 if program.steps else 1024
+    threads = 256 if width <= 16384 else widest
+    return softmax_kernels.cross_entropy(vector, threads, LOSS_BLOCKS_PER_SM, program)
 
 
 def cross_entropy(
@@ -68,12 +75,8 @@ def cross_entropy(
     written = grad if grad is None or is_packed(grad) else logits
     losses = empty((rows,), float32)
     traced = trace(formula or (lambda x: x), [logits], View)
-    kernel = softmax_kernels.cross_entropy(
-        vector_for(width, logits),
-        _loss_threads(width, formula is not None),
-        LOSS_BLOCKS_PER_SM,
-        render(traced, rough=logits.dtype in HALVES),
-    )
+    program = render(traced, rough=logits.dtype in HALVES)
+    kernel = _loss_kernel(width, vocab, vector_for(width, logits), program)
     arrays = logits, packed(targets), count, losses, written
     run(kernel, rows, *arrays, width, vocab, traced.constants)
     if written is not grad:

@@ -6,7 +6,7 @@ import numpy as np
 
 from xtrain.backend.cuda.arrays import empty, packed, vector_for
 from xtrain.backend.cuda.formulas import apply_formula
-from xtrain.backend.cuda.launcher import run, run_threads, run_warps
+from xtrain.backend.cuda.launcher import WARP_SIZE, next_power_of_two, run, run_threads, run_warps
 from xtrain.backend.types import Array, Destination, Shape, ceil_div, float32, int64, is_float
 from xtrain_kernels import along
 from xtrain_kernels.reduce import THREADS, reduce_columns, reduce_integers
@@ -24,19 +24,15 @@ def reduce(kind: str, x: Array, axes: tuple[int, ...], into: Destination | None 
     if kind == "max" and rows == 0:
         raise ValueError(f"shape {x.shape} has no maximum along an empty axis")
 
-    if axes and axes[-1] - axes[0] < len(axes):  # the axes are neighbours
-        outer, columns = math.prod(x.shape[: axes[0]]), math.prod(x.shape[axes[-1] + 1 :])
-    else:
-        x = x.transpose(axes + kept)
-        outer, columns = 1, math.prod(shape)
-    x = packed(x).reshape(outer, rows, columns)
+    first, stop = (axes[0], axes[-1] + 1) if axes else (0, 0)
+    if between := [axis for axis in kept if first < axis < stop]:  # the last neighbours go first
+        later = tuple(axis for axis in axes if axis > between[-1])
+        return reduce(_second_pass(kind), reduce(kind, x, later), axes[: -len(later)], into)
+    x = packed(x).reshape(math.prod(x.shape[:first]), rows, math.prod(x.shape[stop:]))
 
     if kind != "squares" and not is_float(x.dtype):
         return _reduce_integers(kind, x, shape, into)
     into = into or Destination(empty(shape, float32))
-    if columns == 1 and rows > 4096 and rows % 128 == 0:  # fold a long row, for wide loads
-        x = reduce(kind, x.reshape(outer, rows // 128, 128), (1,)).reshape(outer, 128, 1)
-        kind = _second_pass(kind)
     if into.array.size:
         _reduce_columns(kind, x, into)
     return into.array
@@ -63,24 +59,34 @@ def _second_pass(kind: str) -> str:
 
 
 def _reduce_columns(kind: str, x: Array, into: Destination) -> None:
-    """A block takes `lanes` vectors of columns, and one of `shares` parts of the rows."""
+    """A team takes `lanes` vectors of columns, and one of `shares` parts of the rows."""
     outer, rows, columns = x.shape
-    vector = vector_for(columns, x) if into.array.ptr % 16 == 0 else 1
-    cached = x.size <= CACHED_ELEMENTS
-    if columns == vector:
-        lanes = 1
-    elif cached and rows > 128:
-        lanes = 2  # narrow blocks spread a small input over the GPU without a second launch
+    fold = columns == 1
+    if fold:  # so that a thread loads several neighbours of the one column at once
+        vector = vector_for(rows, x)
+        x = x.reshape(outer, rows // vector, vector)
     else:
-        lanes = 16
-    groups = ceil_div(columns, vector * lanes)
-    rows_at_once = THREADS // lanes
-    shares = 1 if cached else max(1, min(FULL_GRID // (outer * groups), rows // (4 * rows_at_once)))
+        vector = vector_for(columns, x) if into.array.ptr % 16 == 0 else 1
+    rows, vectors = x.shape[1], x.shape[2] // vector
+    lanes = min(16, next_power_of_two(vectors))
+    is_many = outer * ceil_div(vectors, lanes) >= 4 * FULL_GRID
+    cached = x.size <= CACHED_ELEMENTS
+    if is_many and rows * lanes < 4 * THREADS:  # too short to give a block's threads 4 loads each
+        depth = min(WARP_SIZE // lanes, next_power_of_two(ceil_div(max(rows, 1), 4)))
+    else:
+        if cached and rows > 128:  # narrow teams spread it over the GPU without a second launch
+            lanes = min(lanes, 2)
+        depth = THREADS // lanes
+    groups = ceil_div(vectors, lanes)
+    shares = max(1, min(FULL_GRID // (outer * groups), rows // (4 * depth)))
+    if cached and rows <= 32 * depth:
+        shares = 1
     target = into if shares == 1 else Destination(empty((outer, shares, columns), float32))
 
     combine = "max_or_nan" if kind == "max" else "sum"
-    kernel = reduce_columns(combine, kind == "squares", vector, lanes)
-    run(kernel, (outer * groups, shares), x, target.array, rows, columns, groups, target.add)
+    kernel = reduce_columns(combine, kind == "squares", vector, lanes, depth, fold)
+    grid = ceil_div(outer * groups * lanes * depth, THREADS), shares
+    run(kernel, grid, x, target.array, x.shape, groups, target.add)
     if shares > 1:
         _reduce_columns(_second_pass(kind), target.array, into)
 

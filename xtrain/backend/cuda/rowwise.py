@@ -7,7 +7,7 @@ from typing import Any
 from xtrain.backend.cuda import driver
 from xtrain.backend.cuda.arrays import empty
 from xtrain.backend.cuda.formulas import render
-from xtrain.backend.cuda.launcher import overlap, run
+from xtrain.backend.cuda.launcher import next_power_of_two, overlap, run
 from xtrain.backend.cuda.reductions import reduce
 from xtrain.backend.program import Formula, Segments, merge_axes, row_sum, trace
 from xtrain.backend.types import HALVES, Array, Destination, Mask, Shape, ceil_div, float32
@@ -133,7 +133,3 @@ def _is_aligned(x: Array, vector: int) -> bool:
     strides = [stride for n, stride in zip(x.shape[:-1], x.strides, strict=False) if n > 1]
     starts_aligned = x.ptr % min(16, vector * x.dtype.itemsize) == 0
     return starts_aligned and all(stride % vector == 0 for stride in strides)
-
-
-def next_power_of_two(at_least: int) -> int:
-    return 1 << (at_least - 1).bit_length()
