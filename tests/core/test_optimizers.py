@@ -552,3 +552,20 @@ def test_a_stored_run_keeps_its_own_choice():
     continued.optimizer.load_state_dict(stored.optimizer.state_dict())
     continued.steps = 2
     assert_same_bits(state_after(continued, 2), state_after(stored, 2))
+
+
+def test_matrices_with_padding_between_them_share_a_stack(device):
+    def trained(starts):
+        model = nn.Module()
+        model.matrices = [nn.Parameter(x) for x in starts]
+        groups = [{"params": "*", "optimizer": "muon"}]
+        optimizer = optim.Muon(model, OptimConfig(clip=0, groups=groups))
+        for parameter in model.matrices:
+            parameter.grad = parameter.detach().cos()
+        optimizer.step()
+        return len(optimizer.buckets), [parameter.numpy() for parameter in model.matrices]
+
+    starts = np.random.default_rng(0).normal(0, 1, (3, 3, 5))
+    buckets, together = trained(starts)
+    assert buckets == 1
+    assert_close(together, [trained([x])[1][0] for x in starts], 1e-6)

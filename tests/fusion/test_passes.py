@@ -54,6 +54,18 @@ def test_a_slice_leaves_a_shared_gradient_alone(device):
     check([(3, 5), (3, 5)], model)
 
 
+@pytest.mark.parametrize("uses", [1, 2])
+def test_a_gradient_that_passes_through_a_sum_is_written_where_it_belongs(real_device, uses):
+    def model(x, gate, other):
+        first, second = x.softmax(-1).split([2, 1], 1)
+        mixed = second + gate * other
+        mixed.tolist()  # which ends the chain
+        y = (mixed * first).tanh().exp()
+        return y + second if uses == 2 else y
+
+    check([(3, 3, 8), (3, 1, 1), (3, 1, 8)], model)
+
+
 @pytest.mark.parametrize("weighted", [False, True])
 def test_a_norm_of_a_stream_in_16_bits(device, weighted):
     def model(x, branch, x0, a, weight):

@@ -11,12 +11,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from xtrain import autograd, backend
-from xtrain.autograd import Op
 from xtrain.backend import fp8
 from xtrain.backend.fp8 import Scaled
 from xtrain.backend.program import Program, prune
 from xtrain.backend.types import HALVES, Array, Destination, Shape, accumulator, is_array
-from xtrain.fusion.gradients import gradient_buffer
+from xtrain.fusion.gradients import PassesGradient, gradient_buffer
 from xtrain.fusion.rules import differentiate, is_rounded_norm, plus_new_input
 from xtrain.ops.fp8 import Fp8Linear
 from xtrain.tensor import Edge, Tensor
@@ -24,7 +23,7 @@ from xtrain.tensor import Edge, Tensor
 Values = dict[int, Array]  # by the number of their step
 
 
-class Fused(Op):
+class Fused(PassesGradient):
     asynchronous = True
 
     def forward(
@@ -98,6 +97,11 @@ class Fused(Op):
         known = frozenset([*available, *gradient.seeds])
         _, given = prune(gradient.program, tuple(gradient.of.values()), known)
         return [n for n in given if n in available]
+
+    def sole_taker(self) -> Edge | None:
+        _, seeds, gradient_of = differentiate(self.program, self.program.results, self.wanted)
+        takers = [i for i, n in enumerate(self.input_steps) if gradient_of.get(n) in seeds]
+        return self.input_edge(takers[0]) if len(takers) == len(seeds) == 1 else None
 
     def backward(self, *grads: Array) -> list[Array]:
         pairs = zip(self.program.results, grads, strict=True)

@@ -113,9 +113,22 @@ def _key(axis: int, start: int, stop: int) -> tuple[slice, ...]:
     return (slice(None),) * axis + (slice(start, stop),)
 
 
+class PassesGradient(Op):
+    """An op that may send its gradient on unchanged, as an addition does."""
+
+    def sole_taker(self) -> Edge | None:
+        """The input that gets the very array that backward is given, if there is just one."""
+        raise NotImplementedError
+
+
 def gradient_buffer(edge: Edge) -> Array:
     """An array to write a gradient to: if it can be, the very part of a larger one that it is."""
     op = edge.node
+    if isinstance(op, PassesGradient) and not is_finished(op):
+        taker = op.sole_taker()
+        fits = taker and (taker.shape, taker.dtype) == (edge.shape, edge.dtype)
+        if taker and fits and isinstance(taker.node, Slices):
+            return gradient_buffer(taker)
     if isinstance(op, Slices | Reshape) and not is_finished(op):
         before = op.input_edge(0)
         if before.dtype == edge.dtype:

@@ -25,8 +25,10 @@ def what_must_match(layout: RuleLayout, parameter: Tensor) -> Hashable:
         raise XtrainError(f'layout = {layout!r}: expected "each", "flat" or "stacked"')
     if layout == "flat":
         return None
-    is_padded = parameter.numel() % ALIGNMENT != 0  # the gap after it would break a stack
-    return id(parameter) if layout == "each" or is_padded else _matrix_shape(parameter)
+    is_padded = parameter.numel() % ALIGNMENT != 0
+    if layout == "each" or (is_padded and parameter.ndim > 2):  # a stack's gaps must all be equal
+        return id(parameter)
+    return _matrix_shape(parameter), is_padded
 
 
 def _matrix_shape(parameter: Tensor) -> Shape:
@@ -88,6 +90,9 @@ class Bucket:
         bounds = itertools.pairwise(itertools.accumulate(counts, initial=0))
         self.rows_of = {name: range(*pair) for name, pair in zip(names, bounds, strict=True)}
         self.rows = range(sum(counts))
+        self.row_stride = math.prod(self.row_shape)  # in a flat array
+        if layout == "stacked" and parameters[0].ndim <= 2:  # each row has its own padding
+            self.row_stride = round_up(self.row_stride, ALIGNMENT)
         self.own_rows = self.rows  # those that this rank updates: all, unless it is sharded
         self.state: dict[str, Array] = {}  # by kind, for `own_rows`
 
@@ -140,9 +145,9 @@ class Bucket:
 
     def span(self, rows: range) -> slice:
         """Where these rows lie in a flat array. The padding after the last row counts with it."""
-        whole, size = self.flat.span(self.names), math.prod(self.row_shape)
+        whole = self.flat.span(self.names)
         start, stop = (
-            whole.stop if row == self.rows.stop else whole.start + row * size
+            whole.stop if row == self.rows.stop else whole.start + row * self.row_stride
             for row in (rows.start, rows.stop)
         )
         return slice(start, stop)
@@ -154,7 +159,9 @@ class Bucket:
     def _view(self, array: Array, rows: range) -> Array:
         """These rows of a flat array, as the rule sees them."""
         shape = self.row_shape if self.layout == "each" else (len(rows), *self.row_shape)
-        return array[self.span(rows)][: math.prod(shape)].reshape(shape)
+        padded = array[self.span(rows)][: len(rows) * self.row_stride]
+        padded = padded.reshape(len(rows), self.row_stride)
+        return padded[:, : math.prod(self.row_shape)].reshape(shape)
 
     def _part(self, state: Array, rows: range) -> Array:
         if self.layout == "each":
