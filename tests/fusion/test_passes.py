@@ -94,14 +94,14 @@ def test_rows_that_are_cast_come_from_the_16_bit_copy(cuda):
 
 
 @pytest.mark.parametrize("dtype", [float32, bfloat16, float16])
-def test_the_speedruns_stream_has_the_type_of_its_matmuls(dtype):
+def test_the_speedruns_stream_has_16_bits_in_bf16_alone(dtype):
     with xtrain.use(device="cpu"), precision_of(dtype):
         model = build_model(ModelConfig(family="speedrun", layers=2, width=24, vocab_size=8))
         streams = []
         for block in model.blocks:
             block.register_forward_hook(lambda block, inputs, x: streams.append(x.dtype))
         model(tensor([[1, 2]]))
-    assert streams == [dtype, dtype]
+    assert streams == 2 * [bfloat16 if dtype == bfloat16 else float32]
 
 
 def test_the_speedruns_stream_crosses_the_bus_22_times_in_a_layer():

@@ -10,7 +10,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from xtrain import forward_pass, nn, ops
-from xtrain.backend.types import ceil_div
+from xtrain.backend.types import ceil_div, float16
 from xtrain.config import ModelConfig
 from xtrain.models.cache import KVCache
 from xtrain.models.gpt2 import hidden_width
@@ -123,6 +123,8 @@ class Speedrun(nn.Module):
         angles = ops.embedding(positions, self.cos), ops.embedding(positions, self.sin)
         # In mixed precision a norm gives 16 bits, and so the residual stream has 16 bits too.
         x = x0 = self.dropout(self.norm(self.token_embedding(ids)))  # (B, T, C)
+        if x.dtype == float16:  # unlike bf16, it has too little range for a sum of many branches
+            x = x.float()
         for block in self.blocks:
             x = block(x, x0, ids, angles, cache)
         logits = self.head(self.norm(x[:, -1:] if cache else x))

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from xtrain.backend.cuda import driver
 from xtrain.backend.cuda.arrays import empty, packed
 from xtrain.backend.cuda.formulas import render
-from xtrain.backend.cuda.launcher import run
-from xtrain.backend.cuda.rowwise import next_power_of_two, vector_for_rows, with_packed_rows
+from xtrain.backend.cuda.launcher import next_power_of_two, run
+from xtrain.backend.cuda.rowwise import vector_for_rows, with_packed_rows
 from xtrain.backend.program import Formula, Segments, Trace, trace
 from xtrain.backend.types import Array, AttentionParams, Shape, bfloat16, ceil_div, float32
 from xtrain.blas import View
