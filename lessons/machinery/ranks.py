@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from lessons._stopping import stop
 from xtrain import backend
 
 
@@ -57,8 +58,13 @@ def together(size: int, work: Callable[..., Any]) -> list[Any]:
     with backend.use(device="cpu"):
         for thread in threads:
             thread.start()
-        for thread in threads:
-            thread.join()
+        try:
+            for thread in threads:
+                thread.join()
+        except KeyboardInterrupt:
+            for thread in threads:
+                stop(thread)
+            raise
     if errors:
         raise errors[0]  # the cause: any others were stranded by it
     return results

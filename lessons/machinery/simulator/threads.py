@@ -1,7 +1,6 @@
 """A block's threads take turns: each runs alone until it must wait for others, or has finished."""
 
 import collections
-import ctypes
 import linecache
 import os
 import sys
@@ -11,6 +10,8 @@ from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
+
+from lessons._stopping import stop
 
 WARP, ALL_LANES = 32, 0xFFFFFFFF
 ENDLESS = 100_000  # steps of one thread
@@ -46,12 +47,6 @@ def _innermost(frames: Iterable[tuple[Any, int]]) -> str:
         if not file.startswith(_LIBRARIES) and "site-packages" not in file:
             return quoted((file, number))
     return "its start"
-
-
-def stop(thread: threading.Thread) -> None:
-    """End a Python thread that may be in an endless loop. Python's own library has no way to."""
-    raise_in = ctypes.pythonapi.PyThreadState_SetAsyncExc
-    raise_in(ctypes.c_ulong(thread.ident), ctypes.py_object(SystemExit))
 
 
 class Block:

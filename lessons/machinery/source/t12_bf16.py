@@ -135,7 +135,7 @@ in or comes out has lost two thirds of its digits. What do you expect of the cur
 
 # %%
 gemm = yours("t12.tensor_core_gemm")
-curves = {"fp32": losses(tiny_trainer(), 60), "bf16 products": losses(tiny_trainer(gemm=gemm), 60)}
+curves = {"fp32": losses(tiny_trainer(), 60), "bf16 matmuls": losses(tiny_trainer(gemm=gemm), 60)}
 draw.curves(curves, same=True)
 
 # %% [markdown]

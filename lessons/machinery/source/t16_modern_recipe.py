@@ -260,7 +260,7 @@ pictures.scores(runs)
 
 # %% [markdown]
 """
-Muon ends a little lower. Whether that means anything is a question for the end of the lesson.
+Muon ends lower. Whether that means anything is a question for the end of the lesson.
 
 ## The real thing
 

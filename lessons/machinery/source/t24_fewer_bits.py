@@ -248,10 +248,10 @@ pictures.scaler_at_work(curves, scales)
 With no scale there is no crash and no warning. The largest gradients survive, so the loss falls at
 first, and the model is simply worse. You would not know without the fp32 run beside it.
 
-The scaled run stands still while its scale comes down, and then catches up. From there the scale
-draws a ragged saw: it climbs until some batch overflows, and steps back. It stays under the best
-scale of our one step, since it must suit the worst batches, and the gradients inside attention too.
-Each tooth costs a batch, so a real run is far more patient than ours.
+The scaled run stands still while its scale comes down, and then nearly catches up. From there the
+scale draws a ragged saw: it climbs until some batch overflows, and steps back. It stays under the
+best scale of our one step, since it must suit the worst batches, and the gradients inside attention
+too. Each tooth costs a batch, so a real run is far more patient than ours.
 
 ## Eight bits
 
