@@ -3,6 +3,7 @@
 import glob
 import os
 import re
+import shutil
 import subprocess
 import sys
 import tomllib
@@ -57,6 +58,8 @@ def follow(on_cpu, monkeypatch, capsys):
 
 
 def commands_in(script):
+    if not shutil.which("sh"):
+        pytest.skip("the manual's commands are written for sh")
     for line in subprocess.check_output(["sh", "-ec", SHELL + script], text=True).splitlines():
         line = re.sub(r"steps=(\d+)", lambda steps: f"steps={int(steps[1]) // 200 + 2}", line)
         line = re.sub(r"minutes=\d+", "minutes=0.05", line)

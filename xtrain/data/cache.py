@@ -28,6 +28,8 @@ def identify(files: Iterable[Path]) -> list[tuple]:
 def _stat(path: Path) -> os.stat_result:
     """On Windows, the ctime of a path is when its file was made. That of an open file is when it
     last changed, as elsewhere."""
+    if not path.is_file():  # opening a named pipe would wait for a writer
+        return path.stat()
     with path.open("rb", buffering=0) as file:
         return os.fstat(file.fileno())
 
