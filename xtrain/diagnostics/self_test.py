@@ -135,7 +135,9 @@ def _try_models(
     """What training gave, the errors of sampling, and the tokens that are trained in a second."""
     ids = np.random.default_rng(0).zipf(1.3, 4 * BATCH * CONTEXT) % 256  # as uneven as words are
     corpus = Corpus(Tokenizer.from_bytes(), Split(ids), None, fingerprint="", folder=Path())
-    results, errors, seconds = {}, {}, 0.0
+    results: Results = {}
+    errors: dict[str, float] = {}
+    seconds = 0.0
     for model, config in configs.items():
         trainer = Trainer(replace(config, compute=compute), corpus=corpus)
         with backend.using(trainer.settings):
