@@ -25,6 +25,7 @@ from xtrain_kernels.registers import (
     Vector,
     convert,
     inline,
+    join,
     when,
 )
 from xtrain_kernels.vectors import full, load, load_exactly, quotient, store, store_invalid, where
@@ -90,11 +91,34 @@ def _next_rows(
     return total
 
 
+@inline
+def _ids_from(ids: Pointer, first: Index, count: Index) -> Vector:
+    """Every 32nd id of a chunk, and -1 past the end."""
+    positions = [first + i for i in range(0, CHUNK, 32)]
+    return join(
+        where(i < count, load_exactly(ids, where(i < count, i, 0), 1), -1) for i in positions
+    )
+
+
+@inline
+def _list_equals(listed: SharedAddress, held: Vector, first: Index, entry: Index) -> Index:
+    """List the positions of the chunk that have this id. Returns how many there are."""
+    length = 0
+    for i, other in enumerate(held):
+        length = _append(listed, length, first + 32 * i, other == entry)
+    return length
+
+
+@inline
+def _first_listed(listed: SharedAddress) -> Index:
+    return convert(ptx.load_shared(listed, "r", 1), I64)
+
+
 @functools.cache
 def sum_within_chunks(vector: int) -> Kernel:
-    """A warp takes a position. If that is its id's first in the chunk, leaders[id, chunk] gets
-    the position. If the id occurs again, the sum goes to that row of `sums`, and `count` is added
-    to the leader to say so."""
+    """A warp takes every 32nd position of a chunk. If one is its id's first there, then
+    leaders[id, chunk] gets the position. If the id occurs again, the sum goes to that row of
+    `sums`, and `count` is added to the leader to say so."""
 
     @kernel(32 * WARPS, 2 * WARPS * LIST_BYTES)
     def run(
@@ -106,32 +130,27 @@ def sum_within_chunks(vector: int) -> Kernel:
         width: int,
         entries: int,
     ) -> None:
-        position, lane = cuda.blockIdx.x * WARPS + cuda.threadIdx.x // 32, cuda.threadIdx.x % 32
-        if position >= count or not 0 <= ids[position] < entries:
-            return
-        entry, chunk = ids[position], position // CHUNK
+        warp, lane = cuda.blockIdx.x * WARPS + cuda.threadIdx.x // 32, cuda.threadIdx.x % 32
+        chunk, equals = warp // 32, _own_list(0)
+        start = chunk * CHUNK
+        held = _ids_from(ids, start + lane, count)
 
-        equals, length = _own_list(0), 0
-        for start in range(0, CHUNK, 32):
-            other = chunk * CHUNK + start + lane
-            is_equal = (ids[min(other, count - 1)] == entry) & (other < count)
-            if ptx.ballot(is_equal & (other < position)):
-                return
-            length = _append(equals, length, other, is_equal)
-        cuda.syncwarp()
-
-        if lane == 0 and cuda.blockIdx.y == 0:
-            leader = position if length == 1 else count + position
-            leaders[entry * ((count + CHUNK - 1) // CHUNK) + chunk] = leader
-        if length == 1:
-            return
-        column = (cuda.blockIdx.y * 32 + lane) * vector
-        while column < width:
-            total = full(vector, 0.0)
-            for done in range(0, length, ROWS_IN_FLIGHT):
-                total = _next_rows(equals, done, length, grad, (width, column), total)
-            store(sums, position * width + column, total)
-            column += cuda.gridDim.y * 32 * vector
+        for position in range(start + warp % 32, min(count, start + CHUNK), 32):
+            entry = ids[position]
+            cuda.syncwarp()  # all lanes are done with the last list
+            length = _list_equals(equals, held, start + lane, entry)
+            cuda.syncwarp()
+            if not 0 <= entry < entries or _first_listed(equals) != position:
+                continue
+            if lane == 0 and cuda.blockIdx.y == 0:
+                leader = position if length == 1 else count + position
+                leaders[entry * ((count + CHUNK - 1) // CHUNK) + chunk] = leader
+            column = (cuda.blockIdx.y * 32 + lane) * vector
+            if length > 1 and column < width:
+                total = full(vector, 0.0)
+                for done in range(0, length, ROWS_IN_FLIGHT):
+                    total = _next_rows(equals, done, length, grad, (width, column), total)
+                store(sums, position * width + column, total)
 
     return run
 

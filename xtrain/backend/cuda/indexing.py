@@ -47,9 +47,8 @@ def add_rows(rows: Array, ids: Array, into: Destination) -> None:
     vector = 8 if width % 8 == 0 and into.array.ptr % 16 == 0 else 1
     column_groups = ceil_div(width, WARP_SIZE * vector)
 
-    # Most warps of the first pass find nothing to add, so each takes several groups of columns.
     kernel = row_kernels.sum_within_chunks(vector)
-    grid = ceil_div(ids.size, row_kernels.WARPS), ceil_div(column_groups, 3)
+    grid = chunks * WARP_SIZE // row_kernels.WARPS, column_groups
     run(kernel, grid, rows, packed(ids), sums, leaders, ids.size, width, entries)
 
     kernel = row_kernels.sum_across_chunks(vector)
