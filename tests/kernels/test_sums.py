@@ -55,7 +55,9 @@ def test_an_embeddings_gradient_with_many_chunks(gpu, count, width):
     check_add_rows(count, 1003, width, bfloat16)
 
 
-@pytest.mark.parametrize("width, vocab", [(1064, 1027), slow(1001, 1001), slow(8200, 8193)])
+@pytest.mark.parametrize(
+    "width, vocab", [(1064, 1027), slow(1001, 1001), slow(8200, 8193), slow(16400, 16390)]
+)
 def test_the_loss_of_capped_logits_in_place(cuda, width, vocab):
     def capped(x):
         y = np.tanh(x / 5)

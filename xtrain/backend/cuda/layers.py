@@ -13,7 +13,6 @@ from xtrain_kernels.elementwise import Program
 
 LOSS_BLOCKS_PER_SM = 2  # so that one reads while the other writes
 LOSS_RUNS = 4  # the vectors of a row that fit in a thread's registers
-MOST_LOSS_THREADS = 512  # that hold a row. An SM has the registers for two such blocks
 
 
 def dropout(x: Array, mask: Mask | None) -> Array:
@@ -52,7 +51,8 @@ def softmax_backward(dy: Array, y: Array, scale: float) -> Array:
 def _loss_kernel(width: int, vocab: int, vector: int, program: Program) -> Kernel:
     vectors = width // vector
     threads = max(WARP_SIZE, next_power_of_two(ceil_div(vectors, LOSS_RUNS)))
-    if threads <= MOST_LOSS_THREADS:
+    # Only one block of 1,024 fits on an SM. That pays if it saves computing a formula twice.
+    if threads <= (1024 if program.steps else 512):
         runs, full_runs = ceil_div(vectors, threads), vocab // (threads * vector)
         return softmax_kernels.cross_entropy_in_registers(vector, threads, runs, full_runs, program)
     # Wide blocks on long rows mean few rows under way, so the second pass finds its row in L2.

@@ -16,6 +16,7 @@ from xtrain_kernels import rowwise as kernels
 
 MOST_BLOCKS = 65535  # along a grid's second axis
 RESIDENT_THREADS = 512  # where sums over the rows are kept in registers. It leaves each thread 128
+RESIDENT_LIGHT_THREADS = 768  # and this leaves each 80
 
 
 class Operands:
@@ -82,6 +83,9 @@ def rowwise(
 ) -> None:
     given = Operands(formula, rows, args, outs, sums)
     layout = given.layout(sums_over_rows=bool(sums))
+    held = layout.registers(max(given.widths)) * len(given.widths)  # by a thread, at most
+    if sums and given.sums_along_rows and held <= 64:  # then more rows can be under way
+        layout = layout._replace(resident=RESIDENT_LIGHT_THREADS // layout.threads)
     tiles = ceil_div(layout.segment, layout.tile)
     most_blocks = blocks_to_fill_gpu(layout) if sums else MOST_BLOCKS
     blocks = min(ceil_div(math.prod(rows), layout.rows), most_blocks)
