@@ -24,7 +24,7 @@ from xtrain.errors import XtrainError
 # ---- What the hooks return ----
 
 OUR_METRICS = {"step", "loss", "lr", "grad_norm", "tokens_per_s", "seconds", "expert_load"}
-OUR_METRICS |= {"val_loss", "val_bits_per_byte", "batch"}
+OUR_METRICS |= {"val_loss", "val_bits_per_byte", "batch", "mfu"}
 
 
 def require_functions(**hooks: object) -> None:

@@ -1,6 +1,7 @@
 """`backend.replay`: host arrays in, one graph for each shape."""
 
 import numpy as np
+import pytest
 
 from tests.support.helpers import switched
 from xtrain import backend
@@ -25,3 +26,24 @@ def test_each_shape_and_constant_has_a_graph_and_sees_new_values(device):
                 python_ran.clear()
     assert replay.captured == (device == "cuda")
     assert len(python_ran) == (0 if device == "cuda" else 6)
+
+
+@pytest.mark.parametrize("needs_the_host, runs", [(False, 1), (True, 3)])
+def test_a_repeatable_function_is_captured_at_once(cuda, needs_the_host, runs):
+    """What an abandoned capture has kept must hold its values."""
+    kept, calls = {}, []
+
+    def function(x):
+        calls.append(None)
+        if "two" not in kept:
+            kept["two"] = backend.full((3,), 2)
+        if needs_the_host and "three" not in kept:
+            kept["three"] = backend.array(np.full(3, 3, np.float32))
+        return backend.elementwise(np.multiply, x, kept["two"])
+
+    with switched(graph=True):
+        replayed = backend.replay(function, repeatable=True)
+        for value in range(3):
+            result = replayed(np.full(3, value, np.float32))
+            assert backend.to_numpy(result).tolist() == [2 * value] * 3
+    assert replayed.captured and len(calls) == runs

@@ -58,6 +58,9 @@ class EmulatedGPU:
 
     def download(self, host, address, nbytes):
         self.synchronize()
+        self.start_download(host, address, nbytes)
+
+    def start_download(self, host, address, nbytes):
         ctypes.memmove(host, address, nbytes)
 
     def load(self, cubin, ptx, shared_bytes):

@@ -19,6 +19,7 @@ from xtrain.autograd import grad_enabled
 from xtrain.chat import Chat
 from xtrain.data import Tokenizer, chat_prompt
 from xtrain.generate import KeptCache, generate, generate_batch, generate_ids
+from xtrain.generate.decoder import CachedDecoder
 from xtrain.pretrained import load_model
 from xtrain.trainer import Trainer
 from xtrain.user_model import probe
@@ -280,7 +281,14 @@ def test_also_when_a_replay_writes_it(cuda, monkeypatch):
 def test_a_chat_reads_the_conversation_again_after_training(real_device, monkeypatch):
     config = toy_config(real_device, optim=dict(lr=0.05))
     model, tokenizer = random_model("llama", context=200, vocab_size=320), Tokenizer.from_bytes()
-    optimizer, shapes = xtrain.optim.SGD(model, config.optim), record_calls(model, monkeypatch)
+    optimizer, unread = xtrain.optim.SGD(model, config.optim), []
+    prefill = CachedDecoder.prefill
+
+    def noting_prefill(decoder, prompts, known=0):
+        unread.append(len(prompts[0]) - known)
+        prefill(decoder, prompts, known)
+
+    monkeypatch.setattr(CachedDecoder, "prefill", noting_prefill)
     kept, fresh = (
         Chat(model, tokenizer, tokens=4, temperature=2, seed=0, **cache)
         for cache in ({}, {"cache": False})
@@ -289,9 +297,8 @@ def test_a_chat_reads_the_conversation_again_after_training(real_device, monkeyp
     ops.cross_entropy(model(tensor([[1, 2]])), tensor([[2, 3]])).backward()
     optimizer.step()
     whole = len(chat_prompt(tokenizer, [*kept.messages, {"role": "user", "content": "c"}]))
-    shapes.clear()
     assert "".join(kept.reply("c")) == "".join(fresh.reply("c"))
-    assert shapes[0] == (1, whole)
+    assert unread[-1] == whole
 
 
 def test_threads_sample_and_train_as_they_do_one_after_the_other(real_device):
@@ -332,12 +339,16 @@ def test_nothing_is_held_between_two_tokens(real_device, cache):
             assert other.submit(lock_is_free).result()
 
 
-def test_prompts_of_new_lengths_leave_the_decode_graph_alone(cuda, captures):
-    model = Own()
+@pytest.mark.parametrize("obstacle, graphs", [("", 2), ("it cannot be padded", 1)])
+def test_prompts_of_new_lengths_need_no_new_graph(cuda, captures, monkeypatch, obstacle, graphs):
+    monkeypatch.setattr(probe, "cache_obstacle", lambda *_: obstacle)
+    model, options = Own(), OWN | dict(tokens=3)
+    prompts = [[1], [5, 2], [7, 3, 9]]
+    with xtrain.use(device="cpu"):
+        expected = one_by_one(Own(), prompts, **options)
     with switched(graph=True):
-        for length in 1, 2, 3:
-            list(generate_ids(model, [1] * length, **OWN | dict(tokens=3)))
-    assert len(captures) == 1
+        assert [list(generate_ids(model, prompt, **options)) for prompt in prompts] == expected
+    assert len(captures) == graphs
 
 
 def test_batches_between_training_steps_see_the_new_weights(real_device):
@@ -367,12 +378,12 @@ def test_a_captured_step_is_kept_for_as_long_as_it_is_right(cuda, prompts, captu
         assert len(captures) == count
 
     with switched(graph=True):
-        check(lambda model: None, 1)
-        check(lambda model: model.gain.assign(2), 2)  # the prefill, which has come again
+        check(lambda model: None, 2)  # the prefill and the step
+        check(lambda model: model.gain.assign(2), 2)
         check(lambda model: model.gain.assign(-1), 2)
-        check(lambda model: vars(model).update(gain=nn.Parameter(3.0)), 3)
-        check(lambda model: vars(model).update(gain=4), 4)
-        check(lambda model: vars(model).update(gain=5), 5)
+        check(lambda model: vars(model).update(gain=nn.Parameter(3.0)), 4)
+        check(lambda model: vars(model).update(gain=4), 6)
+        check(lambda model: vars(model).update(gain=5), 8)
         gc.disable()
         try:
             alive, model = weakref.ref(model), None

@@ -16,6 +16,7 @@ from tests.support.helpers import assert_close, switched
 from xtrain import XtrainError, nn, sample
 from xtrain.data import Tokenizer
 from xtrain.generate import generate, generate_batch, generate_ids
+from xtrain.generate.decoder import CachedDecoder
 
 
 def test_a_block_that_is_used_twice_has_a_cache_for_each_use(device):
@@ -71,6 +72,19 @@ def test_past_the_context_the_window_slides(real_device, family, prompt):
             ids.append(pick(model(xtrain.tensor([ids[-24:]])).numpy()[0, -1], 2, 0, 1, rng))
     assert cached == uncached == ids[prompt:]
     assert len(set(cached)) > 5
+
+
+@pytest.mark.parametrize(
+    "known, length", [(0, 1), (0, 129), (0, 130), (5, 9), (8, 9), (250, 260), (20, 300)]
+)
+def test_a_padded_prompt_gives_the_same_logits(real_device, known, length):
+    model = random_model("llama", layers=1, context=300).eval()
+    ids = np.random.default_rng(0).integers(0, 32, length).tolist()
+    with xtrain.no_grad():
+        decoder = CachedDecoder(model, 1, 300, pads=True)
+        decoder.prefill([[*ids[:known], 7, 7]])
+        decoder.prefill([ids], known)
+        assert_close(decoder.host_logits(), model(xtrain.tensor([ids])).numpy()[:, -1], 2e-5)
 
 
 def test_cached_logits_equal_uncached_in_bf16(real_device):

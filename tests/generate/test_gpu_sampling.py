@@ -6,7 +6,7 @@ import scipy.special
 import scipy.stats
 
 import xtrain
-from tests.support.decoding import OWN, Own, batch_ids, by_sorting, record_calls
+from tests.support.decoding import OWN, Own, batch_ids, by_sorting, pick, random_model, record_calls
 from tests.support.helpers import assert_close, switched
 from xtrain import XtrainError, backend, bfloat16, nn, tensor
 from xtrain.backend.settings import primitives
@@ -124,7 +124,7 @@ def test_rows_end_by_themselves_and_then_slide_as_on_the_cpu(cuda, monkeypatch):
 
 @pytest.mark.slow_to_emulate
 @pytest.mark.parametrize("lengths", [[3], [3, 1, 2]], ids=str)
-def test_from_the_third_call_on_no_python_of_the_model_runs(cuda, lengths, monkeypatch):
+def test_from_the_second_call_on_no_python_of_the_model_runs(cuda, lengths, monkeypatch):
     monkeypatch.setattr(probe, "cache_obstacle", lambda *_: "")
     shapes, model, rng = record_calls(Own(), monkeypatch), Own(), np.random.default_rng(0)
     for call in range(4):
@@ -134,7 +134,28 @@ def test_from_the_third_call_on_no_python_of_the_model_runs(cuda, lengths, monke
         shapes.clear()
         with switched(graph=True):
             assert batch_ids(model, prompts, **options) == expected
-        assert bool(shapes) == (call < 2) and model.training
+        assert bool(shapes) == (call == 0) and model.training
+
+
+@pytest.mark.slow_to_emulate
+def test_a_sliding_window_is_replayed_from_call_to_call(cuda, monkeypatch):
+    monkeypatch.setattr(probe, "cache_obstacle", lambda *_: "")
+    monkeypatch.setattr("xtrain.generate.sampling.sample_tokens", None)  # the host samples nothing
+    model, options = random_model("gpt2", layers=1, context=8), dict(tokens=6, temperature=2)
+    shapes, made = record_calls(model, monkeypatch), []
+    prompts = [[3, 1, 4, 1, 5], list(range(11)), list(range(8))]
+    for prompt in prompts:
+        shapes.clear()
+        with switched(graph=True):
+            made.append(list(generate_ids(model, prompt, seed=0, **options)))
+    assert not shapes
+    with xtrain.use(device="cpu"):
+        reference = random_model("gpt2", layers=1, context=8).eval()
+        for ids, tokens in zip(prompts, made, strict=True):
+            rng = np.random.default_rng(0)
+            for _ in range(6):
+                ids.append(pick(reference(tensor([ids[-8:]])).numpy()[0, -1], 2, 0, 1, rng))
+            assert tokens == ids[-6:]
 
 
 @pytest.mark.slow_to_emulate

@@ -12,7 +12,7 @@ from tests.support.decoding import cached_logits, random_model
 from tests.support.helpers import assert_close, precision_of, switched
 from xtrain import bfloat16, float32, nn, ops, tensor
 from xtrain.generate import generate_batch
-from xtrain.generate.decoder import Decoder
+from xtrain.generate.decoder import CachedDecoder
 from xtrain.models import KVCache
 from xtrain.user_model import probe
 
@@ -288,7 +288,7 @@ def test_a_long_prompt_stores_no_scores(launches, rows, window):
         expected = model_of("llama", **sizes)(tensor(ids)).numpy()[:, -1]
     with switched(precision="bf16"):
         model = model_of("llama", **sizes)
-        decoder = Decoder(model, rows, 96)
+        decoder = CachedDecoder(model, rows, 96)
         decoder.prefill(ids.tolist())
         got = decoder.host_logits()
     assert "flash_forward" in names(launches) and "softmax" not in names(launches)
@@ -301,7 +301,7 @@ def noted_step(launches, monkeypatch, kind, slots=8):
     monkeypatch.setattr("xtrain.backend.cuda.driver.start", lambda *args: None)
     model = model_of(kind, layers=3)
     nn.keep_half_copies(model.parameters())
-    step = Decoder(model, 1, slots)
+    step = CachedDecoder(model, 1, slots)
     step.prefill([[1, 2]])
     launches.clear()
     step.step()

@@ -7,14 +7,14 @@ import scipy.stats
 from xtrain import nn, ops, tensor
 from xtrain.config import ModelConfig
 from xtrain.generate import generate_batch
-from xtrain.generate.decoder import Decoder
+from xtrain.generate.decoder import CachedDecoder
 from xtrain.generate.sampling import Sampling, sample_tokens
 from xtrain.models import build_model
 
 
 def cached_logits(model, slots):
     """A function from one text, which grows by a token between calls, to the logits after it."""
-    decoder = Decoder(model, 1, slots)
+    decoder = CachedDecoder(model, 1, slots)
 
     def predict(ids, model=model):  # the decoder does not keep the model alive
         if decoder.logits is None:

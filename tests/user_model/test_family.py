@@ -140,7 +140,9 @@ def test_a_class_that_takes_a_cache_is_sampled_with_it(device):
         assert_close([predict(ids[:end]) for end in range(3, 7)], whole, 1e-5)
     sampled = generate_ids(model, ids, tokens=2)  # which probes the model
     model.calls.clear()
-    assert len(list(sampled)) == 2 and model.calls == [6, 1]
+    # For a graph the prompt is padded, and a decode step reads its last token.
+    expected = [8, 1, 1] if backend.current().graph else [6, 1]
+    assert len(list(sampled)) == 2 and model.calls == expected
 
 
 def test_stock_keys_neither_block_nor_size_it():

@@ -192,10 +192,9 @@ constants: dict[tuple[str, str], Array] = {}  # by device and name
 
 def arange(count: int, dtype: np.dtype = float32) -> Array:
     """0, 1, 2, ..."""
-    capacity = 1 << max(count - 1, 1).bit_length()  # a power of two, so that few are ever made
-    return _constant(f"arange {capacity} {dtype.char}", lambda: np.arange(capacity, dtype=dtype))[
-        :count
-    ]
+    capacity = 1 << max(count - 1, 4095).bit_length()  # a power of two, so that few are ever made
+    whole = _constant(f"arange {capacity} {dtype.char}", lambda: np.arange(capacity, dtype=dtype))
+    return whole[:count]
 
 
 def one() -> Array:

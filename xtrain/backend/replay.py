@@ -27,10 +27,15 @@ class Replay:
 
     If a function cannot be captured, it runs eagerly, with a warning, or raises under
     `compute.graph = true`. An `optional` one runs eagerly without either.
+
+    The first call of each combination is eager, and the second is captured. If a function is
+    `repeatable`, so that a call which is cut short and made again does no harm, the first is.
     """
 
-    def __init__(self, function: Callable[..., Array], optional: bool = False) -> None:
-        self.function, self.optional = function, optional
+    def __init__(
+        self, function: Callable[..., Array], optional: bool = False, repeatable: bool = False
+    ) -> None:
+        self.function, self.optional, self.repeatable = function, optional, repeatable
         self._calls: dict[Hashable, tuple[_Buffers, Callable[[], None]]] = {}
 
     def __call__(self, *args: np.ndarray | Hashable) -> Array:
@@ -40,7 +45,7 @@ class Replay:
                 buffers, run = self._calls.pop(key)
             else:
                 buffers = _Buffers(self.function, args)
-                run = primitives().replayable(buffers.call, self.optional)
+                run = primitives().replayable(buffers.call, self.optional, self.repeatable)
             self._calls[key] = buffers, run  # at the end, as the latest
             if len(self._calls) > MOST_GRAPHS:
                 del self._calls[next(iter(self._calls))]

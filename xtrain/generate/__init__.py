@@ -19,14 +19,22 @@ from xtrain.backend.types import round_up
 from xtrain.data import Tokenizer
 from xtrain.errors import XtrainError
 from xtrain.generate import sampling
-from xtrain.generate.decoder import Decoder, KeptCache, last_call, uncached
+from xtrain.generate.decoder import (
+    CachedDecoder,
+    Decoder,
+    KeptCache,
+    WindowDecoder,
+    last_call,
+    without_padding,
+)
 from xtrain.generate.text import Text, prompt_ids
 from xtrain.user_model import interface, probe
 
 __all__ = ["Completion", "KeptCache", "generate", "generate_batch", "generate_ids"]
 
 BATCH_SLOTS = 1 << 14  # of all the rows of a batch, unless its size is given
-UNCACHED_SLOTS = 1 << 11  # of one pass with no cache, which makes logits for every slot
+UNCACHED_SLOTS = 1 << 11  # of one pass with no cache, which may make logits for every slot
+FEWEST_SLOTS = 256  # of a single text's cache, where its graphs are kept
 
 Prompt = str | Sequence[int]
 Steps = Generator[None, None, None]  # between two yields, some rows gain a token
@@ -37,6 +45,10 @@ class Options(sampling.Sampling):
     tokens: int = 200
     context: int = 0  # the model sees this many tokens. Only one made by hand needs it given
     cache: bool | KeptCache = True
+
+    # These two are not options. `_probe` sets them.
+    trusted = False  # the model has only our code
+    pads = False  # a single prompt is padded, so that it can reuse a graph
 
     def fitted_to(self, model: nn.Module) -> "Options":
         if not self.tokens >= 0:
@@ -105,7 +117,7 @@ def generate_ids(
     """New token ids, as they come. `options` are the fields of `Options`."""
     how = Options(**options).fitted_to(model)
     row = Row(prompt, how, _random(seed, 0), None)
-    how = _without_a_wrong_cache(model, [row], how)
+    _probe(model, [row], how)
     return _newest_ids(row, _extend(model, [row], how, logprobs=False))
 
 
@@ -155,7 +167,7 @@ def generate_batch(
         text = Text(tokenizer, context, its_stop) if tokenizer else None
         rows.append(Row(ids, how, _random(its_seed, copies[its_seed, *ids]), text))
         copies[its_seed, *ids] += 1
-    how = _without_a_wrong_cache(model, rows, how)
+    _probe(model, rows, how)
     for some in _batches(model, rows, how, batch):
         for _ in _extend(model, some, how, logprobs):
             pass
@@ -190,7 +202,7 @@ def _batches(model: nn.Module, rows: list[Row], how: Options, size: int) -> Iter
     if how.cache and size != 1 and len(rows) > 1 and not _shares_cache(model, rows, how):
         size = 1
     while rows:
-        count = size or max(1, BATCH_SLOTS // _slots(rows[:1], how))
+        count = size or max(1, BATCH_SLOTS // min(how.context, round_up(rows[0].limit, 64)))
         yield rows[:count]
         rows = rows[count:]
 
@@ -217,19 +229,27 @@ def _steps(model: nn.Module, rows: list[Row], how: Options, logprobs: bool) -> S
     slots = _slots(rows, how)
     fitting = [row for row in rows if row.goes_on(slots)]
     if how.cache and fitting:
-        with _prefilled(model, fitting, how, slots) as decoder:
+        with _with_cache(model, fitting, how, slots) as decoder:
             yield from _decode(decoder, fitting, how, logprobs)
 
     # Once a text outgrows the context, its window slides. Every position changes with each token,
     # and so would every cached key.
-    if going := [row for row in rows if row.goes_on()]:
-        logits_after, at_once = uncached(model, slots), max(1, UNCACHED_SLOTS // slots)
-    while going:
-        for start in range(0, len(going), at_once):
-            some = going[start : start + at_once]
-            _sample(some, logits_after([row.ids for row in some]), how, logprobs)
-        yield
-        going = [row for row in going if row.goes_on()]
+    while going := [row for row in rows if row.goes_on()]:
+        if interface.is_causal(model):
+            some = going[: max(1, UNCACHED_SLOTS // slots)]
+            yield from _slide(model, some, how, slots, logprobs)
+        else:
+            _sample(going[:1], without_padding(model, going[0].ids[-slots:]), how, logprobs)
+            yield
+
+
+def _slide(model: nn.Module, rows: list[Row], how: Options, slots: int, logprobs: bool) -> Steps:
+    kept = last_call(model, "window") if how.cache else None
+    with _prefilled(kept, WindowDecoder, model, rows, slots) as decoder:
+        for _ in _decode(decoder, rows, how, logprobs):
+            yield
+            if backend.current().device == "cpu" and not all(row.goes_on() for row in rows):
+                return  # a new decoder costs nothing there, and leaves out the rows that are done
 
 
 def _decode(decoder: Decoder, rows: list[Row], how: Options, logprobs: bool) -> Steps:
@@ -239,7 +259,7 @@ def _decode(decoder: Decoder, rows: list[Row], how: Options, logprobs: bool) -> 
     else:
         _sample(rows, decoder.host_logits(), how, logprobs)
         yield
-    while going := [i for i, row in enumerate(rows) if row.goes_on(decoder.slots)]:
+    while going := [i for i, row in enumerate(rows) if row.goes_on(decoder.longest)]:
         decoder.decode([row.ids for row in rows])
         _sample([rows[i] for i in going], decoder.host_logits()[going], how, logprobs)
         yield
@@ -258,19 +278,20 @@ def _sample(rows: list[Row], logits: np.ndarray, how: Options, logprobs: bool) -
 
 def _follow_the_gpu(decoder: Decoder, rows: list[Row], how: Options) -> Steps:
     """It runs ahead until the longest row is full. What it samples after a stop is dropped."""
-    count = min(how.tokens, decoder.slots + 1 - max(len(row.ids) for row in rows))
+    wanted = max(row.limit - len(row.ids) for row in rows)
+    count = int(min(wanted, decoder.longest + 1 - max(len(row.ids) for row in rows)))
     end_tokens = rows[0].text.end_tokens if rows[0].text else ()
     rngs = [row.rng for row in rows]
     for tokens, logprobs in sampling.sample_on_gpu(decoder, how, rngs, end_tokens, count):
         for row, token, logprob in zip(rows, tokens, logprobs, strict=True):
-            if row.ended:
+            if not row.goes_on():
                 continue
             if math.isnan(logprob):
                 raise XtrainError(sampling.NOT_FINITE)
-            row.add(token)
+            row.add(int(token))
             row.logprobs.append(logprob)
         yield
-        if all(row.ended for row in rows):
+        if not any(row.goes_on() for row in rows):
             return
 
 
@@ -280,19 +301,35 @@ def _slots(rows: list[Row], how: Options) -> int:
     if isinstance(how.cache, KeptCache):  # it doubles, so a growing text is seldom read again
         kept = how.cache.decoder
         needed = max(1 << (needed - 1).bit_length(), kept.slots if kept else 0)
+    if how.cache and len(rows) == 1 and backend.current().graph:  # a GPU skips the empty slots
+        needed = max(1 << (needed - 1).bit_length(), FEWEST_SLOTS)
     return min(how.context, round_up(needed, 64 if len(rows) == 1 else 16))
 
 
-def _prefilled(
+def _with_cache(
     model: nn.Module, rows: list[Row], how: Options, slots: int
 ) -> contextlib.AbstractContextManager[Decoder]:
-    texts = [row.ids for row in rows]
+    is_single = len(rows) == 1
     if isinstance(how.cache, KeptCache):
-        reuse_prefix = len(rows) == 1 and _shares_cache(model, rows, how)
-        return how.cache.prefilled(model, texts, slots, reuse_prefix)
-    if backend.current().graph:
-        return last_call(model).prefilled(model, texts, slots, reuse_prefix=False)
-    decoder = Decoder(model, len(rows), slots)  # with no graphs, a new one costs nothing
+        texts, reuse = [row.ids for row in rows], is_single and _shares_cache(model, rows, how)
+        return how.cache.prefilled(CachedDecoder, model, texts, slots, reuse, pads=how.pads)
+    # Single texts' caches double in size, so together they take less than twice the largest.
+    kept = last_call(model, (slots - 1).bit_length() if is_single else "batch")
+    return _prefilled(kept, CachedDecoder, model, rows, slots, pads=how.pads)
+
+
+def _prefilled(
+    kept: KeptCache | None,
+    kind: type[Decoder],
+    model: nn.Module,
+    rows: list[Row],
+    slots: int,
+    **options: bool,
+) -> contextlib.AbstractContextManager[Decoder]:
+    texts = [row.ids for row in rows]
+    if kept and backend.current().graph:  # with no graphs, a new decoder costs nothing
+        return kept.prefilled(kind, model, texts, slots, **options)
+    decoder = kind(model, len(rows), slots, **options)
     decoder.prefill(texts)
     return contextlib.nullcontext(decoder)
 
@@ -300,11 +337,15 @@ def _prefilled(
 # ---- What a user's model can do with a KV cache ----
 
 
-def _without_a_wrong_cache(model: nn.Module, rows: list[Row], how: Options) -> Options:
+def _probe(model: nn.Module, rows: list[Row], how: Options) -> None:
+    """Settle `how` by what the model is seen to do."""
+    with backend.lock:  # another thread may be setting the attributes that this walks over
+        how.trusted = bool(how.cache) and interface.has_only_our_code(model)
     otherwise = "sampling without a KV cache, which is slower"
     if how.cache and rows and not _passes(probe.decoding_obstacle, model, rows, how, otherwise):
-        return dataclasses.replace(how, cache=False)
-    return how
+        how.cache = False
+    if how.cache and rows and backend.current().graph:
+        how.pads = not _obstacle(probe.cache_obstacle, model, rows, how)
 
 
 def _shares_cache(model: nn.Module, rows: list[Row], how: Options) -> bool:
@@ -316,11 +357,14 @@ def _shares_cache(model: nn.Module, rows: list[Row], how: Options) -> bool:
 def _passes(
     question: Callable[..., str], model: nn.Module, rows: list[Row], how: Options, otherwise: str
 ) -> bool:
-    with backend.lock:
-        if interface.has_only_our_code(model):
-            return True
-        vocab = how.vocab or 1 + max(1, *(max(row.ids) for row in rows))
-        obstacle = question(model, vocab, how.context)
-    if obstacle:
+    if obstacle := _obstacle(question, model, rows, how):
         warnings.warn(f"{otherwise}: {obstacle}", stacklevel=1)
     return not obstacle
+
+
+def _obstacle(question: Callable[..., str], model: nn.Module, rows: list[Row], how: Options) -> str:
+    if how.trusted:
+        return ""
+    vocab = how.vocab or 1 + max(1, *(max(row.ids) for row in rows))
+    with backend.lock:
+        return question(model, vocab, how.context)

@@ -6,7 +6,7 @@
 
 import dataclasses
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Literal
 
 import numpy as np
@@ -18,7 +18,7 @@ from xtrain.errors import XtrainError
 from xtrain.generate.decoder import Decoder
 
 BUCKETS = 1024  # a row of no more tokens than this is simply sorted
-MOST_QUEUED_STEPS = 8  # more would save little, and run further past a stop string
+MOST_QUEUED_STEPS = 4  # at a time. More would save little, and run further past a stop string
 BELOW_ONE = np.nextafter(np.float32(1), 0, dtype=float32)
 NOT_FINITE = "the model's logits are not finite"
 
@@ -123,38 +123,36 @@ def sample_on_gpu(
     rngs: Sequence[np.random.Generator],
     end_tokens: Sequence[int],
     count: int,
-) -> Iterator[tuple[list[int], list[float]]]:
+) -> Iterator[tuple[list[float], list[float]]]:
     """After a prefill, and up to `count` times: each row's token and its log-probability.
 
     The kernel hands each token to the next decode step, so no step waits for the host. The host
-    queues a few steps at a time, and works through their tokens while the next few are made.
+    queues a few steps at a time, and only then waits for the tokens of the few before them.
     """
-    sample, logits = backend.primitives(".sampling").sample, decoder.logits[:, : how.vocab]
+    kernels, logits = backend.primitives(".sampling"), decoder.logits[:, : how.vocab]
     steps, rows = MOST_QUEUED_STEPS, decoder.rows
     points = backend.array(np.zeros((steps, rows), float32))  # random numbers in [0, 1)
-    results = backend.array(np.zeros((steps, 3, rows), float32))  # token, log-probability, ended
+    results = backend.empty((steps, 3, rows), float32)  # token, log-probability, ended
     ended = backend.array(np.zeros(rows, int32))
     state = decoder.ids, decoder.positions, ended
     options = how.temperature, how.top_k, how.top_p, end_tokens
 
-    def queue_steps(done: int) -> int:
-        """Few at first, so that the first tokens come at once."""
-        queued = min(steps, 1 + done // 2, count - done)
+    def queue_steps(done: int, queued: int) -> Callable[[], np.ndarray]:
+        if how.temperature > 0:
+            random = np.transpose([rng.random(queued) for rng in rngs])
+            backend.write(points[:queued], np.minimum(random, BELOW_ONE))
         for i in range(queued):
             if done + i > 0:  # the first token's logits are the prefill's
                 decoder.step()
-            if i == 0 and how.temperature > 0:  # after the step, so the GPU has work meanwhile
-                random = np.transpose([rng.random(queued) for rng in rngs])
-                backend.write(points[:queued], np.minimum(random, BELOW_ONE))
             writes.announce(*state)
-            sample(logits, points[i], *options, (*state, results[i]))
-        return queued
+            kernels.sample(logits, points[i], *options, (*state, results[i]))
+        return kernels.fetch(results[:queued])
 
-    done, queued = 0, queue_steps(0)
-    while queued:
-        finished = backend.to_numpy(results[:queued])
-        done += queued
-        all_ended = finished[-1, 2].all()
-        queued = 0 if all_ended else queue_steps(done)
-        for tokens, logprobs, _ in finished:
-            yield tokens.astype(int).tolist(), logprobs.tolist()
+    done, fetches = 1, [queue_steps(0, 1)]
+    while fetches:
+        # Few at first, so that the first tokens come at once.
+        if queued := min(steps, 1 + done // 2, count - done):
+            fetches.append(queue_steps(done, queued))
+            done += queued
+        for tokens, logprobs, _ in fetches.pop(0)().tolist():
+            yield tokens, logprobs

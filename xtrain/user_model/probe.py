@@ -359,7 +359,7 @@ _known: dict[int, tuple[list[object], dict[object, str]]] = {}
 
 
 def _ask(model: nn.Module, trial: Trial, vocab: int, length: int, situation: str) -> str:
-    current = fingerprint(model)
+    current = fingerprint(nn.walk(model))
     if id(model) not in _known:
         weakref.finalize(model, _known.pop, id(model)).atexit = False
     if id(model) not in _known or _known[id(model)][0] != current:
@@ -371,14 +371,14 @@ def _ask(model: nn.Module, trial: Trial, vocab: int, length: int, situation: str
     return answers[question]
 
 
-def fingerprint(model: nn.Module) -> list[object]:
+def fingerprint(contents: list[tuple[str, object]]) -> list[object]:
     """What decides how a model computes, except its tensors' values and its mode: the attributes
-    of its modules and of their classes. The result does not keep the model alive."""
-    everything = nn.walk([model])
-    kinds = dict.fromkeys(type(x) for _, x in everything if isinstance(x, nn.Module))
+    of its modules, as `nn.walk` lists them, and of their classes. It does not keep the model alive.
+    """
+    kinds = dict.fromkeys(type(x) for _, x in contents if isinstance(x, nn.Module))
     classes = dict.fromkeys(base for kind in kinds for base in kind.__mro__[:-1])
-    everything += nn.walk([dict(vars(kind)) for kind in classes])
-    return [(name, _summary(x)) for name, x in everything if not name.endswith(".training")]
+    everything = contents + nn.walk([dict(vars(kind)) for kind in classes])
+    return [(name, _summary(x)) for name, x in everything if name.rpartition(".")[2] != "training"]
 
 
 def _summary(value: object) -> object:

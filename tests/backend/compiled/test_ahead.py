@@ -11,7 +11,7 @@ from tests.support.decoding import random_model
 from tests.support.helpers import assert_close, assert_same_bits, toy_config, toy_corpus
 from xtrain import Op, backend, nn, ops
 from xtrain.backend import writes
-from xtrain.generate.decoder import Decoder
+from xtrain.generate.decoder import CachedDecoder
 from xtrain.models import build_model
 from xtrain.trainer import Trainer
 
@@ -122,7 +122,7 @@ def test_a_decode_step_runs_ahead_and_matches_numpy(
         pool.Pool, "finish", lambda x, **left: lengths.append(len(x.queue)) or finish(x, **left)
     )
     with xtrain.no_grad():
-        decoder = Decoder(model, len(prompts), 24)
+        decoder = CachedDecoder(model, len(prompts), 24)
         decoder.prefill(prompts)
         for token in range(18):
             prompts = [[*text, token] for text in prompts]

@@ -19,7 +19,9 @@ def sync() -> None:
         pool().finish()
 
 
-def replayable(function: Callable[[], None], optional: bool) -> Callable[[], None]:
+def replayable(
+    function: Callable[[], None], optional: bool, repeatable: bool
+) -> Callable[[], None]:
     def run() -> None:
         measuring = memory.before_allocating is not None  # the queue keeps arrays a little longer
         if measuring or pool().may_queue:

@@ -51,7 +51,9 @@ def sync() -> None:
     """
 
 
-def replayable(function: Callable[[], None], optional: bool) -> Callable[[], None]:
+def replayable(
+    function: Callable[[], None], optional: bool, repeatable: bool
+) -> Callable[[], None]:
     """A faster way to call `function` many times, if there is one. `replay.py` has the rules."""
     return function
 

@@ -157,8 +157,12 @@ def upload(address: int, host: int, nbytes: int) -> None:
     _call("cuMemcpyHtoDAsync", address, host, nbytes, stream())
 
 
-def download(host: int, address: int, nbytes: int) -> None:
+def start_download(host: int, address: int, nbytes: int) -> None:
     _call("cuMemcpyDtoHAsync", host, address, nbytes, stream())
+
+
+def download(host: int, address: int, nbytes: int) -> None:
+    start_download(host, address, nbytes)
     synchronize()
 
 

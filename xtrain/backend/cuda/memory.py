@@ -1,4 +1,4 @@
-"""A pool of device memory, and the staging area for uploads.
+"""A pool of device memory, and the staging area for copies to and from the host.
 
 Asking the driver for memory is slow, and giving it back waits for the GPU. A training step asks for
 the same sizes every time, so freed blocks are kept by size and handed out again. A block may be
@@ -142,13 +142,13 @@ def trim() -> None:
     pool.trim()
 
 
-# ---- Uploads ----
+# ---- Copies that the host does not wait for ----
 
 _STAGED_BYTES = 1 << 22  # larger uploads are rare, and simply wait
 _MOST_IN_FLIGHT = 128  # of one size; it keeps the host from running ahead without end
-# By size, oldest first: each pinned buffer, and the event that follows the last copy from it.
-staging: dict[int, collections.deque[tuple[int, driver.Event]]]
-staging = collections.defaultdict(collections.deque)
+# Oldest first: pinned buffers of one size, each with the event that follows its last copy.
+Staged = collections.deque[tuple[int, driver.Event]]
+staging: dict[int, Staged] = collections.defaultdict(collections.deque)
 
 
 def upload(address: int, values: np.ndarray) -> None:
@@ -157,13 +157,32 @@ def upload(address: int, values: np.ndarray) -> None:
         driver.upload(address, values.ctypes.data, values.nbytes)
         driver.synchronize()
         return
-    size = max(4096, 1 << (values.nbytes - 1).bit_length())  # a power of two
+    buffer, queue = _pinned_buffer(values.nbytes)
+    ctypes.memmove(buffer, values.ctypes.data, values.nbytes)
+    driver.upload(address, buffer, values.nbytes)
+    queue.append((buffer, driver.Event()))
+
+
+def download_later(address: int, nbytes: int) -> Callable[[], bytes]:
+    """Queue a copy. The result waits for that copy alone, and not for work that is queued later."""
+    buffer, queue = _pinned_buffer(nbytes)
+    driver.start_download(buffer, address, nbytes)
+    copied = driver.Event()
+
+    def read() -> bytes:
+        copied.wait()
+        return ctypes.string_at(buffer, nbytes)
+
+    weakref.finalize(read, queue.append, (buffer, copied))
+    return read
+
+
+def _pinned_buffer(nbytes: int) -> tuple[int, Staged]:
+    """One that no copy is using, and the queue to which it must return."""
+    size = max(4096, 1 << (nbytes - 1).bit_length())  # a power of two
     queue = staging[size]
     if queue and (len(queue) >= _MOST_IN_FLIGHT or queue[0][1].is_done()):
         buffer, copied = queue.popleft()
         copied.wait()
-    else:
-        buffer = driver.allocate_pinned(size)
-    ctypes.memmove(buffer, values.ctypes.data, values.nbytes)
-    driver.upload(address, buffer, values.nbytes)
-    queue.append((buffer, driver.Event()))
+        return buffer, queue
+    return driver.allocate_pinned(size), queue

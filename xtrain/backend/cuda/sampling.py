@@ -1,9 +1,11 @@
 """The launcher of the kernel that samples tokens."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
+import numpy as np
 from numpy.typing import DTypeLike
 
+from xtrain.backend.cuda import memory
 from xtrain.backend.cuda.arrays import empty
 from xtrain.backend.cuda.launcher import run
 from xtrain.backend.types import Array, Shape, bfloat16, float32, round_up
@@ -44,3 +46,9 @@ def sample(
     kernel = kernels.sample(bits=8 * logits.dtype.itemsize)
     options = float(scale), top_k, float(top_p)
     run(kernel, rows, (logits, logits.strides[0], vocab), options, points, ends, state)
+
+
+def fetch(results: Array) -> Callable[[], np.ndarray]:
+    """A function that gives what a contiguous array holds once the work queued so far is done."""
+    read = memory.download_later(results.ptr, results.nbytes)
+    return lambda: np.frombuffer(read(), results.dtype).reshape(results.shape)
