@@ -99,6 +99,7 @@ def test_the_compiled_kernels_pass_unless_broken(check, monkeypatch):
     assert "add compute.cpu=numpy" in check(*keys)[1]
 
 
+@pytest.mark.slow
 @pytest.mark.gpu
 def test_a_gpu_passes_unless_its_flash_attention_is_broken(check, monkeypatch):
     status, report = check("compute.device=cuda")

@@ -18,6 +18,7 @@ from msgspec.structs import asdict, replace
 from xtrain import backend
 from xtrain.autograd import no_grad
 from xtrain.backend.settings import Settings
+from xtrain.backend.types import bfloat16
 from xtrain.config import ComputeConfig, Config, ModelConfig, OptimConfig, TrainConfig
 from xtrain.data import Corpus, Split, Tokenizer
 from xtrain.generate import generate_batch
@@ -89,9 +90,11 @@ def _fast_paths(asked: ComputeConfig) -> Iterator[FastPath]:
         cublas = "tiled" if goal.gemm == "tiled" else "cublas"
         changes = [("GPU kernels", "device", "cuda"), ("cuBLAS", "gemm", cublas), *changes]
         changes += [(goal.precision, "precision", goal.precision)]
-        if backend.attention_for(goal, head_size=64, dropout=False) != "batched":
-            changes += [("flash attention", "attention", asked.attention)]
-        changes += [("our own GEMM", "gemm", asked.gemm)]
+        attention = backend.attention_for(goal, head_size=64, dropout=False)
+        if attention != "batched":
+            changes += [(f"{attention} attention", "attention", asked.attention)]
+        if goal.dtype == bfloat16:
+            changes += [("our own GEMM", "gemm", asked.gemm)]
         changes += [("CUDA graphs", "graph", "auto" if goal.graph else False)]
 
     last = FastPath("NumPy, the reference", REFERENCE, off="")
@@ -117,7 +120,7 @@ def _configs(asked: ComputeConfig) -> dict[str, Config]:
     # Each token goes to every expert, or a rounding could send it to another one.
     experts = replace(shape, family="llama", hidden=width, experts=2, active_experts=2)
     if asked.attention == "auto":
-        experts = replace(experts, head_size=32)  # which is left to cuDNN, if it is installed
+        experts = replace(experts, head_size=32)  # each size of head has its own kernels
 
     # With the usual eps, a gradient near 0 would move its weight a whole step in either direction.
     adamw = OptimConfig(name="adamw", lr=1e-3, eps=1e-3, warmup=0)
