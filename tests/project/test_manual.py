@@ -115,7 +115,7 @@ def test_the_page_on_changing_the_training(follow):
 @pytest.mark.gpu
 @pytest.mark.parametrize("page", ["api.md", "change-the-training.md"])
 def test_a_page_of_python_on_a_gpu(page, follow):
-    follow(page)  # both choose their device with "auto"
+    follow(page)  # both take the device "auto"
 
 
 def test_the_page_on_sampling(follow):
