@@ -82,8 +82,8 @@ def compare_matmuls(kind: str, sizes: Sequence[int], rounds: int) -> Json:
     flops, call = 2 * math.prod(sizes), matmul(kind, *sizes)
     contestants = {gemm: contestant(call, flops, gemm) for gemm in ("cublas", "tensor_core")}
     if kind == "square":
-        with mock.patch("xtrain.backend.cuda.tensor_core.is_hopper", lambda: False):
-            contestants["mma_sync"] = contestant(call, flops, "tensor_core")
+        without_wgmma = mock.patch("xtrain.backend.cuda.tensor_core.is_hopper", lambda: False)
+        contestants["mma_sync"] = contestant(without_wgmma(call), flops, "tensor_core")
     return row(kind, sizes, flops, contestants, rounds)
 
 

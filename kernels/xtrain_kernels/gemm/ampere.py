@@ -53,12 +53,14 @@ def stages_and_blocks(capability: Capability) -> tuple[int, int]:
     return 2, 1
 
 
-def _element(stack: Stack, at: Vector, down: Index, right: Index) -> tuple[Pointer, Vector]:
-    """The address of what lies so far from a corner, and whether there is anything."""
+def _element(stack: Stack, at: Vector, down: int, right: int) -> tuple[Pointer, Vector]:
+    """The address of what lies so far from `at`, and whether there is anything. Calls with the
+    same `at` share the multiplications."""
     pointer, columns, rows, row_stride, matrix_stride = stack
-    column, row, matrix, back = (convert(x, I64) for x in (at[0] + right, at[1] + down, *at[2:]))
-    offset = matrix * matrix_stride + (row - back) * row_stride + column
-    return pointer + offset, (column < columns) & (row < rows)
+    column, row, matrix, back = convert(at, I64)
+    start = pointer + (matrix * matrix_stride + (row - back) * row_stride + column)
+    inside = (right < columns - column) & (down < rows - row)
+    return start + (down * row_stride + right), inside
 
 
 @inline
@@ -76,23 +78,25 @@ def _fetch(
     with when(count_from(step, 1) < steps):
         for panel in range(4):
             stack, place, along, transposed = operands[panel // 2]
-            at = corner(place, along + panel % 2 * 64, first + step * DEPTH, transposed)
+            at = corner(place, along, first + step * DEPTH, transposed)
+            at = join([at[0] + chunk * 8, at[1] + row, at[2:]])
+            below, right = (0, panel % 2 * 64) if transposed else (panel % 2 * 64, 0)
             for down in range(0, 64, 16):
-                pointer, inside = _element(stack, at, row + down, chunk * 8)
+                pointer, inside = _element(stack, at, below + down, right)
                 target = chunk_address(stage + panel * PANEL_BYTES, row, chunk, down)
                 ptx.copy_async(target, pointer, 0, inside)
     ptx.commit_copies()
 
 
-def _square(panel: SharedAddress, along: int, deep: int, transposed: bool) -> Vector:
-    """16 x 16 numbers as four 8 x 8: down `along` first, and then along the depth."""
+def _square(panel: SharedAddress, along: int, deep: int, transposed: bool, of_b: bool) -> Vector:
+    """16 x 16 numbers as four 8 x 8, in the order in which `mma` wants their registers: of a, down
+    `along` first, and of b, along the depth first. Any other order would cost copies."""
     lane = ptx.thread() & 31
-    if not transposed:
-        return ptx.load_matrices(
-            chunk_address(panel, lane & 15, lane >> 4, along, deep // 8), False
-        )
-    row, chunk = (lane & 7) + (lane >> 4) * 8, lane >> 3 & 1
-    return ptx.load_matrices(chunk_address(panel, row, chunk, deep, along // 8), True)
+    row, chunk = lane & 15, lane >> 4
+    if transposed != of_b:
+        row, chunk = (lane & 7) + (lane >> 4) * 8, lane >> 3 & 1
+    down, right = (deep, along) if transposed else (along, deep)
+    return ptx.load_matrices(chunk_address(panel, row, chunk, down, right // 8), transposed)
 
 
 @inline
@@ -101,10 +105,10 @@ def _multiply(variant: Variant, total: Vector, stage: SharedAddress) -> Vector:
     warp, fragments = ptx.thread() >> 5, [total[i : i + 4] for i in range(0, 128, 4)]
     a, b = (stage + panel * PANEL_BYTES for panel in (warp >> 1, 2 + (warp & 1)))
     for deep in range(0, DEPTH, 16):
-        lefts = [_square(a, along, deep, variant.a_transposed) for along in range(0, 64, 16)]
-        rights = [_square(b, along, deep, variant.b_transposed) for along in range(0, 64, 16)]
+        lefts = [_square(a, along, deep, variant.a_transposed, False) for along in range(0, 64, 16)]
+        rights = [_square(b, along, deep, variant.b_transposed, True) for along in range(0, 64, 16)]
         for n, fragment in enumerate(fragments):
-            fragments[n] = ptx.mma(fragment, lefts[n // 8], rights[n % 8 // 2][n % 2 :: 2])
+            fragments[n] = ptx.mma(fragment, lefts[n // 8], rights[n % 8 // 2][n % 2 * 2 :][:2])
     return join(fragments)
 
 
