@@ -91,7 +91,7 @@ def unstored_but_read_later(lib, x, up, bias, down):
     return lib.linear(positive * positive, down) + lib.linear(positive.clone(), down)
 
 
-MLPS = [cubed, gelu, tanh, halves, two_layers, middle_columns, residual, later_rows]
+MLPS = [relu2, cubed, gelu, tanh, halves, two_layers, middle_columns, residual, later_rows]
 MLPS += [frozen_gate, two_activations, other_consumers, unstored_but_read_later]
 
 
@@ -104,6 +104,7 @@ def compare(mlp, rows=(2, 5), width=11, hidden=48):
     check(shapes, ours, theirs, bfloat16, ops=2, masters=(1, 2, 3))
 
 
+@pytest.mark.parametrize("cuda", ["emulated"], indirect=True)
 def test_relu_squared(epilogues):
     """Forward writes only the result, and backward needs no more."""
     compare(relu2)
@@ -115,6 +116,16 @@ def test_relu_squared(epilogues):
 def test_values_and_gradients(epilogues, mlp):
     compare(mlp)
     assert epilogues.call_count == {other_consumers: 1, two_activations: 4}.get(mlp, 2)
+
+
+@pytest.mark.slow_to_emulate
+def test_a_long_sum_in_backward_is_left_to_cublas(epilogues, monkeypatch):
+    def widening(lib, x, up, bias, down):
+        return halves(lib, x, up, bias, up[:, :1].expand(-1, 24) * down[:1, :24])
+
+    monkeypatch.setattr(matmuls, "LONGEST_SUM", 16)
+    compare(widening)
+    assert epilogues.call_count == 1
 
 
 @pytest.mark.gpu

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from tests.support.helpers import switched
+from tests.support.helpers import slow, switched
 from xtrain import backend, bfloat16, float32
 from xtrain.backend import formulas, matmuls
 from xtrain.backend.matmuls import PendingMatmul
@@ -133,13 +133,13 @@ def test_an_epilogue_with_two_extras_and_two_results(ours):
 
 
 @only_on_a_gpu
-@pytest.mark.parametrize("extras, results", [(0, 2), (1, 1), (1, 2), (2, 1), (2, 2)])
+@pytest.mark.parametrize("extras, results", [slow(0, 2), slow(1, 1), (1, 2), slow(2, 1), (2, 2)])
 def test_every_tile_with_extras(cuda, extras, results, monkeypatch):
     with switched(gemm="tensor_core", precision="bf16"):
         for width in tensor_core.tile_widths(extras):
             monkeypatch.setattr(tensor_core, "choose_tiling", lambda *_, width=width: (width, 1))
-            check_epilogue(2600, 3336, 200, extras, results)
-            check_epilogue(2600, 3336, 40, extras, results)
+            check_epilogue(1300, 3336, 456, extras, results)
+            check_epilogue(1300, 3336, 40, extras, results)
 
 
 @pytest.mark.slow_to_emulate

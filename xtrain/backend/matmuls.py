@@ -126,6 +126,7 @@ def matmul_by_depth(a: Array, b: Array, into: Destination, sizes: Array) -> Arra
 # ---- A formula as a matmul's epilogue, which only fusion asks for ----
 
 FEWEST_RESULTS = 1 << 21  # of a matmul. Fewer leave our large tiles too few to fill the GPU
+LONGEST_SUM = 3072  # beside a longer one a pass is small, and cuBLAS gains it back
 # An epilogue's code is repeated for each of a thread's results, and these take many instructions.
 _LONG_FUNCTIONS = {"power", "log", "log1p", "expm1", "sin", "cos", "remainder", "floor_divide"}
 _MOST_STEPS = 64
@@ -147,12 +148,12 @@ class PendingMatmul(NamedTuple):
         return self.a.dtype
 
 
-def has_epilogue(formula: Program, rows: int, columns: int) -> bool:
-    """Whether a matmul with a result of this shape should end with the formula or its gradient.
+def has_epilogue(formula: Program, m: int, n: int, k: int) -> bool:
+    """Whether (m, k) @ (k, n) should end with the formula, or with its gradient.
 
     Our kernel takes any formula, and cuBLASLt only GELU. Nothing is timed, so that runs repeat.
     """
-    if not _ends_in_our_kernel(rows, columns, current().dtype):
+    if not _ends_in_our_kernel(m, n, k, current().dtype):
         return is_just(formula, formulas.gelu)
     steps = trace(formula, [0] * len(formula.inputs), int).program.steps  # of NumPy's functions
     is_short = len(steps) <= _MOST_STEPS
@@ -163,12 +164,12 @@ def is_just(formula: Program, function: Formula) -> bool:
     return len(formula.steps) == len(formula.inputs) + 1 and formula.uses(function)
 
 
-def _ends_in_our_kernel(rows: int, columns: int, dtype: np.dtype) -> bool:
+def _ends_in_our_kernel(m: int, n: int, k: int, dtype: np.dtype) -> bool:
     settings = current()
     if dtype != bfloat16:
         return False
-    is_aligned = columns % 8 == 0  # or each array would be copied
-    pays = is_aligned and rows * columns >= FEWEST_RESULTS
+    is_aligned = n % 8 == 0  # or each array would be copied
+    pays = is_aligned and m * n >= FEWEST_RESULTS and k <= LONGEST_SUM
     return settings.gemm == "tensor_core" or (settings.our_epilogues and pays)
 
 
@@ -181,7 +182,7 @@ def with_epilogue(formula: Program, args: list[Array | PendingMatmul], outs: lis
     [product] = pending
     position = [x is product for x in args].index(True)
     extras = [x for x in args if x is not product]
-    is_ours = _ends_in_our_kernel(*product.shape, product.dtype)
+    is_ours = _ends_in_our_kernel(*product.shape, product.a.shape[1], product.dtype)
     with lock:
         library = primitives(".tensor_core" if is_ours else ".matmuls")
         library.gemm_with_epilogue(*product, formula, position, extras, outs)

@@ -37,7 +37,7 @@ def evaluate_as_epilogue(x: Tensor) -> None:
     chain = Chain(root)
     program = _simplified(Program(chain.steps, [chain.result]))
     layer, columns = _layer_behind(chain.inputs)
-    if layer is None or not _suits_an_epilogue(chain, program):
+    if layer is None or not _suits_an_epilogue(chain, program, layer):
         return
     others = {n: evaluate(x) for n, x in chain.inputs.items() if n not in columns}
     if layer.result is not None:  # the other operand needed it
@@ -87,14 +87,15 @@ def _layer_behind(operands: dict[int, Input]) -> tuple[LazyLinear | None, dict[i
     return None if overlap else layer, columns
 
 
-def _suits_an_epilogue(chain: Chain, program: Program) -> bool:
+def _suits_an_epilogue(chain: Chain, program: Program, layer: LazyLinear) -> bool:
     if program.along_rows or len(chain.inputs) > MOST_OPERANDS:
         return False
     shape = chain.root.shape
     kinds = {(x.shape, x.dtype) for x in [chain.root, *chain.inputs.values()]}
     if kinds != {(shape, backend.current().dtype)}:
         return False
-    return matmuls.has_epilogue(program, math.prod(shape[:-1]), shape[-1])
+    weight = layer.inputs[1]
+    return matmuls.has_epilogue(program, math.prod(shape[:-1]), shape[-1], weight.shape[1])
 
 
 # ---- The formula ----

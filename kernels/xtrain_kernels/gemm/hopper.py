@@ -258,9 +258,11 @@ def gemm_hopper(variant: Variant) -> Kernel:
         while exists(group, problem):
             job = job_in(group, number, problem, shape)
             words = _fetch_bias(variant, bias, job.left, problem[1])
+            # The warps fetch their extras at different steps. All at once would hold up the ring.
+            own_step = min(1 + (warp * job.steps >> 4), job.steps - 1)
             for step in range(job.steps):
                 total, turn = _multiply(variant, total, turn, warp, step), _after(variant, turn)
-                if extras and step == min(2, job.steps - 1):  # the slots have drained by now
+                if extras and step == own_step:
                     _fetch_extras(variant, job, warp)
             _finish(variant, total, words, constants, job, warp, lap)
             number, lap = number + cuda.gridDim.x, lap + 1

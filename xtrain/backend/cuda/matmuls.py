@@ -75,7 +75,8 @@ def gemm_with_epilogue(
     extras: list[Array],
     outs: list[Array],
 ) -> None:
-    """cuBLASLt has two formulas. GELU may also write its input, and its gradient reads that."""
+    """cuBLASLt has two formulas: GELU, which may also write its input, and GELU's gradient, which
+    reads that. Any other takes a pass."""
     a, b, bias = _as_operand(a), _as_operand(b), packed(bias)
     out, *inputs = *outs, *extras
     name = "dgelu" if extras else "gelu_aux" if inputs else "gelu"
