@@ -263,3 +263,10 @@ def test_a_model_made_before_the_gpu_was_chosen_is_named(cuda):
     for mistake in lambda: layer(tensor([[1.0, 2]])), layer.state_dict:
         with pytest.raises(TypeError, match="on the CPU"):
             mistake()
+
+
+def test_a_tensor_on_the_gpu_is_read_while_the_cpu_is_in_use(cuda):
+    """As after `train`, which leaves the caller's device as it was."""
+    x = xtrain.tensor([[1.0, 2.0], [3.0, 4.0]]).T
+    with xtrain.use(device="cpu"):
+        assert x.numpy().tolist() == [[1, 3], [2, 4]]

@@ -13,7 +13,8 @@ from numpy.lib.array_utils import normalize_axis_tuple
 from numpy.typing import ArrayLike, DTypeLike
 
 from xtrain.backend import cpu, writes
-from xtrain.backend.settings import current, lock, package, primitives
+from xtrain.backend.choices import choose
+from xtrain.backend.settings import current, lock, package, primitives, using
 from xtrain.backend.types import (
     Array,
     Destination,
@@ -45,7 +46,6 @@ def dispatched(reference: Function) -> Function:
 # Arrays
 empty = dispatched(cpu.empty)
 array = dispatched(cpu.array)
-to_numpy = dispatched(cpu.to_numpy)
 # Layers
 softmax = dispatched(cpu.softmax)
 softmax_backward = dispatched(cpu.softmax_backward)
@@ -115,6 +115,15 @@ def reduce(
     with lock:
         writes.announce(into)
         return primitives().reduce(kind, x, normalize_axis_tuple(axes, x.ndim), into)
+
+
+def to_numpy(x: Array) -> np.ndarray:
+    """A copy on the host. A GPU's array can be read even while the CPU is in use."""
+    if current().device == "cpu" and hasattr(x, "__cuda_array_interface__"):
+        with using(choose(device="cuda")):
+            return to_numpy(x)
+    with lock:
+        return primitives().to_numpy(x)
 
 
 def write(x: Array, values: ArrayLike) -> None:
