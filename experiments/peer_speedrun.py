@@ -12,10 +12,10 @@ from torch import nn
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 from experiments import peer
-from experiments.refinements import NEWTON_SCHULZ, POLAR_EXPRESS, Refinements
 from xtrain.config import Config, ModelConfig, OptimConfig
 from xtrain.models import gpt2, speedrun
 from xtrain.optim import learning_rate, schedule
+from xtrain.optim.normuon import POLAR_EXPRESS
 
 
 def norm(x):
@@ -128,7 +128,7 @@ class Model(nn.Module):
         return F.cross_entropy(logits.flatten(0, 1), targets.flatten(), ignore_index=-1)
 
 
-def muon_update(weights, grads, state, numbers, parts: int, refinements: Refinements, dtype):
+def normuon_update(weights, grads, state, numbers, parts: int, dtype):
     """For matrices of one shape, each of which is orthogonalised in so many `parts`."""
     lr, decay, momentum = numbers.unbind()
     weight, grad = torch.stack(weights), torch.stack(grads)
@@ -136,33 +136,32 @@ def muon_update(weights, grads, state, numbers, parts: int, refinements: Refinem
     x = nesterov.unflatten(1, (parts, -1)).flatten(0, 1).to(dtype)
     _, rows, columns = x.shape
     x = x / x.norm(dim=(1, 2), keepdim=True).clamp_min(1e-7)
-    for a, b, c in POLAR_EXPRESS if refinements.polar_express else NEWTON_SCHULZ:
+    for a, b, c in POLAR_EXPRESS:
         gram = x @ x.mT if rows <= columns else x.mT @ x
         factor = b * gram + c * (gram @ gram)
         x = a * x + (factor @ x if rows <= columns else x @ factor)
     x = x.float()
-    if refinements.normuon:
-        square = x.square().mean(2 if rows >= columns else 1, keepdim=True)
-        scale = state["square"].lerp_(square, 0.05).clamp_min(1e-10).rsqrt()
-        before, after = (y.sum((1, 2), keepdim=True) for y in (square, square * scale**2))
-        x = x * scale * (before / after.clamp_min(1e-20)).sqrt()
+    square = x.square().mean(2 if rows >= columns else 1, keepdim=True)
+    scale = state["square"].lerp_(square, 0.05).clamp_min(1e-10).rsqrt()
+    before, after = (y.sum((1, 2), keepdim=True) for y in (square, square * scale**2))
+    x = x * scale * (before / after.clamp_min(1e-20)).sqrt()
     direction = max(1, rows / columns) ** 0.5 * x.view(weight.shape)
-    decayed = weight * (direction * weight >= 0) if refinements.cautious else weight
+    decayed = weight * (direction * weight >= 0)
     torch._foreach_copy_(weights, (weight - lr * (direction + decay * decayed)).unbind())
 
 
 class Trainer:
     """`mode` is "eager", or a mode of `torch.compile`. `config.model.vocab_size` must be set."""
 
-    def __init__(self, config: Config, device: str, mode: str, refinements: Refinements):
-        self.config, self.device, self.refinements = config, device, refinements
+    def __init__(self, config: Config, device: str, mode: str):
+        self.config, self.device = config, device
         self.dtype = torch.bfloat16 if device == "cuda" else torch.float32
         with torch.device(device):
             self.model = self.forward = Model(config.model, self.dtype)
-        self.update = muon_update
+        self.update = normuon_update
         if mode != "eager":
             self.forward = torch.compile(self.model, mode=mode, dynamic=False)
-            self.update = torch.compile(muon_update, dynamic=False)
+            self.update = torch.compile(normuon_update, dynamic=False)
         self.reset(seed=0)
 
     def reset(self, seed: int) -> None:
@@ -173,10 +172,10 @@ class Trainer:
         stacks, groups = {}, {}
         for name, p in self.model.named_parameters():
             if name.startswith("blocks") and p.ndim == 2 and "embedding" not in name:
-                parts = 3 if "qkv" in name and self.refinements.split_qkv else 1
+                parts = 3 if "qkv" in name else 1
                 stacks.setdefault((parts, *p.shape), []).append(p)
             else:
-                keys = adam_keys(name, p.ndim, optim)
+                keys = adam_keys(group_of(name, optim), p.ndim, optim)
                 groups.setdefault(repr(keys), keys | {"params": []})["params"].append(p)
         self.adam = torch.optim.AdamW(groups.values(), eps=optim.eps, fused=True)
         self.stacks = [(x, self.muon_state(len(x), *key), key[0]) for key, x in stacks.items()]
@@ -188,19 +187,29 @@ class Trainer:
             "square": torch.zeros(count * parts, *neurons, device=self.device),
         }
 
-    def loss(self, inputs, targets):
+    def loss(self, forward, inputs, targets):
         tokens = [torch.as_tensor(x) for x in (inputs, targets)]
         if self.device == "cuda":  # from pinned memory, a copy does not wait for the GPU
             tokens = [x if x.is_cuda else x.pin_memory().cuda(non_blocking=True) for x in tokens]
         torch.compiler.cudagraph_mark_step_begin()
         with torch.autocast(self.device, torch.bfloat16, enabled=self.dtype == torch.bfloat16):
-            return self.forward(*(x.long() for x in tokens))
+            return forward(*(x.long() for x in tokens))
+
+    @torch.no_grad()
+    def summed_loss(self, inputs, targets) -> float:
+        """Without the compiler, which would have to compile again."""
+        total = 0.0
+        for start in range(0, len(inputs), 32):
+            rows = slice(start, start + 32)
+            count = (targets[rows] != -1).sum()
+            total += self.loss(self.model, inputs[rows], targets[rows]).item() * count
+        return total
 
     def step(self, inputs, targets):
         """One update, on NumPy arrays or tensors. Returns the loss without waiting for it."""
         optim = self.config.optim
         self.model.zero_grad()
-        loss = self.loss(inputs, targets)
+        loss = self.loss(self.forward, inputs, targets)
         loss.backward()
 
         now = schedule.Scheduled(self.steps, learning_rate(optim, self.steps))
@@ -217,18 +226,22 @@ class Trainer:
         with torch.no_grad():
             for weights, state, parts in self.stacks:
                 grads = [p.grad for p in weights]
-                self.update(weights, grads, state, numbers, parts, self.refinements, self.dtype)
+                self.update(weights, grads, state, numbers, parts, self.dtype)
         self.steps += 1
         return loss.detach()
 
 
-def adam_keys(name: str, ndim: int, optim: OptimConfig) -> dict:
-    """From the first of the config's groups that has this parameter."""
+def group_of(name: str, optim: OptimConfig) -> dict:
+    """The first of the config's groups that has this parameter."""
+    for group in optim.groups:
+        if any(fnmatchcase(name.removesuffix(".weight"), glob) for glob in group["params"]):
+            return group
+    if "embedding" in name and optim.embedding_lr:
+        return {"lr": optim.embedding_lr, "weight_decay": 0.0}
+    return {}
 
-    def has_it(group: dict) -> bool:
-        return any(fnmatchcase(name.removesuffix(".weight"), glob) for glob in group["params"])
 
-    group = next(filter(has_it, optim.groups), {})
+def adam_keys(group: dict, ndim: int, optim: OptimConfig) -> dict:
     return {
         "peak_lr": group.get("lr", optim.lr),
         "peak_decay": group.get("weight_decay", optim.weight_decay if ndim > 1 else 0.0),

@@ -101,12 +101,12 @@ def with_xtrain(config: Config, steps: int, architecture: str = "") -> Contestan
 def with_torch(config: Config, steps: int, architecture: str, mode: str) -> Contestant:
     import torch
 
-    from experiments import peer, peer_architectures, peer_speedrun, refinements
+    from experiments import peer, peer_architectures, peer_speedrun
 
     device = config.compute.device
     if config.model.family == "speedrun":
         mode = "default" if mode == "compile" else mode
-        trainer = peer_speedrun.Trainer(config, device, mode, refinements.Refinements())
+        trainer = peer_speedrun.Trainer(config, device, mode)
     else:
         stock = peer.Routed if device == "cuda" else peer.Model
         model = getattr(peer_architectures, architecture) if architecture else stock

@@ -1,6 +1,5 @@
 """`model.family=speedrun`, against the same model written in PyTorch and run in float64."""
 
-import tomllib
 from pathlib import Path
 
 import numpy as np
@@ -9,16 +8,18 @@ import torch
 import torch.nn.functional as F
 
 import xtrain
+from experiments import peer_speedrun
 from tests.support.decoding import batch_ids, cached_logits
 from tests.support.helpers import assert_close, slow, switched, toy_corpus
-from tests.support.runs import bits, manual_blocks
+from tests.support.runs import bits
 from tests.support.training import state_after, toy_trainer
-from xtrain import XtrainError, ops, optim, tensor
-from xtrain.config import ModelConfig, config_from_dict
+from xtrain import Tensor, XtrainError, ops, optim, tensor
+from xtrain.config import ModelConfig, load_config
 from xtrain.export import export
 from xtrain.generate import generate_ids
 from xtrain.models import build_model
 from xtrain.models.sizes import weight_count
+from xtrain.optim.normuon import POLAR_EXPRESS
 from xtrain.pretrained import load_model, save_model
 from xtrain.train import train
 from xtrain.trainer import Trainer
@@ -26,7 +27,7 @@ from xtrain.user_model import probe
 
 SIZES = dict(family="speedrun", layers=6, heads=4, kv_heads=2, width=40, context=12, vocab_size=32)
 TOY = dict(family="speedrun", layers=2)
-TINY = ("tiny.toml", "model.family=speedrun", "model.layers=2", "optim.name=muon")
+TINY = ("tiny.toml", "model.family=speedrun", "model.layers=2", "optim.name=normuon")
 IDS = np.random.default_rng(1).integers(0, 32, (2, 12))
 
 
@@ -163,22 +164,6 @@ def test_recomputation_changes_only_the_rounding():
         assert_close(ours[name], expected[name], 1e-4, name)
 
 
-def test_the_manuals_config_gives_each_parameter_its_optimizer():
-    (text,) = [text for _, text in manual_blocks("change-the-model.md") if '"speedrun"' in text]
-    sections = tomllib.loads(text) | {"compute": {"device": "cpu"}}
-    sections["model"] |= dict(layers=1, width=16, context=8)
-    optimizer = Trainer(config_from_dict(sections), corpus=toy_corpus()).optimizer
-    muon = {x for x in optimizer.parameters if optimizer.treatment(x).optimizer_class is optim.Muon}
-    assert {name.split(".")[3] for name in muon} == {"qkv", "out", "gate", "up", "down"}
-    assert {name: optimizer.groups[name].lr for name in optimizer.parameters.keys() - muon} == {
-        "token_embedding.weight": 0.735,
-        "blocks.0.attention.value_embedding.weight": 0.735,
-        "head.weight": 0.0049,
-        "blocks.0.a": 0.005,
-        "blocks.0.b": 0.5,
-    }
-
-
 @pytest.mark.parametrize("key", ["bias", "qkv_bias", "experts", "rope_factor"])
 def test_what_it_lacks_is_refused(key):
     with pytest.raises(XtrainError, match=f"model.{key} = "):
@@ -209,3 +194,42 @@ def test_lora_tunes_a_saved_model_whose_vocabulary_is_padded(on_cpu, no_plot):
         merged = load_model("a")[0](tensor(IDS)).numpy()
         assert_close(merged, tuned.model.eval()(tensor(IDS)).numpy(), 1e-4)
         assert not np.allclose(merged[..., :65], base(tensor(IDS)).numpy(), atol=1e-2)
+
+
+def test_the_preset_trains_as_it_does_in_pytorch(real_device):
+    """NorMuon on square, tall, wide and split matrices, and AdamW with its three learning rates."""
+    keys = "model.layers=2 model.width=32 model.heads=2 model.context=8 train.batch=4 train.steps=8"
+    keys += " model.vocab_size=65 optim.weight_decay=2 compute.precision=fp32"
+    keys += f" compute.device={real_device}"
+    ours = Trainer(load_config("speedrun", keys.split()), corpus=toy_corpus())
+    with xtrain.use(ours.settings):
+        before = randomized(ours.model).state_dict()
+    theirs = peer_speedrun.Trainer(ours.config, "cpu", "eager")
+    theirs.model.load_state_dict({name: torch.tensor(x) for name, x in before.items()})
+    for step in range(4):
+        ours.step()
+        loss = theirs.step(*ours.data.train.batch(0, step, 4, 8))
+        assert ours.metrics()["loss"] == pytest.approx(loss.item(), rel=1e-3)
+    after = ours.model.state_dict()
+    for name, expected in theirs.model.state_dict().items():
+        assert_close(after[name] - before[name], expected.numpy() - before[name], 2e-2, name)
+
+
+def test_polar_express_brings_singular_values_near_one():
+    values = np.geomspace(0.002, 1, 16)
+    left, right = (np.linalg.qr(np.random.default_rng(i).normal(size=(16, 16)))[0] for i in (0, 1))
+    x = (left * values @ right).astype(np.float32)[None]
+    with xtrain.use(device="cpu"):
+        found = Tensor(optim.orthogonalize(tensor(x).array, POLAR_EXPRESS)).numpy()[0]
+    assert np.abs(found - left @ right).max() < 0.15
+    assert np.abs(np.linalg.svdvals(found) - 1).max() < 0.15
+
+
+@pytest.mark.parametrize("family, tied", [("speedrun", True), ("llama", False), ("llama", True)])
+def test_embeddings_have_their_own_learning_rate_unless_they_are_the_head(family, tied):
+    keys = dict(name="normuon", embedding_lr=0.5)
+    optimizer = toy_trainer("cpu", model=dict(family=family, tied=tied), optim=keys).optimizer
+    tables = {name for name in optimizer.parameters if "_embedding" in name}
+    is_head = family == "llama" and tied
+    expected = {} if is_head else dict.fromkeys(tables, 0.5)
+    assert {name: group.lr for name, group in optimizer.groups.items()} == expected

@@ -28,7 +28,7 @@ def best(key, folder, preset, *overrides):
 
 
 def test_quickstart(tmp_path):
-    assert best("val_bits_per_byte", tmp_path, "quickstart", "compute.device=cpu") <= 2.1
+    assert best("val_bits_per_byte", tmp_path, "quickstart", "compute.device=cpu") <= 1.9
 
 
 def test_shakespeare_cpu(tmp_path, shakespeare):

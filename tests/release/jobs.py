@@ -21,6 +21,7 @@ from xtrain.generate import generate_ids
 from xtrain.trainer import Trainer
 
 PINNED = Path(__file__).with_name("pinned.json")
+BASE = PINNED.with_name("base.toml")
 TEXT = (Path(__file__).parents[1] / "fixtures" / "text.txt").read_text("utf-8")
 USUAL = (
     "data.path=text.txt data.tokenizer=char model.layers=2 model.heads=2 model.width=32 "
@@ -76,7 +77,7 @@ def write_inputs():
 
 def make_trainer(keys):
     overrides = dict(key.split("=") for key in f"{USUAL} {keys}".split())
-    config = xtrain.load_config("quickstart", [f"{key}={x}" for key, x in overrides.items()])
+    config = xtrain.load_config(BASE, [f"{key}={x}" for key, x in overrides.items()])
     return Trainer(config)
 
 

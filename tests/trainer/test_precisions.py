@@ -55,7 +55,7 @@ def test_the_scale_saves_gradients_that_would_be_lost():
     assert errors[0] > 0.2 and errors[1] < 0.002
 
 
-@pytest.mark.parametrize("name", ["adamw", "muon", "sgd"])
+@pytest.mark.parametrize("name", ["adamw", "muon", "normuon", "sgd"])
 def test_an_overflow_skips_a_step_and_halves_the_scale(name):
     trainer = toy_trainer("cpu", model=dict(dropout=0.1), optim=dict(name=name), compute=FP16)
     set_scale(trainer, 1024)

@@ -84,12 +84,12 @@ def assert_same_checkpoint(run, reference):
 @pytest.mark.parametrize("count", [2, pytest.param(3, marks=slow), pytest.param(4, marks=slow)])
 def test_ranks_follow_one_and_each_holds_its_share(count, on_cpu, ranks):
     program = """
-for name in "adamw", "muon":
+for name in "adamw", "muon", "normuon":
     run(name, f"optim.name={name}", "model.layers=3", "optim.lr=3e-3", "optim.clip=0.3")
 """
     out = run_both(program, count, ranks)
-    assert out.count(f"ranks    {count}, with a sharded optimizer") == 2
-    for name in "adamw", "muon":
+    assert out.count(f"ranks    {count}, with a sharded optimizer") == 3
+    for name in "adamw", "muon", "normuon":
         assert_follows(f"{name}-{count}", f"{name}-1")
         assert_same_checkpoint(f"{name}-{count}", f"{name}-1")
         assert min(line["grad_norm"] for line in lines(f"{name}-1")[:5]) > 0.3  # so it was clipped

@@ -262,7 +262,7 @@ def test_refusals(keys, message):
         adapted(**keys).step()
 
 
-@pytest.mark.parametrize("name", ["adamw", "muon", "sgd"])
+@pytest.mark.parametrize("name", ["adamw", "muon", "normuon", "sgd"])
 def test_a_run_learns_and_continues_with_the_same_bits(name, on_cpu):
     train("tiny.toml", "run.dir=start", "train.steps=2")
     keys = "tiny.toml", "model.init=start", f"optim.name={name}", "train.accumulate=2", *LORA

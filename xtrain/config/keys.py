@@ -269,9 +269,9 @@ class ModelConfig(Section, kw_only=True):
 class OptimConfig(Section, kw_only=True):
     """The optimizer and its schedules."""
 
-    # The optimizer. `muon` trains the hidden matrices with Muon and the rest with AdamW. See
-    # docs/change-the-training.md#muon.
-    name: Literal["adamw", "muon", "sgd"] = "adamw"
+    # The optimizer. `muon` trains the hidden matrices with Muon and the rest with AdamW, and
+    # `normuon` refines it. See docs/change-the-training.md#muon.
+    name: Literal["adamw", "muon", "normuon", "sgd"] = "adamw"
     # The peak learning rate. With Muon, it applies to the parameters that AdamW trains.
     lr: _Amount = 1e-3
     # The learning rate at the end of the decay. If it is above `lr`, there is no decay.

@@ -53,10 +53,11 @@ def apply_overrides(config: Config, overrides: Sequence[str]) -> Config:
     return _build(_with_auto(values | changes, given=[*edited, *changes]))
 
 
-def scaled(config: Config, layers: int, tokens: float) -> Config:
+def scaled(config: Config, layers: int, tokens: float, corpus_tokens: int) -> Config:
     """With the keys of `train.auto` settled, for this depth and a run on so many tokens."""
     values = _flatten(config_to_dict(config)) | {"model.layers": layers}
-    return _build(_with_auto(values, ["model.layers"], tokens) | {"train.auto": ()})
+    values = _with_auto(values, ["model.layers"], tokens, epochs=tokens / corpus_tokens)
+    return _build(values | {"train.auto": ()})
 
 
 def config_from_dict(sections: Mapping[str, Any]) -> Config:
@@ -127,15 +128,19 @@ def _with_entry(table: Any, dotted: str, value: Any) -> dict[str, Any]:
     return table | {name: _with_entry(table.get(name), rest, value) if rest else value}
 
 
-def _with_auto(values: dict[str, Any], given: Collection[str], tokens: float = 0) -> dict[str, Any]:
+def _with_auto(
+    values: dict[str, Any], given: Collection[str], tokens: float = 0, epochs: float = 1
+) -> dict[str, Any]:
     """The keys that are `given` leave `train.auto`, and the scaling rule sets those that stay."""
-    auto = [key for key in _typed("train.auto", values) if key not in given]
-    for key in auto:
+    listed = _typed("train.auto", values)
+    for key in listed:
         if key not in scaling.KEYS:
             raise unknown("key in train.auto", key, scaling.KEYS)
+    auto = [key for key in listed if key not in given]
     if auto:
-        fixed = {key: _typed(key, values) for key in scaling.KEYS if key not in auto}
-        values = values | scaling.keys_for(fixed, tokens)
+        fixed = {key: _typed(key, values) for key in scaling.NUMBERS if key not in auto}
+        chosen = scaling.keys_for(fixed, tokens, epochs)
+        values = values | {key: chosen[key] for key in auto}
     return values | {"train.auto": auto}
 
 

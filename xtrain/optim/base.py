@@ -128,7 +128,7 @@ class BaseOptimizer:
 
 
 def diverged(config: OptimConfig, step: int, what: str) -> Diverged:
-    key = "optim.lr or optim.muon_lr" if config.name == "muon" else "optim.lr"
+    key = "optim.lr or optim.muon_lr" if "muon" in config.name else "optim.lr"
     advice = f"Try a lower {key}"
     if backend.current().precision == "fp16":
         wider = "fp32" if is_turing(backend.current()) else "bf16"

@@ -12,15 +12,8 @@ from xtrain.optim.buckets import State
 from xtrain.optim.optimizer import Hyper, Optimizer
 from xtrain.tensor import Tensor
 
-Steps = Sequence[tuple[float, float, float]]
-NEWTON_SCHULZ: Steps = 5 * [(3.4445, -4.7750, 2.0315)]
-POLAR_EXPRESS: Steps = [
-    (8.1566 / 1.02, -22.4833 / 1.02**3, 15.8788 / 1.02**5),
-    (4.0429, -2.8089, 0.5000),
-    (3.8917, -2.7725, 0.5061),
-    (3.2858, -2.3681, 0.4645),
-    (2.3465, -1.7098, 0.4232),
-]
+Coefficients = Sequence[tuple[float, float, float]]  # a, b and c of each step of `orthogonalize`
+NEWTON_SCHULZ: Coefficients = 5 * [(3.4445, -4.7750, 2.0315)]
 
 
 class Muon(Optimizer):
@@ -37,18 +30,23 @@ class Muon(Optimizer):
         return {"momentum": ops.zeros(weight.shape)}
 
     def rule(self, weight: Tensor, grad: Tensor, state: State, hyper: Hyper) -> Tensor:
-        momentum = state["momentum"] = grad + hyper.momentum * (state["momentum"] - grad)
-        nesterov = grad + hyper.momentum * (momentum - grad)
-        if backend.current().dtype == bfloat16:  # unlike fp16, it holds the smallest gradients
-            nesterov = nesterov.to(bfloat16)
-        nesterov = state.write_with(nesterov)  # for speed only
+        nesterov = nesterov_momentum(grad, state, hyper)
         direction = Tensor(orthogonalize(nesterov.array)).to(float32)
         _, rows, columns = weight.shape
         stretch = math.sqrt(max(1, rows / columns))  # a tall matrix would otherwise move less
         return weight - hyper.lr * (stretch * direction + hyper.weight_decay * weight)
 
 
-def orthogonalize(x: Array, steps: Steps = NEWTON_SCHULZ) -> Array:
+def nesterov_momentum(grad: Tensor, state: State, hyper: Hyper) -> Tensor:
+    """Update the running mean of the gradients, and look one step ahead of it."""
+    momentum = state["momentum"] = grad + hyper.momentum * (state["momentum"] - grad)
+    nesterov = grad + hyper.momentum * (momentum - grad)
+    if backend.current().dtype == bfloat16:  # unlike fp16, it holds the smallest gradients
+        nesterov = nesterov.to(bfloat16)
+    return state.write_with(nesterov)  # for speed only
+
+
+def orthogonalize(x: Array, steps: Coefficients = NEWTON_SCHULZ) -> Array:
     """Five Newton-Schulz steps on a stack of matrices: x = a x + (b G + c G²) x, with G = x x.T.
 
     Each maps a singular value s to a s + b s³ + c s⁵. Together they carry any s between about

@@ -24,7 +24,7 @@ from xtrain.user_model import probe
 from xtrain.user_model.interface import is_causal
 
 TIMED_SHARE, MOST_TIMED_SECONDS = 0.05, 15  # how long steps are timed: of the budget, and at most
-MANY_EPOCHS = 4
+MANY_EPOCHS = 4  # without the `speedrun` preset's weight decay
 
 
 class Costs(NamedTuple):
@@ -68,7 +68,8 @@ def _time_all(trainer: Trainer, seconds: float, place: Path, may_be_kept: bool) 
         if may_be_kept:
             undo.callback(model.load_state_dict, model.state_dict())
             undo.enter_context(probe.state_restored(model))
-        step = _time_steps(trainer, seconds)
+        _take_steps(trainer, 2 if trainer.settings.graph else 1)  # to compile, and to capture
+        step = seconds_per_step(trainer, seconds)
         evaluation = max(world.gather(_time_validation(trainer) + _time_task(trainer)))
         sample = world.first(lambda: _time_sample(trainer))
         save = _time_save(trainer, place)
@@ -77,17 +78,17 @@ def _time_all(trainer: Trainer, seconds: float, place: Path, may_be_kept: bool) 
     return Costs(step, evaluation, sample, save)
 
 
-def _time_steps(trainer: Trainer, seconds: float) -> float:
-    def take(steps: int) -> None:
-        for _ in range(steps):
-            trainer.step()
-        trainer.metrics()  # which waits for the device, as each line of the log does
+def _take_steps(trainer: Trainer, steps: int) -> None:
+    for _ in range(steps):
+        trainer.step()
+    trainer.metrics()  # which waits for the device, as each line of the log does
 
-    take(2 if trainer.settings.graph else 1)  # the first compiles, and the second is captured
+
+def seconds_per_step(trainer: Trainer, seconds: float) -> float:
     began, elapsed, count = perf_counter(), 0.0, 0
     while not count or elapsed < seconds:
         steps = min(max(count, 1), trainer.config.train.log_every or 100)
-        take(steps)
+        _take_steps(trainer, steps)
         count += steps
         elapsed = max(trainer.world.gather(perf_counter() - began))  # so all ranks stop together
     return elapsed / count

@@ -144,15 +144,16 @@ class Run(contextlib.ExitStack):
             raise XtrainError("train.minutes takes the place of train.steps: give only one of them")
         costs = None
         if config.train.auto:
-            config, costs, notes = sizing.choose(config, parts, self.folder)
+            config, costs, _, notes = sizing.choose(config, parts, self.folder)
             self.remarks += notes
         if config.train.profile or not config.train.minutes:
             self.trainer = Trainer(apply_overrides(config, ["train.minutes=0"]), **parts)
             return
+        is_sized = costs is not None  # for its corpus too
         costs = costs or budget.measure(config, parts, self.folder)
         settled, note = budget.settle(config, costs, start, fixed=self._overridden)
         self.trainer = Trainer(settled, **parts)
-        self.remarks += [note, *budget.on_repetition(self.trainer)]
+        self.remarks += [note] if is_sized else [note, *budget.on_repetition(self.trainer)]
 
     def _reopen(self, path: Path, overrides: Sequence[str]) -> None:
         self.folder = path

@@ -18,7 +18,7 @@ from xtrain.data import Corpus, prepare
 from xtrain.run import budget, mfu
 from xtrain.run.budget import Costs
 
-MOST_EPOCHS = 5  # after so many, the validation loss rises again
+MOST_EPOCHS = 8  # more would teach a model little but the corpus by heart
 MOST_LAYERS = 48
 TRIES = 3  # of timing a model, and choosing again by what that showed
 REPORTS_SHARE = 0.03  # of the time, for the evaluations and saves on the way
@@ -27,13 +27,14 @@ REPORTS_SHARE = 0.03  # of the time, for the evaluations and saves on the way
 class Sized(NamedTuple):
     config: Config
     costs: Costs | None  # if it has a budget that is still to be turned into steps
+    tokens: float  # that it was sized for
     notes: list[str]
 
 
 def choose(config: Config, parts: Mapping[str, Any], place: Path) -> Sized:
     """`parts` are the trainer's, and `place` is the run's folder."""
     if config.model.init or config.train.profile:  # there is no model to choose
-        return Sized(apply_overrides(config, ["train.auto="]), None, [])
+        return Sized(apply_overrides(config, ["train.auto="]), None, 0, [])
     corpus = parts.get("corpus") or parallel.world().in_turn(
         lambda: prepare(config.data, 1, parts.get("tokenizer"))
     )
@@ -46,8 +47,8 @@ def choose(config: Config, parts: Mapping[str, Any], place: Path) -> Sized:
         tokens, why = _tokens_of(config), "these follow from the depth and the steps"
     elif tokens > MOST_EPOCHS * len(corpus.train):
         tokens, why = MOST_EPOCHS * len(corpus.train), _too_small(corpus)
-    sized = scaled(config, config.model.layers, tokens)
-    return Sized(sized, None, [f"{_choices(config, sized)}: {why}"])
+    sized = scaled(config, config.model.layers, tokens, len(corpus.train))
+    return Sized(sized, None, tokens, [f"{_choices(config, sized)}: {why}"])
 
 
 def _for_minutes(config: Config, corpus: Corpus, parts: Mapping[str, Any], place: Path) -> Sized:
@@ -56,22 +57,24 @@ def _for_minutes(config: Config, corpus: Corpus, parts: Mapping[str, Any], place
 
     def best_for(flops: float) -> tuple[Config, float]:
         def tokens(layers: int) -> float:
-            return min(flops / _flops_per_token(layers, vocab), most_tokens)
+            return min(flops / flops_per_token(layers, vocab), most_tokens)
 
         def misfit(layers: int) -> float:
-            return abs(math.log(tokens(layers) / scaling.tokens_for(layers)))
+            # Tokens that were seen before teach less, which favours the larger model.
+            epochs = tokens(layers) / len(corpus.train)
+            return abs(math.log(tokens(layers) * (1 + epochs / 2) / scaling.tokens_for(layers)))
 
         layers = config.model.layers
         if "model.layers" in config.train.auto:
             layers = min(range(1, MOST_LAYERS + 1), key=misfit)
-        return scaled(config, layers, tokens(layers)), tokens(layers)
+        return scaled(config, layers, tokens(layers), len(corpus.train)), tokens(layers)
 
     better, tokens = best_for(seconds * _guess_of_flops_per_s(config))
     for _ in range(TRIES):
         sized = better
         costs = budget.measure(sized, parts, place, share=budget.TIMED_SHARE / 2)
         speed = sized.train.batch * sized.model.context / costs.step  # in tokens a second
-        better, tokens = best_for(seconds * speed * _flops_per_token(sized.model.layers, vocab))
+        better, tokens = best_for(seconds * speed * flops_per_token(sized.model.layers, vocab))
         if _is_near(sized, better):
             break
 
@@ -88,14 +91,13 @@ def _for_minutes(config: Config, corpus: Corpus, parts: Mapping[str, Any], place
         if minutes < config.train.minutes:
             sized = apply_overrides(sized, [f"train.steps={steps}"])
             why = f"{_too_small(corpus)}. This takes about {minutes:.2g} of the minutes"
-            return Sized(sized, None, [f"{_choices(config, sized)}: {why}"])
-    return Sized(sized, costs, [f"{_choices(config, sized)}: {why}"])
+            return Sized(sized, None, tokens, [f"{_choices(config, sized)}: {why}"])
+    return Sized(sized, costs, tokens, [f"{_choices(config, sized)}: {why}"])
 
 
-def _flops_per_token(layers: int, vocab: int) -> float:
+def flops_per_token(layers: int, vocab: int) -> float:
     """Roughly. Only the ratio of two depths matters, once one of them has been timed."""
-    width = scaling.width_for(layers)
-    return 6 * width * (14 * layers * width + vocab)
+    return 7 * scaling.weights_for(layers, vocab)  # six for each weight, and attention's
 
 
 def _guess_of_flops_per_s(config: Config) -> float:
