@@ -200,3 +200,21 @@ def test_the_pytorch_peer_with_experts_does_the_same_work():
     theirs = dict(reference.model.named_parameters())
     for name, parameter in trainer.model.named_parameters():
         assert_close(parameter.grad.numpy(), theirs[name].grad, 4 * 2.0**-8, name)
+
+
+@slow
+def test_the_race_gives_everyone_the_same_recipe_and_tokens(run, on_cpu):
+    data = "data.path=text.txt data.tokenizer=byte"
+    rows = run(f"race --smoke --only 12.(xtrain$|ours|published$) --corpus novels {data}")["rows"]
+    ours, published, in_torch = rows
+    assert [len(row["curves"]) for row in rows] == [3, 3, 1]
+    assert ours["model"] == in_torch["model"] and ours["sample"].startswith("It was")
+    assert ours["bits_per_byte"] == pytest.approx(in_torch["bits_per_byte"], rel=0.05)
+    assert published["curves"][0][-1]["bits_per_byte"] < published["curves"][0][0]["bits_per_byte"]
+
+
+@slow
+def test_every_ablation_changes_the_result(run, on_cpu):
+    rows = run(f"ablations {SMOKE} --seeds 1 --workers 1 --set data.path=text.txt")["rows"]
+    same = [row["case"] for row in rows if row["change"] == 0]
+    assert same == ["recipe", "no_window"]  # so short a context has no window anyway
