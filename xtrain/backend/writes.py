@@ -34,6 +34,8 @@ class RunningOp(NamedTuple):
 
 
 running_op: Variable[RunningOp | None] = Variable("running_op", None)
+# Outside an op, this promises what `Op.asynchronous` does, and that a `sync` will follow.
+asynchronous = Variable("asynchronous", False)
 # While this is a set, announced memory is added to it. That tells a graph what it overwrites.
 written: Variable[weakref.WeakSet | None] = Variable("written", None)
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from xtrain import backend
+from xtrain.backend import writes
 from xtrain.backend.program import Program, prune
 from xtrain.backend.settings import primitives
 from xtrain.backend.types import Array, Shape
@@ -69,7 +70,8 @@ def _write(pairs: list[tuple[Array, LazyOp]], targets: list[Array], blocked: Arr
         if op.result is None and any(other is op and y.dtype == op.dtype for y, other in pairs):
             op.__class__, op.inputs, op.operation = LazyOp, [], None
             op.reference = functools.partial(_alone, program, n, args, op.shape, op.dtype)
-    backend.elementwise(program, *args, out=outs, unless=blocked)
+    with writes.asynchronous.using(True):  # so the next rule's Python runs beside this kernel
+        backend.elementwise(program, *args, out=outs, unless=blocked)
     for y, op in pairs:
         if op.result is None and y.dtype == op.dtype:
             op.set_result(Tensor(y))

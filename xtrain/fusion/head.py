@@ -139,6 +139,8 @@ class AfterHead(Chain):
 class HeadLoss(Op):
     """Its inputs are x, the weight, the bias, and the other operands of the ops after the head."""
 
+    asynchronous = True
+
     def forward(
         self,
         x: Array | Scaled,

@@ -75,6 +75,8 @@ class Split(Op):
 
 
 class Embedding(Op):
+    asynchronous = True
+
     def forward(self, table: Array, ids: Array) -> Array:
         self.ids = ids
         return backend.take_rows(table, ids)

@@ -117,6 +117,7 @@ class Optimizer(FormulaOptimizer):
                 hyper = Hyper(lr, decay, momentum, step, betas, eps)
                 with self.undo.paused():  # a bucket needs no undo: it writes nothing if blocked
                     bucket.update(names, rule, scale, hyper, self.blocked)
+        backend.sync()
 
     def run_update(self, scale: Array) -> None:
         self._missed.count(self.blocked)

@@ -38,7 +38,7 @@ def replayable(
 
 def may_queue() -> bool:
     running, settings = writes.running_op.get(), current()
-    if running is None or not running.asynchronous:
+    if not (running.asynchronous if running else writes.asynchronous.get()):
         return False
     # A tensor's `data`, a user's own GEMM and the profiler all look at arrays without a `sync`.
     return not writes.handed_out and settings.gemm == "numpy" and not settings.profiler

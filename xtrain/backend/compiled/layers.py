@@ -12,6 +12,7 @@ from xtrain.backend.compiled.native import LANES
 from xtrain.backend.compiled.pool import Kernel, empty
 from xtrain.backend.compiled.matmuls import PACKED
 from xtrain.backend.cpu.dropout import row_keys
+from xtrain.backend.dispatch import reshape
 from xtrain.backend.program import dropout_factors, row_sum
 from xtrain.backend.settings import sync
 from xtrain.backend.types import (
@@ -20,7 +21,7 @@ from xtrain.backend.types import (
 
 _SOFTMAX = Kernel("layers.softmax", 2, "fii")
 _CROSS_ENTROPY = Kernel("layers.cross_entropy", 4, "fii")
-_ADD_ROWS = Kernel("layers.add_rows", 3, "")
+_ADD_ROWS = Kernel("layers.add_rows", 3, "i")
 _ATTENTION = Kernel("attention.attention", 10, "fiiiif")
 _ONE_QUERY = Kernel("attention.one_query", 7, "fi")
 
@@ -66,11 +67,12 @@ def dropout(x: Array, mask: Mask | None) -> Array:
 
 
 def reduce(kind: str, x: Array, axes: tuple[int, ...], into: Destination | None = None) -> Array:
-    """Only a sum over the rows, as for a bias, is worth a kernel."""
-    if _for_numpy(x) or (kind, axes, x.ndim) != ("sum", (0,), 2):
+    """Only a sum over the first axis, as for a bias or a table of positions, is worth a kernel."""
+    is_matrix = x.ndim == 2 or (x.ndim > 2 and x.flags.c_contiguous)
+    if _for_numpy(x) or (kind, axes) != ("sum", (0,)) or not is_matrix:
         return reference.reduce(kind, x, axes, into)
     into = into or Destination(empty(x.shape[1:], float32))
-    rowwise(lambda x: x, x.shape[:1], [x], [], [into])
+    rowwise(lambda x: x, x.shape[:1], [x.reshape(len(x), -1)], [], [into])
     return into.array
 
 
@@ -79,10 +81,8 @@ def add_rows(rows: Array, ids: Array, into: Destination) -> None:
     plain = table.dtype == float32 and table.flags.c_contiguous
     if _for_numpy(rows) or not (plain and 0 <= ids.min() <= ids.max() < len(table)):
         return reference.add_rows(rows, ids, into)
-    if not into.add:
-        table[...] = 0
-    arrays = limits.rows(rows.reshape(ids.size, -1)), np.ascontiguousarray(ids, int32), table
-    _ADD_ROWS(1, arrays)
+    arrays = limits.rows(reshape(rows, (ids.size, -1))), np.ascontiguousarray(ids, int32), table
+    _ADD_ROWS(1, arrays, into.add)
 
 
 @np.errstate(all="ignore")
@@ -94,6 +94,7 @@ def cross_entropy(
     grad: Array,
     formula: Callable[..., Any] | None = None,
 ) -> Array:
+    sync()  # a kernel may be writing `count`
     fits = targets.shape == logits.shape[:1] and vocab <= logits.shape[1]
     if _for_numpy(logits) or not (fits and -1 <= targets.min() <= targets.max() < vocab):
         return reference.cross_entropy(logits, targets, count, vocab, grad, formula)
@@ -110,6 +111,7 @@ def cross_entropy(
     ids = np.ascontiguousarray(targets, int32)
     results = np.empty((2, len(logits)), float32)
     _by_rows(_CROSS_ENTROPY, logits, [ids, wide, results], weight, vocab, scratch=logits.shape[1])
+    sync()
     if wide is not grad:
         grad[...] = wide
     exponential_sums, top_minus_target = results

@@ -23,7 +23,7 @@ from xtrain.backend.types import Array, Shape
 
 LONGEST = 128  # jobs in the queue
 # Queued jobs keep their arrays alive. That costs at most what has been allocated since the oldest.
-MOST_BYTES = 1 << 24
+MOST_BYTES = 1 << 25
 _allocated = 0  # bytes, ever
 # Places on the board: the system's yield, each job with its tasks, and each thread's memory.
 GIVE_WAY, QUEUE, SCRATCH = 24, 32, 32 + 2 * LONGEST

@@ -60,8 +60,11 @@ def cross_entropy(
 
 
 @function
-def add_rows(task: int, scratch: Pointer, rows: Array, ids: Array, table: Array) -> None:
+def add_rows(task: int, scratch: Pointer, rows: Array, ids: Array, table: Array, add: int) -> None:
     width = size(rows, 1)
+    count = 0 if add else size(table, 0) * width
+    for j in range(0, count, LANES):
+        store(data(table) + j, 0.0, min(count - j, LANES))
     for i in range(size(rows, 0)):
         x, y = data(rows) + i * stride(rows, 0), data(table) + bits_of(data(ids)[i]) * width
         for j in range(0, width, LANES):
