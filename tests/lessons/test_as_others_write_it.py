@@ -17,7 +17,7 @@ def listing(lesson, language):
     return re.search(rf"```{language}\n(.*?)```", ending, re.DOTALL)[1]
 
 
-@pytest.mark.parametrize("lesson", ["t03", "t07", "t23", "t24", "t08", "t22"])
+@pytest.mark.parametrize("lesson", ["t03", "t07", "t23", "t27", "t24", "t08", "t25", "t22", "t26"])
 def test_pytorch_runs(lesson, tmp_path, monkeypatch):
     one_rank = dict(RANK="0", WORLD_SIZE="1", MASTER_ADDR="127.0.0.1", MASTER_PORT="0")
     for name, value in one_rank.items():

@@ -323,8 +323,8 @@ model(share).square().mean().backward()  # the all-reduce runs inside backward
 dist.destroy_process_group()
 ```
 
-Every rank still holds the whole model, with its gradients and the optimizer's averages. Lesson 25
-asks what to do when those do not fit.
+Every rank still holds the whole model, with its gradients and the optimizer's averages.
+[Lesson 25](t25_sharding.ipynb) asks what to do when those do not fit.
 
 ## Papers
 

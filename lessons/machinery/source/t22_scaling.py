@@ -398,7 +398,7 @@ assert counter.get_total_flops() == 6 * weights * 1000
 ```
 
 The law asks for ever more tokens, and has counted them as if all were equally good. They are not,
-and lesson 26 is about choosing them.
+and [lesson 26](t26_data.ipynb) is about choosing them.
 
 ## Papers
 

@@ -630,7 +630,7 @@ reply = merged.generate(ids[:, :7], max_new_tokens=5)  # a prefill, then decode 
 ```
 
 SFT needs somebody to write every answer. Often it is easier to say whether an answer is good, or
-which of two is better, and lesson 27 learns from that alone.
+which of two is better, and [lesson 27](t27_rewards.ipynb) learns from that alone.
 
 ## Papers
 
