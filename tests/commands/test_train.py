@@ -61,6 +61,11 @@ def test_a_run_and_the_commands_that_it_suggests(on_each):
     assert lines(run)[4]["lr"] > 10 * lines(run)[3]["lr"]  # it has a learning rate to go on with
 
 
+def test_a_log_gets_the_last_loss_of_a_run_without_validation(on_cpu, capsys):
+    train("tiny.toml", "run.dir=run", "train.steps=3", "data.val_fraction=0")
+    assert f"step 3: loss {lines('run')[-1]['loss']:.3f}," in capsys.readouterr().out
+
+
 def test_the_presets_are_those_that_a_misspelling_lists(on_cpu):
     names = "gpt2-124m, quickstart, shakespeare-cpu, shakespeare-fast, shakespeare, speedrun"
     assert refusal("runs/gone").endswith(f"expected one of {names}")

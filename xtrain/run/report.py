@@ -216,9 +216,11 @@ class Report(contextlib.ExitStack):
         if self.run.task and "task_accuracy_norm" in line:
             accuracy, norm = line["task_accuracy"], line["task_accuracy_norm"]
             scores.append(f"task accuracy {accuracy:.3f} (norm {norm:.3f})")
+        train = self.config.train
+        is_due = line["step"] % (10 * max(train.log_every, 1)) == 0 or line["step"] == train.steps
         if scores:
             say(f"step {line['step']:,}: {summary}, {', '.join(scores)}")
-        elif self.bar.disable and line["step"] % (10 * max(self.config.train.log_every, 1)) == 0:
+        elif self.bar.disable and is_due:
             say(f"step {line['step']:,}: {summary}")  # a log file gets no bar
         if self.board:
             self.board.log(line)
