@@ -29,7 +29,7 @@ def test_validation_files_are_not_trained_on(source, val, write, tmp_path):
     os.link(write("n/b.txt", B), tmp_path / "hard.txt")
     found = load(tmp_path / "n" / source, val_path=tmp_path / val)
     assert both(found) == (A, B)
-    assert re.fullmatch("left out, as .*held.*: b.txt", *found.notes)
+    assert re.fullmatch("left out, as .*validation files.*: b.txt", *found.notes)
 
 
 @pytest.mark.parametrize("name", ["n/a.txt", "n/a.bin"])
@@ -79,7 +79,7 @@ def test_each_text_is_read_once(pattern, write):
         path.with_name(name).symlink_to(target)
     found = load(path.parent / pattern, val_fraction=0)
     assert text_of(found) == A
-    assert found.sources == ("train on a.txt as plain text", "hold out nothing")
+    assert found.sources == ("train on a.txt as plain text", "validate on nothing")
     assert text_of(load(path.parent / "*.bak", val_fraction=0)) == B
 
 

@@ -198,4 +198,4 @@ def test_copies_alone_are_never_both_trained_and_validated_on(tmp_path):
         load(write_pairs(tmp_path / "a.jsonl", pairs), val_path=val)
     repeats = load(write_pairs(tmp_path / "c.jsonl", pairs * 10))
     assert repeats.val is None and len(repeats.train.index) == 20
-    assert "nothing is held out" in repeats.notes[0]
+    assert "no validation split" in repeats.notes[0]

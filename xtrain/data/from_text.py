@@ -245,7 +245,7 @@ class TextSplits:
             encoding = self.data.encoding
             notes.append(f"read as {encoding}, which garbles their UTF-8: {named(garbled)}")
         if _ONLY_REPEATS in self._facts:
-            notes.append("nothing is held out, since the last records repeat all the others")
+            notes.append("no validation split, since the last records repeat all the others")
         if self._copies:
             notes.append(f"left out, as copies of validation records: {len(self._copies):,}")
         notes += _note_on_changes(tokenizer, _first_text(train))

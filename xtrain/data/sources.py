@@ -189,7 +189,7 @@ def describe_splits(train: str, val: str, val_fraction: float) -> tuple[str, str
     """`Corpus.sources`, from the words for each split's files. `val` is "" if it has none."""
     if not val:
         val = f"the last {100 * val_fraction:g}%" if val_fraction else "nothing"
-    return f"train on {train}", f"hold out {val}"
+    return f"train on {train}", f"validate on {val}"
 
 
 def are_shards(files: list[Path]) -> bool:
@@ -308,10 +308,10 @@ def _keep_apart(train: Selection, val: Selection, key: str) -> None:
             f"data.val_path holds out all of {key} ({named(shared)}). Name other files, or "
             'set data.val_path="" to hold out the last data.val_fraction'
         )
-    train.leave_out(shared, "held out by data.val_path")
+    train.leave_out(shared, "validation files that data.val_path names")
     if are_shards(train.files):  # they are large, and mostly of one size: too slow to compare
         return
-    train.leave_out(_copies(train.files, val.files), "copies of held-out files")
+    train.leave_out(_copies(train.files, val.files), "copies of validation files")
 
 
 def _copies(files: list[Path], originals: list[Path]) -> set[Path]:
