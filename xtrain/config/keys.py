@@ -61,7 +61,7 @@ class DataConfig(Section, kw_only=True):
     path: _Path = "builtin:python"
     # The validation data. Its files are left out of `data.path`.
     val_path: _Path = ""
-    # The share of the data that is held out for validation, if no files are given for it. 0 turns
+    # The share of the data that is kept for validation, if no files are given for it. 0 turns
     # validation off.
     val_fraction: _Share = 0.1
     # The encoding of the text files, by its name in Python.
@@ -77,7 +77,7 @@ class DataConfig(Section, kw_only=True):
     # Whether short examples share a sequence. `auto` packs conversations if the model allows it,
     # and `true` also packs prompts and completions. See docs/fine-tuning.md#packing.
     pack: _Auto | bool = "auto"
-    # Several corpora in the place of `data.path`, each with a `path` and a `weight`. See
+    # Several corpora instead of `data.path`, each with a `path` and a `weight`. See
     # docs/your-own-text.md#mixing-corpora.
     mix: _Tables = ()
 

@@ -38,15 +38,16 @@ class Corpus:
     tokenizer: Tokenizer
     train: Split
     val: Split | None
-    fingerprint: str  # of the tokens, wherever they lie
-    folder: Path  # holds the training shards
+    fingerprint: str  # a hash of the tokens, which does not depend on where they are stored
+    folder: Path  # the folder that holds the training shards
     sources: tuple[str, ...] = ()  # a line for each split: which files were read, and how
     notes: tuple[str, ...] = ()  # what was left out, cut or changed
-    unused: dict[str, str] = field(default_factory=dict, compare=False)  # keys with no effect: why
+    # the keys that had no effect, each with the reason
+    unused: dict[str, str] = field(default_factory=dict, compare=False)
     mixed: tuple[tuple[str, "Corpus"], ...] = ()  # with data.mix: each path, and its corpus
 
     def passes(self, steps: int, batch: int, context: int) -> float:
-        """The number of epochs: how many times so many steps go over the training split."""
+        """The number of epochs: how many times these steps go over the training split."""
         return self.train.epochs(steps * batch, context)
 
     def trains_on(self, kind: type[Split]) -> bool:
@@ -63,7 +64,7 @@ class Corpus:
         return sorted(added & targets)
 
     def packed(self, context: int) -> "Corpus":
-        """The same examples, several to a sequence. Its batches have four arrays: see `Packed`."""
+        """The same examples, packed several to a sequence. `Packed` describes its batches."""
         if not self.trains_on(Examples):
             raise XtrainError("only prompts and completions, or conversations, can be packed")
         val = None if self.val is None else _packed(self.val, context)
@@ -85,7 +86,7 @@ class Corpus:
         return lines
 
     def describe_rows(self, context: int) -> list[str]:
-        """A line on how full the training sequences are. Running text fills them, and has none."""
+        """The header's line on how full the training sequences are. Running text has no line."""
         return [line for split in members(self.train) for line in _describe_rows(split, context)]
 
 
@@ -314,7 +315,7 @@ def _with_template(corpus: Corpus) -> Corpus:
     tokenizer = copy.copy(corpus.tokenizer)  # the one that was given stays as it is
     tokenizer.chat_template = tokenizer.chat_template or BUILT_IN
     whose = "the built-in" if tokenizer.chat_template == BUILT_IN else "the model's own"
-    sources = (*corpus.sources, f"write conversations by {whose} chat template")
+    sources = (*corpus.sources, f"format conversations with {whose} chat template")
     return replace(corpus, tokenizer=tokenizer, sources=sources)
 
 
@@ -341,7 +342,7 @@ def _unused_keys(data: DataConfig, tokenizer_given: bool, has_val_files: bool) -
     elif data.tokenizer != "bpe":
         unused["data.vocab_size"] = 'data.tokenizer is not "bpe"'
     if has_val_files:
-        unused["data.val_fraction"] = "whole files are held out"
+        unused["data.val_fraction"] = "whole files are the validation split"
     if not is_url(data.path):
         unused["data.sha256"] = "data.path is not a URL"
     if data.path == BUILTIN and data.val_path in ("", BUILTIN):

@@ -42,8 +42,13 @@ Steps = Generator[None, None, None]  # between two yields, some rows gain a toke
 
 @dataclasses.dataclass
 class Options(sampling.Sampling):
-    tokens: int = 200
-    context: int = 0  # the model sees this many tokens. Only one made by hand needs it given
+    """The keywords that `generate`, `generate_ids` and `generate_batch` take as `options`."""
+
+    tokens: int = 200  # The most tokens to generate. The default is 200.
+    # The most tokens that the model sees at once. By default that is as many as it accepts, so
+    # only a model that was made by hand, without a config, needs this option.
+    context: int = 0
+    # Whether to use a KV cache, as is the default. A `KeptCache` also lasts between calls.
     cache: bool | KeptCache = True
 
     # These two are not options. `_probe` sets them.
@@ -104,8 +109,11 @@ def generate(
     stop: Sequence[str] = (),
     **options: Any,
 ) -> Iterator[str]:
-    """The continuation, in chunks as they come. It ends at any end token, or just before
-    any string in `stop`. `options` are those of `generate_ids`."""
+    """Continue a prompt, which is text or ids, and yield the new text in chunks as it is made.
+
+    The text ends at an end token, just before any string in `stop`, or after `tokens` tokens.
+    `options` are `seed` and the fields of `Options`.
+    """
     ids, context = prompt_ids(tokenizer, prompt)
     sampled = generate_ids(model, ids, vocab=tokenizer.vocab_size, **options)
     return Text(tokenizer, context, stop).chunks(sampled)
@@ -114,7 +122,11 @@ def generate(
 def generate_ids(
     model: nn.Module, prompt: Sequence[int], *, seed: int | None = None, **options: Any
 ) -> Iterator[int]:
-    """New token ids, as they come. `options` are the fields of `Options`."""
+    """Continue a prompt of ids, and yield each new id as it is sampled.
+
+    There is no tokenizer, so an end token does not stop it. The same `seed` gives the same ids on
+    the same device, and without one each call differs. `options` are the fields of `Options`.
+    """
     how = Options(**options).fitted_to(model)
     row = Row(prompt, how, _random(seed, 0), None)
     _probe(model, [row], how)
@@ -129,11 +141,15 @@ def _newest_ids(row: Row, steps: Steps) -> Iterator[int]:
 
 @dataclasses.dataclass
 class Completion:
-    prompt: list[int]
-    ids: list[int]  # all that were sampled, with the one that ended it
-    text: str  # as `generate` gives it: without an end token or a stop string
-    ended: bool  # by one of those, and not by running out of `tokens`
-    logprobs: list[float] | None  # of `ids`, at the temperature and before top-k and top-p
+    """What `generate_batch` returns for one prompt."""
+
+    prompt: list[int]  # The ids of the prompt.
+    ids: list[int]  # Every id that was sampled, including the one that ended the text.
+    text: str  # The new text, without the end token or the stop string.
+    ended: bool  # True if an end token or a stop string ended it, and False if `tokens` ran out.
+    # The log-probability of each of `ids`, at the sampling temperature and before top-k and top-p.
+    # It is None unless you pass `logprobs=True`.
+    logprobs: list[float] | None
 
 
 def generate_batch(
@@ -147,8 +163,13 @@ def generate_batch(
     batch: int = 0,
     **options: Any,
 ) -> list[Completion]:
-    """A completion for each prompt, `batch` of them at a time. `stop` and `seed` may be given for
-    each prompt. With no tokenizer, prompts are ids, and nothing ends early."""
+    """Continue many prompts at once, and return a `Completion` for each, in the same order.
+
+    `batch` is how many prompts run together, and by default it is chosen from their lengths.
+    `stop` and `seed` apply to every prompt, or may be lists with a list of stop strings or a seed
+    for each one. If `tokenizer` is None, the prompts must be ids, and every completion has
+    `tokens` ids and no text. `options` are the fields of `Options`.
+    """
     if isinstance(prompts, str) or any(isinstance(x, int | np.integer) for x in prompts):
         raise XtrainError("prompts is one prompt: expected a list of them")
     if batch < 0:

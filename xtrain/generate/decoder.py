@@ -209,8 +209,11 @@ def _replay(model: nn.Module, function: Callable[..., Array]) -> backend.replay:
 
 
 class KeptCache:
-    """Give one as `cache=` to call after call, and only what a prompt adds to the last call's text
-    is read. Once the model has changed, the whole prompt is read again."""
+    """A KV cache that lasts between calls. Pass the same one as `cache=` to each of them.
+
+    The model then runs only on the tokens that a prompt adds to the last call's text. If the model
+    or its weights have changed in between, it runs on the whole prompt again.
+    """
 
     def __init__(self) -> None:
         self.decoder: Decoder | None = None

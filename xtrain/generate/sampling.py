@@ -25,10 +25,13 @@ NOT_FINITE = "the model's logits are not finite"
 
 @dataclasses.dataclass
 class Sampling:
-    temperature: float = 0.8  # 0 is greedy
-    top_k: int = 0  # 0 is no limit
+    # The logits are divided by this number, which is 0.8 by default. 0 takes the likeliest token.
+    temperature: float = 0.8
+    top_k: int = 0  # Sample only from this many of the likeliest tokens. The default, 0, means all.
+    # Sample only from the fewest tokens whose probabilities add up to this. The default is 1.
     top_p: float = 1.0
-    vocab: int | None = None  # only ids below it are sampled
+    # Only ids below this number are sampled. Given a tokenizer, it is the size of its vocabulary.
+    vocab: int | None = None
 
     def __post_init__(self) -> None:
         if not 0 <= self.temperature < math.inf:

@@ -283,6 +283,6 @@ class Optimizer(FormulaOptimizer):
 
 
 def set_groups(optimizer: Optimizer, groups: Sequence[Mapping[str, Any]]) -> None:
-    """As `[[optim.groups]]`, and ahead of those. Call it before the first step."""
+    """Add parameter groups that take precedence over `[[optim.groups]]`, before the first step."""
     optimizer.given_groups = grouping.checked(groups)
     optimizer.regroup()

@@ -105,6 +105,6 @@ class FloatLimits(NamedTuple):
 
 
 def finfo(dtype: DTypeLike = float32) -> FloatLimits:
-    """As Python's numbers, which leave a tensor's type as it is."""
+    """The limits of a float type, as Python numbers, so that they never promote a tensor."""
     limits = ml_dtypes.finfo(dtype)
     return FloatLimits(*map(float, (limits.min, limits.max, limits.eps, limits.tiny)))

@@ -66,7 +66,7 @@ def reciprocal(x: Tensor) -> Tensor:
 
 
 def log2(x: Tensor) -> Tensor:
-    """The quotient can miss a whole number by a rounding, and `floor` would then be off by one."""
+    # The quotient can miss a whole number by a rounding, and `floor` would then be off by one.
     y = ops.log(x.to(accumulator(x.dtype))) / math.log(2)
     whole = round(y.detach())
     y = ops.where(abs(whole - y) <= abs(whole) * 2e-7, y + (whole - y.detach()), y)
