@@ -188,6 +188,17 @@ def load_or_zeros(pointer: Pointer, offset: Index, valid: Condition) -> Vector:
     return asm(text, "ffff", pointer + offset, convert(valid, U32), ordered=True)
 
 
+@inline
+def take_ticket(count: Index) -> Index:
+    """0, 1, 2, ... across the grid. Take exactly `count`, and the next launch starts from 0 too."""
+    module = builder().module
+    if (counter := module.globals.get("tickets")) is None:
+        counter = ir.GlobalVariable(module, U32, "tickets", 1)
+        counter.initializer = U32(0)
+    text, last = "atom.global.inc.u32 $0, [$1], $2;", convert(count - 1, U32)
+    return convert(asm(text, "r", Pointer(counter), last, ordered=True), I64)
+
+
 # ---- Shared memory ----
 
 

@@ -18,6 +18,7 @@ from xtrain_kernels.registers import (
 )
 
 BARRIER_BYTES, MAP_BYTES = 8, 128
+FEWEST_REGISTERS = 24  # that a thread may keep
 PANEL_BYTES = 64 * 128  # 64 rows of 64 halves, swizzled as tiles.py describes
 
 
@@ -43,8 +44,25 @@ def warp() -> Index:
 
 
 @inline
+def is_elected() -> Condition:
+    """True in one lane. The assembler then knows that it runs alone, and needs fewer registers."""
+    text = "{ .reg .pred p; elect.sync _|p, -1; selp.u32 $0, 1, 0, p; }"
+    return asm(text, "r", ordered=True) != 0
+
+
+@inline
 def sync_warp() -> None:
     _do("bar.warp.sync -1;")
+
+
+def lower_registers(count: int) -> None:
+    """A group of four warps keeps so many for each thread, and leaves the rest to the block."""
+    _do(f"setmaxnreg.dec.sync.aligned.u32 {count};")
+
+
+def raise_registers(count: int) -> None:
+    """It waits until others have left enough."""
+    _do(f"setmaxnreg.inc.sync.aligned.u32 {count};")
 
 
 # ---- Barriers in shared memory. A phase ends when enough threads, and all the bytes that they
@@ -100,6 +118,12 @@ def fetch_box(
     )
     text = f"{copy} [$1], [$0, {operand_list(3, len(corner))}], [$2];"
     _do(text, _map(tensor_map), target, barrier, corner)
+
+
+def prefetch_box(tensor_map: int, corner: Vector) -> None:
+    """Only as far as the L2 cache."""
+    prefetch = f"cp.async.bulk.prefetch.tensor.{len(corner)}d.L2.global"
+    _do(f"{prefetch} [$0, {operand_list(1, len(corner))}];", _map(tensor_map), corner)
 
 
 def fetch_bytes(target: SharedAddress, barrier: SharedAddress, source: Pointer, count: int) -> None:

@@ -1,96 +1,155 @@
 """How flash attention brings the other side's tiles past its own: a pair of them for each turn.
 
-Usually a block is four warps, which copy the next pair themselves while they multiply this one.
-With heads of 128 that reads more than the L2 cache can deliver. So on Hopper a block can be
-*paired*: several groups of four warps, each with its own tile, share one stream. TMA fills a
-ring, as in `gemm/hopper.py`, and no barrier holds the groups together, so one does its softmax
-while another has the tensor cores.
+In the simple form a block is one group of four warps, and does one job. It copies the next pair
+into a ring of two stages while it multiplies this one. Where shared memory is scarce the ring has
+one stage, and another block multiplies while this one waits.
 
-Turing cannot copy in the background, and has only 64 KiB of shared memory. There a turn fetches its
-own pair and nothing ahead. With heads of 64 two blocks then fit, and one multiplies while the other
-waits. The tiles leave no space for the statistics, which are read from global memory.
+That reads more than Hopper's L2 cache can deliver. So there a block can be *specialised*: several
+groups, each with its own tile, share one ring, which a producer warp fills by TMA. No barrier holds
+the groups together, so one does its softmax while another has the tensor cores. Such a block fills
+its SM, and nothing would hide the wait at its start. It therefore stays and does one job after
+another, a *lap* each, and the producer fetches for the next while the groups finish this one.
 
 Shared memory holds the ring's tiles, the groups' own, a page of statistics for each stage, and the
 barriers.
 """
 
 import dataclasses
+from typing import Literal, NamedTuple, TypeAlias
 
 from xtrain_kernels import ptx, ptx_hopper, tiles
+from xtrain_kernels.limits import REGISTERS
 from xtrain_kernels.ptx_hopper import BARRIER_BYTES, PANEL_BYTES
 from xtrain_kernels.registers import I64, U32, Fixed, Index, Pointer, convert, inline, join, when
-from xtrain_kernels.tiles import SIZE, THREADS, Address, Head, Strided, Tile
+from xtrain_kernels.tiles import SIZE, THREADS, Address, Head, Strided, Tile, Vector
+
+# A kernel: forward, or the part of backward that owns queries, or the part that owns keys.
+Role: TypeAlias = Literal["forward", "queries", "keys"]
 
 PAGE = 3 * SIZE  # numbers
 PAGE_BYTES = 4 * PAGE
+SIGNAL_BYTES = 2 * BARRIER_BYTES + 16  # see `Signals`
+NO_JOB = 2**32 - 1
+OWN_MAP, OUT_MAP = 2, 4  # tensor maps come in this order: the streamed pair, the own tiles, `out`
 
 
 @dataclasses.dataclass(frozen=True)
 class Stream(Fixed):
-    size: int  # of a head
-    hopper: bool
-    groups: int  # of four warps; more than 1 is paired
-    own_tiles: int  # that a group has
-    pages: bool = False
-    ahead: int = 1  # turns that are fetched early
-    stages: int = 2  # in the ring: those, the turn at hand, and any by which a group may lag
-
-    @classmethod
-    def on_turing(cls, size: int, own_tiles: int) -> "Stream":
-        return cls(size, hopper=False, groups=1, own_tiles=own_tiles, ahead=0, stages=1)
-
-    @property
-    def reporters(self) -> int:
-        """Of a warp's threads, how many end a turn. Each answers for what it read by itself."""
-        return 32 if self.pages else 1
+    role: Role
+    size: int  # of a query or a key
+    value_size: int
+    hopper: bool = False  # whether the matmuls are `wgmma`
+    stages: int = 2  # in the ring
+    resident: int = 1  # blocks on an SM
+    overlap: bool = False  # whether arithmetic runs beside the group's matmuls, in more registers
+    specialised: bool = False  # only such a block has the choices below
+    groups: int = 1  # of four warps
+    held: bool = False  # whether a group moves its own tiles to registers
+    buffers: int = 1  # for the own tiles. With two, the next job's can come early
 
     @property
-    def first_page(self) -> int:
-        return tiles.shared_bytes(2 * self.stages + self.groups * self.own_tiles, self.size)
+    def owns_keys(self) -> bool:
+        return self.role == "keys"
+
+    @property
+    def laps(self) -> int:
+        """The most jobs that a block does."""
+        return 2**31 if self.specialised else 1
+
+    @property
+    def ahead(self) -> int:
+        """How many turns early a group fetches, if it does so itself."""
+        return 0 if self.specialised else self.stages - 1
+
+    @property
+    def pair(self) -> tuple[int, ...]:
+        return self.size, self.value_size
+
+    @property
+    def own(self) -> tuple[int, ...]:
+        """The sizes of a group's own tiles: queries; queries and `dout`; or keys and values."""
+        return (self.size,) if self.role == "forward" else self.pair
 
     @property
     def page_bytes(self) -> int:
-        return PAGE_BYTES if self.pages else 0
+        """A ring of one stage has no space to spare, and reads the pages in global memory."""
+        return PAGE_BYTES if self.owns_keys and self.stages > 1 else 0
 
     @property
-    def first_barrier(self) -> int:
+    def first_own(self) -> int:
+        return self.stages * tiles.shared_bytes(*self.pair)
+
+    @property
+    def first_page(self) -> int:
+        return self.first_own + self.buffers * self.groups * tiles.shared_bytes(*self.own)
+
+    @property
+    def first_signal(self) -> int:
         return self.first_page + self.stages * self.page_bytes
 
-    def launch(self, resident: int) -> dict[str, int]:
-        """The arguments of `@kernel`. Paired blocks and Turing's have their own `resident`."""
-        if self.groups == 1:
-            resident = resident if self.ahead else 2
-            return dict(threads=THREADS, shared_bytes=self.first_barrier, resident=resident)
-        shared_bytes = self.first_barrier + 2 * self.stages * BARRIER_BYTES
-        threads = THREADS * self.groups
-        return dict(threads=threads, shared_bytes=shared_bytes, resident=1, tensor_maps=2)
+    @property
+    def shared_bytes(self) -> int:
+        signals = self.stages + self.buffers if self.specialised else 0
+        return self.first_signal + signals * SIGNAL_BYTES
+
+    @property
+    def threads(self) -> int:
+        """The producer comes with three idle warps, since registers are traded by groups."""
+        return THREADS * (self.groups + 1) if self.specialised else THREADS
+
+    def launch(self) -> dict[str, int]:
+        """The arguments of `@kernel`."""
+        maps = OUT_MAP + 1 if self.role == "queries" else OWN_MAP + len(self.own)
+        return dict(
+            threads=self.threads,
+            shared_bytes=self.shared_bytes,
+            resident=self.resident,
+            tensor_maps=maps if self.specialised else 0,
+        )
+
+
+# ---- Where things lie ----
 
 
 def _stage(stream: Stream, turn: Index) -> Index:
     return convert(turn, U32) % stream.stages
 
 
-def _full(stream: Stream, turn: Index) -> Address:
-    return ptx.shared_base() + stream.first_barrier + _stage(stream, turn) * 2 * BARRIER_BYTES
-
-
-def _empty(stream: Stream, turn: Index) -> Address:
-    return _full(stream, turn) + BARRIER_BYTES
+def _buffer(stream: Stream, lap: Index) -> Index:
+    return convert(lap, U32) % stream.buffers
 
 
 @inline
 def group(stream: Stream) -> int:
-    return ptx_hopper.warp() >> 2 if stream.groups > 1 else convert(0, I64)
+    """This thread's. The producer's group is the last."""
+    return ptx_hopper.warp() >> 2 if stream.specialised else convert(0, I64)
 
 
 @inline
-def own(stream: Stream, group: int, which: int) -> Tile:
-    return tiles.in_shared(2 * stream.stages + group * stream.own_tiles + which, stream.size)
+def is_producer(stream: Stream) -> bool:
+    return group(stream) == stream.groups
+
+
+def _slot(stream: Stream, lap: Index, group: Index) -> Index:
+    return _buffer(stream, lap) * stream.groups + group
+
+
+def _own(stream: Stream, slot: Index, which: int) -> Tile:
+    within = stream.first_own + tiles.shared_bytes(*stream.own[:which])
+    return ptx.shared_base() + slot * tiles.shared_bytes(*stream.own) + within
+
+
+@inline
+def own(stream: Stream, lap: int, group: int, which: int) -> Tile:
+    """After the shuffle, the assembler keeps the address in a register that the warp shares."""
+    slot = _slot(stream, lap, group)
+    return _own(stream, ptx_hopper.from_lane(slot, 0) if stream.specialised else slot, which)
 
 
 @inline
 def tile(stream: Stream, turn: int, which: int) -> Tile:
-    return tiles.in_shared(2 * _stage(stream, turn) + which, stream.size)
+    within = tiles.shared_bytes(*stream.pair[:which])
+    return ptx.shared_base() + _stage(stream, turn) * tiles.shared_bytes(*stream.pair) + within
 
 
 @inline
@@ -98,14 +157,92 @@ def page(stream: Stream, turn: int) -> Address:
     return ptx.shared_base() + stream.first_page + _stage(stream, turn) * PAGE_BYTES
 
 
+class Signals(NamedTuple):
+    """What goes with one stage of the ring, or one buffer of own tiles, in a specialised block."""
+
+    full: Address  # a barrier at which the groups wait for the producer
+    empty: Address  # and one for the reverse
+    job: Address  # four words that say whose own tiles these are
+    phase: Index  # how often it has been used before
+
+
+def _signals(stream: Stream, slot: Index, phase: Index) -> Signals:
+    first = ptx.shared_base() + stream.first_signal + slot * SIGNAL_BYTES
+    return Signals(first, first + BARRIER_BYTES, first + 2 * BARRIER_BYTES, phase)
+
+
+def _of_turn(stream: Stream, turn: Index) -> Signals:
+    return _signals(stream, _stage(stream, turn), convert(turn, U32) // stream.stages)
+
+
+def _of_lap(stream: Stream, lap: Index) -> Signals:
+    slot = _buffer(stream, lap) + stream.stages
+    return _signals(stream, slot, convert(lap, U32) // stream.buffers)
+
+
+def _reporters(stream: Stream) -> int:
+    """Of a warp's threads, how many end a turn. Each answers for what it read by itself."""
+    return 32 if stream.page_bytes else 1
+
+
+# ---- What a group does ----
+
+
 @inline
 def start(stream: Stream) -> None:
-    if stream.groups > 1:
-        with when(ptx.thread() == 0):
-            for stage in range(stream.stages):
-                ptx_hopper.make_barrier(_full(stream, stage), 1)
-                ptx_hopper.make_barrier(_empty(stream, stage), 4 * stream.groups * stream.reporters)
-        ptx_hopper.publish_barriers()
+    if not stream.specialised:
+        return
+    warps = 4 * stream.groups
+    with when(ptx.thread() == 0):
+        for turn in range(stream.stages):
+            ptx_hopper.make_barrier(_of_turn(stream, turn).full, 1)
+            ptx_hopper.make_barrier(_of_turn(stream, turn).empty, warps * _reporters(stream))
+        for lap in range(stream.buffers):
+            ptx_hopper.make_barrier(_of_lap(stream, lap).full, 1)
+            ptx_hopper.make_barrier(_of_lap(stream, lap).empty, warps * 32)
+    ptx_hopper.publish_barriers()
+
+
+@inline
+def trade_registers(stream: Stream, is_producer: bool) -> None:
+    """The producer's group gives the others all the registers that it can spare."""
+    if not stream.specialised or stream.groups == 1:  # one group has all that a thread can name
+        return
+    total = REGISTERS // stream.threads // 8 * 8 * (stream.groups + 1)
+    each = (total - ptx_hopper.FEWEST_REGISTERS) // stream.groups // 8 * 8
+    if is_producer:
+        ptx_hopper.lower_registers(total - each * stream.groups)
+    else:
+        ptx_hopper.raise_registers(each)
+
+
+@inline
+def await_job(stream: Stream, lap: int) -> Vector:
+    signals = _of_lap(stream, lap)
+    ptx_hopper.await_phase(signals.full, signals.phase)
+    words = ptx.load_shared(signals.job, "r", 4)
+    return convert(join(ptx_hopper.from_lane(word, 0) for word in words), I64)
+
+
+@inline
+def fetch_own(stream: Stream, sources: tuple[Strided, ...], head: Head, index: int) -> None:
+    """The first turn waits for them, or `await_own` does."""
+    if not stream.specialised:
+        for which, size in enumerate(stream.own):
+            tiles.fetch(own(stream, 0, 0, which), sources[which], head, index, size)
+
+
+@inline
+def await_own(stream: Stream) -> None:
+    if not stream.specialised:
+        tiles.arrive(stream.hopper)
+
+
+@inline
+def release_own(stream: Stream, lap: int, at_the_start: bool) -> None:
+    """A job calls this at its start and at its end. Tiles that are held are free from the start."""
+    if stream.specialised and stream.held == at_the_start:
+        ptx_hopper.arrive(_of_lap(stream, lap).empty)
 
 
 @inline
@@ -113,48 +250,90 @@ def fetch(
     stream: Stream, turn: int, a: Strided, b: Strided, head: Head, index: int, source: Pointer
 ) -> None:
     """Start on what a turn multiplies: keys and values; or queries, their `dout` and their page."""
-    if stream.groups == 1:
-        tiles.fetch(tile(stream, turn, 0), a, head, index, stream.size)
-        tiles.fetch(tile(stream, turn, 1), b, head, index, stream.size)
-        if stream.pages:
-            with when((chunk := ptx.thread()) < PAGE_BYTES // 16):
-                ptx.copy_async(page(stream, turn) + chunk * 16, source, chunk * 4, True)
-        if not stream.ahead:  # they are for the turn at hand
-            ptx.barrier()
+    if stream.specialised:
         return
-    (sequence, number, _, _), full = head, _full(stream, turn)
-    with when(ptx.thread() == 0):
-        ptx_hopper.await_phase(_empty(stream, turn), convert(turn, U32) // stream.stages + 1)
-        count = tiles.shared_bytes(2, stream.size) + stream.page_bytes
-        ptx_hopper.arrive_and_expect(full, count)
-        for which in range(2):
-            for panel in range(stream.size // 64):
-                corner = number * stream.size + 64 * panel, index * SIZE, sequence
-                target = tile(stream, turn, which) + panel * PANEL_BYTES
-                ptx_hopper.fetch_box(target, full, which, join(convert(x, U32) for x in corner))
-        if stream.pages:
-            ptx_hopper.fetch_bytes(page(stream, turn), full, source, PAGE_BYTES)
-    ptx_hopper.sync_warp()
-
-
-@inline
-def await_own(stream: Stream) -> None:
-    """Unless the block is paired, the first turn waits for them anyway."""
-    if stream.groups > 1:
-        tiles.arrive(True)
-
-
-@inline
-def await_turn(stream: Stream, turn: int) -> None:
-    if stream.groups > 1:
-        ptx_hopper.await_phase(_full(stream, turn), convert(turn, U32) // stream.stages)
-    else:
+    tiles.fetch(tile(stream, turn, 0), a, head, index, stream.size)
+    tiles.fetch(tile(stream, turn, 1), b, head, index, stream.value_size)
+    if stream.page_bytes:
+        with when((chunk := ptx.thread()) < PAGE_BYTES // 16):
+            ptx.copy_async(page(stream, turn) + chunk * 16, source, chunk * 4, True)
+    if not stream.ahead:  # they are for the turn at hand
         tiles.arrive(stream.hopper)
 
 
 @inline
+def await_turn(stream: Stream, turn: int) -> None:
+    if stream.specialised:
+        signals = _of_turn(stream, turn)
+        ptx_hopper.await_phase(signals.full, signals.phase)
+    elif stream.ahead:
+        tiles.arrive(stream.hopper)
+    else:
+        ptx.barrier()
+
+
+@inline
 def end_turn(stream: Stream, turn: int) -> None:
-    if stream.groups > 1:
+    if stream.specialised:
         ptx_hopper.sync_warp()
-        with when(ptx.thread() & 31 < stream.reporters):
-            ptx_hopper.arrive(_empty(stream, turn))
+        with when(ptx.thread() & 31 < _reporters(stream)):
+            ptx_hopper.arrive(_of_turn(stream, turn).empty)
+
+
+# ---- What the producer does ----
+
+
+def _corners(head: Head, index: Index, size: int) -> list[Vector]:
+    """Of each panel of a tile, in a tensor map of (size, heads, T, B)."""
+    sequence, number, _, _ = head
+    return [
+        join(convert(x, U32) for x in (column, number, index * SIZE, sequence))
+        for column in range(0, size, 64)
+    ]
+
+
+def _send_tile(target: Tile, full: Address, tensor_map: int, corners: list[Vector]) -> None:
+    for panel, corner in enumerate(corners):
+        ptx_hopper.fetch_box(target + panel * PANEL_BYTES, full, tensor_map, corner)
+
+
+@inline
+def send_turn(stream: Stream, turn: int, head: Head, index: int, source: Pointer) -> None:
+    full, empty, _, phase = _of_turn(stream, turn)
+    ptx_hopper.await_phase(empty, phase + 1)
+    ptx_hopper.arrive_and_expect(full, tiles.shared_bytes(*stream.pair) + stream.page_bytes)
+    for which, size in enumerate(stream.pair):
+        _send_tile(tile(stream, turn, which), full, which, _corners(head, index, size))
+    if stream.page_bytes:
+        ptx_hopper.fetch_bytes(page(stream, turn), full, source, PAGE_BYTES)
+
+
+@inline
+def send_job(stream: Stream, lap: int, job: Vector | None) -> None:
+    """`send_own` follows for each group. None tells them that no job is left."""
+    full, empty, words, phase = _of_lap(stream, lap)
+    ptx_hopper.await_phase(empty, phase + 1)
+    if job is None:
+        ptx.store_shared(words, join([convert(NO_JOB, U32)] * 4))
+        ptx_hopper.arrive(full)
+    else:
+        ptx.store_shared(words, convert(job, U32))
+        ptx_hopper.arrive_and_expect(full, stream.groups * tiles.shared_bytes(*stream.own))
+
+
+@inline
+def send_own(stream: Stream, lap: int, group: int, head: Head, index: int) -> None:
+    for which, size in enumerate(stream.own):
+        target = _own(stream, _slot(stream, lap, group), which)
+        _send_tile(target, _of_lap(stream, lap).full, OWN_MAP + which, _corners(head, index, size))
+
+
+@inline
+def prefetch(stream: Stream, head: Head, index: int) -> None:
+    """Bring to the L2 cache what a group will wait for: `out`, and own tiles that come late."""
+    sizes = {OUT_MAP: stream.value_size} if stream.role == "queries" else {}
+    if stream.buffers == 1 and not stream.held:
+        sizes |= dict(enumerate(stream.own, OWN_MAP))
+    for tensor_map, size in sizes.items():
+        for corner in _corners(head, index, size):
+            ptx_hopper.prefetch_box(tensor_map, corner)

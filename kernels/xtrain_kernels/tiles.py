@@ -3,6 +3,7 @@
 In shared memory a tile is bfloat16 or float16, in panels of 64 columns. A panel's rows are 128
 bytes, the width of all the banks, so a column would sit in one bank. The 16-byte chunks of each row
 are therefore shuffled by the row's number (a swizzle), and any 8 rows can be read at once.
+A tile's width is any multiple of 16, so its last panel may be partly unused.
 
 In registers a tile is float32, in the layout that the tensor cores give. Warp w has 16 rows. Its
 lane 4g + q holds rows g and g + 8, and of every 8 columns, 2q and 2q + 1. So a Vec lists, for each
@@ -13,8 +14,16 @@ from typing import Any, NamedTuple, TypeAlias
 
 from xtrain_kernels import ptx, ptx_hopper
 from xtrain_kernels.ptx import Half
-from xtrain_kernels.registers import U32, Pointer, convert, inline, join, when
-from xtrain_kernels.vectors import across_warp, full, load, load_words, store_words, within_thread
+from xtrain_kernels.registers import I64, U32, Pointer, convert, inline, join, when
+from xtrain_kernels.vectors import (
+    across_warp,
+    full,
+    load,
+    load_words,
+    store_words,
+    where,
+    within_thread,
+)
 
 SIZE = 64
 THREADS = 128
@@ -36,7 +45,7 @@ class Head(NamedTuple):
 
 
 def _thread() -> Vector:
-    """Its number among the four warps. A block may have a second four, with tiles of their own."""
+    """Its number among the four warps. A block may have further fours, with tiles of their own."""
     return ptx.thread() & THREADS - 1
 
 
@@ -45,14 +54,9 @@ def count(positions: Vector) -> Vector:
     return (positions + SIZE - 1) // SIZE
 
 
-def shared_bytes(tiles: int, columns: int) -> int:
-    return tiles * (columns // 64 * PANEL_BYTES)
-
-
-@inline
-def in_shared(slot: int, columns: int) -> Tile:
-    """Shared memory as a row of tiles."""
-    return ptx.shared_base() + shared_bytes(slot, columns)
+def shared_bytes(*widths: int) -> int:
+    """Of one tile for each width. A panel takes its whole space, however few columns it has."""
+    return sum((columns + 63) // 64 * PANEL_BYTES for columns in widths)
 
 
 def chunk_address(tile: Tile, row: Vector, chunk: Vector, down: int = 0, right: int = 0) -> Address:
@@ -61,30 +65,24 @@ def chunk_address(tile: Tile, row: Vector, chunk: Vector, down: int = 0, right: 
     return tile + (row * 128 + swizzled) + (down * 128 + right // 8 * PANEL_BYTES)
 
 
-def _chunks(
-    tile: Tile, array: Strided, head: Head, index: int, columns: int
-) -> list[tuple[Address, Pointer, Vector]]:
-    """This thread's share of a copy: each chunk's two addresses, and whether its row exists."""
+def _corner(array: Strided, head: Head, index: int, columns: int) -> Pointer:
+    """Where a head's tile number `index` starts in global memory."""
     (pointer, stride), (sequence, number, _, length) = array, head
-    row, chunk, first = _thread() >> 3, _thread() & 7, index * SIZE
-    corner = pointer + ((sequence * length + first) * stride + number * columns)
-    start = corner + (row * stride + chunk * 8)
-    return [
-        (
-            chunk_address(tile, row, chunk, down, right),
-            start + down * stride + right * 8,
-            row + down < length - first,
-        )
-        for down in range(0, SIZE, 16)
-        for right in range(0, columns // 8, 8)
-    ]
+    return pointer + ((sequence * length + index * SIZE) * stride + number * columns)
 
 
 @inline
 def fetch(tile: Tile, source: Strided, head: Head, index: int, columns: int) -> None:
     """Start copying a head's tile number `index` to shared memory. Rows past T become zeros."""
-    for address, pointer, exists in _chunks(tile, source, head, index, columns):
-        ptx.copy_async(address, pointer, 0, exists)
+    row, chunk, stride = _thread() >> 3, _thread() & 7, source[1]
+    start = _corner(source, head, index, columns) + (row * stride + chunk * 8)
+    for down in range(0, SIZE, 16):
+        for left in range(0, columns, 64):
+            exists = row + down < head[3] - index * SIZE
+            if left + 64 > columns:
+                exists = exists & (chunk * 8 < columns - left)
+            address = chunk_address(tile, row, chunk, down, left // 8)
+            ptx.copy_async(address, start + down * stride, left, exists)
 
 
 @inline
@@ -97,33 +95,51 @@ def arrive(hopper: bool) -> None:
     ptx.barrier()
 
 
-def _pairs(tile: Tile, columns: int) -> list[Address]:
-    """The shared address of each pair of neighbours that this thread holds in registers."""
-    row, within = own_rows()[0], (_thread() & 3) * 4
-    return [
-        chunk_address(tile, row, 0, down, j) + within
-        for j in range(columns // 8)
-        for down in (0, 8)
-    ]
-
-
 @inline
 def read(tile: Tile, columns: int, half: Half) -> Vector:
-    return ptx.unpack(join(ptx.load_shared(at, "r", 1) for at in _pairs(tile, columns)), half)
+    """From shared memory to registers."""
+    row, within = own_rows()[0], (_thread() & 3) * 4
+    pairs = [chunk_address(tile, row, 0, down, j) for j in range(columns // 8) for down in (0, 8)]
+    return ptx.unpack(join(ptx.load_shared(at + within, "r", 1) for at in pairs), half)
 
 
 @inline
-def write(x: Vector, tile: Tile, target: Strided, head: Head, index: int, half: Half) -> None:
-    """Store to global memory by way of a spare tile, which turns 4-byte words into whole rows."""
-    columns = 2 * len(x)
-    ptx.barrier()
-    for address, word in zip(_pairs(tile, columns), ptx.pack(x, half), strict=True):
-        ptx.store_shared(address, word)
-    ptx.barrier()
-    for address, pointer, exists in _chunks(tile, target, head, index, columns):
-        words = ptx.load_shared(address, "r", 4)
-        with when(exists):
-            store_words(pointer, 0, words)
+def read_global(source: Strided, head: Head, index: int, columns: int) -> Vector:
+    """From global memory straight to registers. Rows past T repeat the last one."""
+    last = head[3] - 1 - index * SIZE
+    rows = convert(where(own_rows() < last, own_rows(), last), I64)
+    start = _corner(source, head, index, columns) + (_thread() & 3) * 2
+    return join(load(start + row * source[1], j, 2) for j in range(0, columns, 8) for row in rows)
+
+
+def _transposed(words: Vector) -> Vector:
+    """Four neighbouring lanes have four words each. Lane q receives every lane's word q."""
+    values = list(ptx.reinterpret(words))
+    for distance in (1, 2):
+        is_upper = _thread() & distance != 0
+        for low in (i for i in range(4) if not i & distance):
+            first, second = values[low], values[low + distance]
+            received = ptx.shuffle_xor(where(is_upper, first, second), distance)
+            values[low] = where(is_upper, received, first)
+            values[low + distance] = where(is_upper, second, received)
+    return ptx.reinterpret(join(values))
+
+
+@inline
+def write(x: Vector, target: Strided, head: Head, index: int, half: Half) -> None:
+    """From registers to global memory. Lanes first trade their pairs for whole chunks of a row."""
+    columns, chunk = 2 * len(x), _thread() & 3
+    words = ptx.pack(x, half)
+    words = join([words, words[:4]])  # the last step may have only two chunks
+    for side, row in enumerate(own_rows()):
+        start = _corner(target, head, index, columns) + (convert(row, I64) * target[1] + chunk * 8)
+        for left in range(0, columns, 32):
+            whole = _transposed(words[left // 4 + side :: 2][:4])
+            exists = row < head[3] - index * SIZE
+            if left + 32 > columns:
+                exists = exists & (chunk < 2)
+            with when(exists):
+                store_words(start, left, whole)
 
 
 # ---- Rows and columns of a tile in registers ----

@@ -31,6 +31,13 @@ CASES = [
     (1, 130, 2, 1, 128, 0),
     (2, 64, 1, 1, 128, 0.25),
 ]
+# Heads that end within a panel, values of their own size, and heads that take two launches.
+SIZES = [
+    (1, 70, 2, 1, 16, 0),
+    (1, 67, 2, 2, (48, 80), 0.25),
+    (1, 70, 2, 1, (192, 128), 0),
+    (1, 65, 1, 1, 256, 0),
+]
 TOLERANCE = ROUNDING[bfloat16] * ROUNDINGS[bfloat16]
 
 
@@ -62,7 +69,7 @@ def unusable(q, k, v):
 LAYOUTS = [(separate, three_strides), (three_strides, unusable), (unusable, separate)]
 
 
-@pytest.mark.parametrize("case", CASES, ids=str)
+@pytest.mark.parametrize("case", CASES + SIZES, ids=str)
 def test_flash(cuda, case):
     compare("flash", case)
 

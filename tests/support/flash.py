@@ -30,14 +30,17 @@ def dropout_mask(key, p):
 
 
 def sections(*parts):
-    whole, ends = upload(np.concatenate(parts, 2)), np.cumsum([x.shape[2] for x in parts])
-    return [whole[:, :, end - x.shape[2] : end] for x, end in zip(parts, ends, strict=True)]
+    rows = [x.reshape(*x.shape[:2], -1) for x in parts]
+    whole, ends = upload(np.concatenate(rows, 2)), np.cumsum([0, *(x.shape[2] for x in rows)])
+    return [whole[:, :, ends[i] : ends[i + 1]].reshape(*x.shape) for i, x in enumerate(parts)]
 
 
 def draw(batch, length, heads, kv_heads, size, dtype=bfloat16):
-    """q, k, v and dout."""
-    rng, counts = np.random.default_rng(0), (heads, kv_heads, kv_heads, heads)
-    return [rng.standard_normal((batch, length, n, size)).astype(dtype) for n in counts]
+    """q, k, v and dout. `size` may be a pair: that of the keys, and that of the values."""
+    size, value_size = size if isinstance(size, tuple) else (size, size)
+    shapes = (heads, size), (kv_heads, size), (kv_heads, value_size), (heads, value_size)
+    rng = np.random.default_rng(0)
+    return [rng.standard_normal((batch, length, *shape)).astype(dtype) for shape in shapes]
 
 
 def on_device(kind, values, p=0.0, layouts=(sections, sections), **options):
@@ -64,7 +67,7 @@ def in_torch(values, p=0.0, scale=None, stored=None, **options):
     """Flash attention takes sum(out * dout) from the `stored` result, which is rounded. Without
     dropout, a row that sees one key is stored exactly; with it, that rounding is all its error."""
     *inputs, dout = (torch.tensor(x.astype(np.float64), requires_grad=True) for x in values)
-    _, length, heads, size = dout.shape
+    _, length, heads, size = inputs[0].shape
     q, k, v = (x.transpose(1, 2).repeat_interleave(heads // x.shape[2], 1) for x in inputs)
     scores = q @ k.mT * (scale or size**-0.5)  # (B, heads, T, T)
     scores = scores.masked_fill(hidden(length, **options), -np.inf)

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
+from functools import lru_cache, partial
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -10,10 +11,20 @@ from xtrain.backend.cuda import driver
 from xtrain.backend.cuda.arrays import copy_into, empty, packed
 from xtrain.backend.cuda.launcher import is_hopper, run
 from xtrain.backend.settings import current
-from xtrain.backend.types import Array, AttentionParams, Mask, ceil_div, float16, float32, int32
+from xtrain.backend.types import (
+    Array,
+    AttentionParams,
+    Mask,
+    Shape,
+    ceil_div,
+    float16,
+    float32,
+    int32,
+)
 from xtrain_kernels import flash as kernels
-from xtrain_kernels import visibility
-from xtrain_kernels.compiler import Kernel
+from xtrain_kernels import tilings, visibility
+from xtrain_kernels.compiler import Capability, Kernel
+from xtrain_kernels.streams import PAGE, Role, Stream
 from xtrain_kernels.tiles import SIZE
 from xtrain_kernels.vectors import LOG2_E
 
@@ -21,43 +32,51 @@ Strided: TypeAlias = tuple[Array, int]  # (B, T, heads, size), and the stride of
 Rule: TypeAlias = tuple[int | None, int | None, tuple[Array, Array] | None]
 
 DEFAULTS = AttentionParams()
-PAIRED_FROM = 2048  # positions. On fewer, starting and ending take too much of a paired block
+COHORT_BYTES = 16 << 20  # of streamed tiles, which are to stay in the L2 cache
 
 
 class Saved(NamedTuple):
-    qkv: list[Strided]
+    q: Array
+    k: Array
+    v: Array
     out: Array
     scale: float
-    last_arguments: tuple[object, ...]  # the same for all three kernels
+    shared: tuple[object, ...]  # the arguments that are the same for all three kernels
+
+
+def fits(size: int, value_size: int, capability: Capability) -> bool:
+    """Whether the GPU's shared memory holds the tiles of such heads."""
+    return tilings.simple("keys", size, value_size, capability).resident > 0
 
 
 def forward(
     q: Array, k: Array, v: Array, mask: Mask | None, options: AttentionParams = DEFAULTS
 ) -> tuple[Array, Saved]:
-    """q and the result are (B, T, heads, size), and k and v (B, T, kv_heads, size)."""
+    """q is (B, T, heads, size), k (B, T, kv_heads, size), and v (B, T, kv_heads, value_size)."""
     batch, length, heads, size = q.shape
     scale = scale_of(options, size)
-    qkv = _strided(readable(q), readable(k), readable(v))
-    out = empty(q.shape, q.dtype)
-    statistics = empty((batch, heads, ceil_div(length, SIZE), kernels.PAGE), float32)
-    sizes = batch, length, heads, k.shape[2]
-    last_arguments = statistics, mask, _rule(options, batch, length), scale * LOG2_E, sizes
+    q, k, v = readable(q), readable(k), readable(v)
+    out = empty((batch, length, heads, v.shape[3]), q.dtype)
+    statistics = empty((batch, heads, ceil_div(length, SIZE), PAGE), float32)
+    shared = statistics, mask, _rule(options, batch, length), scale * LOG2_E
 
-    arguments = *qkv, *_strided(out), *last_arguments
-    _run(kernels.flash_forward, arguments, owned=q, streamed=qkv[1:])
-    return out, Saved(qkv, out, scale, last_arguments)
+    _run("forward", kernels.flash_forward, (*_strided(q, k, v, out), *shared), k, v, q)
+    return out, Saved(q, k, v, out, scale, shared)
 
 
 def backward(dout: Array, saved: Saved, dq: Array, dk: Array, dv: Array) -> None:
     """Overwrite dq, dk and dv."""
-    qkv, out, scale, last_arguments = saved
+    q, k, v, out, scale, shared = saved
     dout = readable(dout)
     with writable(dq) as dq:  # first, since it completes the statistics
-        arguments = *qkv, *_strided(out, dout, dq), scale, *last_arguments
-        _run(kernels.flash_backward_queries, arguments, owned=dq, streamed=qkv[1:])
+        arguments = *_strided(q, k, v, out, dout, dq), scale, *shared
+        _run("queries", kernels.flash_backward_queries, arguments, k, v, q, dout, out)
+    at_once = tilings.gathers_both(k.shape[3], v.shape[3])
     with writable(dk) as dk, writable(dv) as dv:
-        arguments = *qkv, *_strided(dout, dk, dv), scale, *last_arguments
-        _run(kernels.flash_backward_keys, arguments, owned=dk, streamed=[qkv[0], *_strided(dout)])
+        arguments = *_strided(q, k, v, dout, dk, dv), scale, *shared
+        for with_dk, with_dv in [(True, True)] if at_once else [(True, False), (False, True)]:
+            factory = partial(kernels.flash_backward_keys, with_dk=with_dk, with_dv=with_dv)
+            _run("keys", factory, arguments, q, dout, k, v)
 
 
 def scale_of(options: AttentionParams, size: int) -> float:
@@ -93,31 +112,43 @@ def _survey(given: Array, batch: int, length: int) -> tuple[Array, Array]:
 
 
 def _run(
-    factory: Callable[..., Kernel],
-    arguments: tuple[object, ...],
-    owned: Array,
-    streamed: list[Strided],
+    role: Role, factory: Callable[..., Kernel], arguments: tuple[object, ...], *fetched: Array
 ) -> None:
-    """Each warp group owns one tile of one head of `owned`, and reads `streamed` tile by tile."""
+    """`fetched` are the two arrays that are streamed, and then those of which a group owns tiles."""
+    first, second, owned, *_ = fetched
     batch, length, heads, size = owned.shape
-    groups, tensor_maps = 1, b""
-    if is_hopper() and size == 128 and length >= PAIRED_FROM:  # see `xtrain_kernels/streams.py`
-        groups = 3 if factory is kernels.flash_forward else 2  # as many as the registers allow
-        tensor_maps = b"".join(_tensor_map(x, stride) for x, stride in streamed)
-    half = "f16" if owned.dtype == float16 else "bf16"
-    is_turing = current().capability < (8, 0)
-    kernel = factory(size, is_hopper(), groups, half, is_turing)
+    stream = stream_for(role, size, second.shape[3], batch * heads, length)
+    kernel = factory(stream, "f16" if owned.dtype == float16 else "bf16")
+    blocks, tensor_maps = batch * heads * ceil_div(length, stream.groups * SIZE), b""
+    if stream.specialised:
+        blocks = min(blocks, driver.sm_count())
+        tensor_maps = b"".join(_tensor_map(x.ptr, x.dtype, x.shape, x.strides[1]) for x in fetched)
 
-    jobs = batch * heads
-    grid = min(jobs, kernels.GROUP), ceil_div(length, groups * SIZE), ceil_div(jobs, kernels.GROUP)
-    run(kernel, grid, *arguments, tensor_maps=tensor_maps)
+    other_heads = first.shape[2]
+    cohort = cohort_size(first.nbytes + second.nbytes, batch * heads)
+    sizes = batch, length, max(heads, other_heads), min(heads, other_heads), cohort
+    run(kernel, blocks, *arguments, sizes, tensor_maps=tensor_maps)
 
 
-def _tensor_map(x: Array, stride: int) -> bytes:
-    batch, length, heads, size = x.shape
-    sizes = heads * size, length, batch
-    byte_strides = 2 * stride, 2 * stride * length
-    return driver.tensor_map(x.ptr, x.dtype.name, sizes, byte_strides, (64, SIZE, 1))
+def stream_for(role: Role, size: int, value_size: int, heads: int, length: int) -> Stream:
+    """`heads` counts those of all the sequences."""
+    if is_hopper():
+        stream = tilings.specialised(role, size, value_size)
+        if heads * ceil_div(length, stream.groups * SIZE) >= driver.sm_count():
+            return stream
+    return tilings.simple(role, size, value_size, current().capability)
+
+
+def cohort_size(streamed_bytes: int, heads: int) -> int:
+    """Cohorts of about equal size. See `xtrain_kernels/schedule.py`."""
+    return ceil_div(heads, max(ceil_div(streamed_bytes, COHORT_BYTES), 1))
+
+
+@lru_cache(maxsize=1024)  # the memory pool hands out the same addresses in every step
+def _tensor_map(address: int, dtype: np.dtype, shape: Shape, stride: int) -> bytes:
+    _, length, _, size = shape
+    byte_strides = 2 * size, 2 * stride, 2 * stride * length
+    return driver.tensor_map(address, dtype.name, shape[::-1], byte_strides, (64, 1, SIZE, 1))
 
 
 # ---- Layouts ----
