@@ -118,7 +118,7 @@ def flash_forward(stream: Stream, half: Half = "bf16") -> Kernel:
             return
         streams.trade_registers(stream, False)
 
-        group, turns = streams.group(stream), 0
+        group, turn = streams.group(stream), 0
         for lap in range(laps):
             job = schedule.next_job(stream, lap, cuda.blockIdx.x, sizes)
             if schedule.is_the_end(stream, job):
@@ -126,11 +126,9 @@ def flash_forward(stream: Stream, half: Half = "bf16") -> Kernel:
             head, kv_head = schedule.heads_of(stream, job, sizes)
             tile = schedule.tile_of(stream, head, job, group)
             streams.fetch_own(stream, (q,), head, tile)
-            span, visits = (
-                span_of(rule, head, tile, False),
-                schedule.visits(stream, rule, head, job),
-            )
-            begin, end = first_tile(visits), end_tile(visits)
+            span = span_of(rule, head, tile, False)
+            begin, end = first_tile(span), end_tile(span)
+            before, after = schedule.idle_turns(stream, rule, head, job, span)
             if ahead:
                 streams.fetch(stream, 0, k, v, kv_head, begin, None)
             dropout_keys = by_row(_dropout_keys(mask, head, tile), SIZE)
@@ -138,15 +136,12 @@ def flash_forward(stream: Stream, half: Half = "bf16") -> Kernel:
             streams.release_own(stream, lap, True)
 
             top, total, result = full(2, LOWEST), full(2, 0.0), full(share, 0.0)
+            turn = streams.sit_out(stream, turn, before)
             for j in range(begin, end):
-                turn = turns + j - begin
                 keys, values = streams.tile(stream, turn, 0), streams.tile(stream, turn, 1)
                 streams.await_turn(stream, turn)
                 if j + ahead < end:
                     streams.fetch(stream, turn + ahead, k, v, kv_head, j + ahead, None)
-                if schedule.sits_out(stream, span, j):
-                    streams.end_turn(stream, turn)
-                    continue
 
                 scores = tiles.times_transposed(queries, keys, size, hopper, half)
                 if is_partly_hidden(span, j):
@@ -161,9 +156,9 @@ def flash_forward(stream: Stream, half: Half = "bf16") -> Kernel:
                 weights = drop(weights, mask, dropout_keys, tiles.own_columns(j * SIZE), False)
                 result = result * by_row(shrink, value_size)
                 result = tiles.add_matmul(result, weights, values, hopper, half)
-                streams.end_turn(stream, turn)
-            turns += end - begin
+                turn = streams.end_turn(stream, turn)
             streams.release_own(stream, lap, False)
+            turn = streams.sit_out(stream, turn, after)
 
             total = across_row("sum", total)
             # A row that pads the last tile may have seen nothing. Its weights in backward are 0.
@@ -204,7 +199,7 @@ def flash_backward_queries(stream: Stream, half: Half = "bf16") -> Kernel:
             return
         streams.trade_registers(stream, False)
 
-        group, turns = streams.group(stream), 0
+        group, turn = streams.group(stream), 0
         for lap in range(laps):
             job = schedule.next_job(stream, lap, cuda.blockIdx.x, sizes)
             if schedule.is_the_end(stream, job):
@@ -212,11 +207,9 @@ def flash_backward_queries(stream: Stream, half: Half = "bf16") -> Kernel:
             head, kv_head = schedule.heads_of(stream, job, sizes)
             tile = schedule.tile_of(stream, head, job, group)
             streams.fetch_own(stream, (q, dout), head, tile)
-            span, visits = (
-                span_of(rule, head, tile, False),
-                schedule.visits(stream, rule, head, job),
-            )
-            begin, end = first_tile(visits), end_tile(visits)
+            span = span_of(rule, head, tile, False)
+            begin, end = first_tile(span), end_tile(span)
+            before, after = schedule.idle_turns(stream, rule, head, job, span)
             if ahead:
                 streams.fetch(stream, 0, k, v, kv_head, begin, None)
             outputs = tiles.read_global(out, head, tile, value_size)
@@ -234,15 +227,12 @@ def flash_backward_queries(stream: Stream, half: Half = "bf16") -> Kernel:
             streams.release_own(stream, lap, True)
 
             dqueries = full(share, 0.0)
+            turn = streams.sit_out(stream, turn, before)
             for j in range(begin, end):
-                turn = turns + j - begin
                 keys, values = streams.tile(stream, turn, 0), streams.tile(stream, turn, 1)
                 streams.await_turn(stream, turn)
                 if j + ahead < end:
                     streams.fetch(stream, turn + ahead, k, v, kv_head, j + ahead, None)
-                if schedule.sits_out(stream, span, j):
-                    streams.end_turn(stream, turn)
-                    continue
 
                 scores = tiles.times_transposed(queries, keys, size, hopper, half, wait)
                 dweights = tiles.times_transposed(grads, values, value_size, hopper, half, wait)
@@ -254,9 +244,9 @@ def flash_backward_queries(stream: Stream, half: Half = "bf16") -> Kernel:
                 dweights = drop(dweights, mask, by_row(dropout_keys, SIZE), columns)
                 dscores = weights * (dweights - by_row(mean, SIZE))
                 dqueries = tiles.add_matmul(dqueries, dscores, keys, hopper, half)
-                streams.end_turn(stream, turn)
-            turns += end - begin
+                turn = streams.end_turn(stream, turn)
             streams.release_own(stream, lap, False)
+            turn = streams.sit_out(stream, turn, after)
 
             tiles.write(dqueries * scale, dq, head, tile, half)
 
@@ -297,7 +287,7 @@ def flash_backward_keys(
             return
         streams.trade_registers(stream, False)
 
-        group, turns = streams.group(stream), 0
+        group, turn = streams.group(stream), 0
         for lap in range(laps):
             job = schedule.next_job(stream, lap, cuda.blockIdx.x, sizes)
             if schedule.is_the_end(stream, job):
@@ -306,33 +296,32 @@ def flash_backward_keys(
             tile = schedule.tile_of(stream, kv_head, job, group)
             streams.fetch_own(stream, (k, v), kv_head, tile)
             span = span_of(rule, kv_head, tile, True)
-            visits = schedule.visits(stream, rule, kv_head, job)
-            begin, end = first_tile(visits), end_tile(visits)
-
-            # Visit the same tiles of every head that shares these keys. Next to be fetched is `i`.
-            i, first_turn = begin, turns
-            turns += quotient(head.heads, kv_head.heads) * (end - begin)
+            begin, end = first_tile(span), end_tile(span)
+            before, after = schedule.idle_turns(stream, rule, kv_head, job, span)
             if ahead:
-                streams.fetch(stream, 0, q, dout, head, i, page_of(statistics, head, i))
-                head, i = (head, i + 1) if i + 1 < end else (next_head(head), begin)
+                streams.fetch(stream, 0, q, dout, head, begin, page_of(statistics, head, begin))
             positions = by_row(tiles.own_rows() + tile * SIZE, SIZE)
             keys = tiles.held(streams.own(stream, lap, group, 0), size, held)
             values = tiles.held(streams.own(stream, lap, group, 1), value_size, held)
             streams.release_own(stream, lap, True)
 
-            dkeys, dvalues, current = full(share, 0.0), full(value_share, 0.0), begin - 1
-            for turn in range(first_turn, turns):
+            # Visit the same tiles of every head that shares these keys. Next to be fetched is `i`.
+            dkeys, dvalues = full(share, 0.0), full(value_share, 0.0)
+            turns = quotient(head.heads, kv_head.heads) * (end - begin)
+            current, i = begin, begin
+            if ahead:
+                head, i = (head, i + 1) if i + 1 < end else (next_head(head), begin)
+            turn = streams.sit_out(stream, turn, before)
+            for done in range(turns):
+                if current == end:
+                    turn, current = streams.sit_out(stream, turn, after + before), begin
                 queries, grads = streams.tile(stream, turn, 0), streams.tile(stream, turn, 1)
                 page = _page_for(stream, turn, statistics, head, i)
-                current = current + 1 if current + 1 < end else begin
                 streams.await_turn(stream, turn)
-                if turn + ahead < turns:
+                if done + ahead < turns:
                     source = page_of(statistics, head, i)
                     streams.fetch(stream, turn + ahead, q, dout, head, i, source)
                     head, i = (head, i + 1) if i + 1 < end else (next_head(head), begin)
-                if schedule.sits_out(stream, span, current):
-                    streams.end_turn(stream, turn)
-                    continue
 
                 scores = dweights = tiles.times_transposed(keys, queries, size, hopper, half, wait)
                 if not wait:
@@ -351,8 +340,9 @@ def flash_backward_keys(
                     dscores = _score_gradient(weights, kept, dweights, _by_query(page, MEAN), mask)
                     dkeys = tiles.add_matmul(dkeys, dscores, queries, hopper, half)
                 dvalues = tiles.done(dvalues, 0, wait)
-                streams.end_turn(stream, turn)
+                turn, current = streams.end_turn(stream, turn), current + 1
             streams.release_own(stream, lap, False)
+            turn = streams.sit_out(stream, turn, after)
 
             if with_dk:
                 tiles.write(dkeys * scale, dk, kv_head, tile, half)

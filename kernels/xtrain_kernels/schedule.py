@@ -11,7 +11,7 @@ from typing import TypeAlias
 from numba import cuda
 
 from xtrain_kernels import ptx, ptx_hopper, streams, tiles
-from xtrain_kernels.registers import I64, U32, Pointer, convert, inline, join
+from xtrain_kernels.registers import BOOL, I64, U32, Pointer, convert, inline, join
 from xtrain_kernels.streams import PAGE, Stream
 from xtrain_kernels.tiles import Head, Vector
 from xtrain_kernels.vectors import part, quotient, where
@@ -61,7 +61,7 @@ def next_job(stream: Stream, lap: int, block: int, sizes: Sizes) -> Job:
 
 @inline
 def is_the_end(stream: Stream, job: Job) -> bool:
-    return job[3] == streams.NO_JOB if stream.specialised else convert(False, I64) != 0
+    return job[3] == streams.NO_JOB if stream.specialised else convert(False, BOOL)
 
 
 @inline
@@ -97,10 +97,11 @@ def visits(stream: Stream, rule: Rule, head: Head, job: Job) -> Vector:
     return functools.reduce(covering, [span_of(rule, head, tile, stream.owns_keys) for tile in own])
 
 
-@inline
-def sits_out(stream: Stream, span: Vector, other: int) -> bool:
-    """Whether only other groups need the turn that brings this tile."""
-    return ((other < first_tile(span)) | (other >= end_tile(span))) & (stream.groups > 1)
+@cuda.jit(device=True, inline="always")
+def idle_turns(stream: Stream, rule: Rule, head: Head, job: Job, span: Vector) -> tuple[int, int]:
+    """How many of the stream's turns come before a group's own `span`, and how many after it."""
+    whole = visits(stream, rule, head, job)
+    return first_tile(span) - first_tile(whole), end_tile(whole) - end_tile(span)
 
 
 @inline

@@ -17,10 +17,23 @@ barriers.
 import dataclasses
 from typing import Literal, NamedTuple, TypeAlias
 
+from numba import cuda
+
 from xtrain_kernels import ptx, ptx_hopper, tiles
 from xtrain_kernels.limits import REGISTERS
 from xtrain_kernels.ptx_hopper import BARRIER_BYTES, PANEL_BYTES
-from xtrain_kernels.registers import I64, U32, Fixed, Index, Pointer, convert, inline, join, when
+from xtrain_kernels.registers import (
+    BOOL,
+    I64,
+    U32,
+    Fixed,
+    Index,
+    Pointer,
+    convert,
+    inline,
+    join,
+    when,
+)
 from xtrain_kernels.tiles import SIZE, THREADS, Address, Head, Strided, Tile, Vector
 
 # A kernel: forward, or the part of backward that owns queries, or the part that owns keys.
@@ -273,11 +286,29 @@ def await_turn(stream: Stream, turn: int) -> None:
 
 
 @inline
-def end_turn(stream: Stream, turn: int) -> None:
+def end_turn(stream: Stream, turn: int) -> int:
+    """Returns the next."""
     if stream.specialised:
         ptx_hopper.sync_warp()
         with when(ptx.thread() & 31 < _reporters(stream)):
             ptx_hopper.arrive(_of_turn(stream, turn).empty)
+    return convert(turn, I64) + 1
+
+
+@inline
+def _is_shared(stream: Stream) -> bool:
+    return convert(stream.groups > 1, BOOL)
+
+
+@cuda.jit(device=True, inline="always")
+def sit_out(stream: Stream, turn: int, count: int) -> int:
+    """Let turns go by that only other groups need. Returns the next."""
+    if _is_shared(stream):
+        for idle in range(turn, turn + count):
+            await_turn(stream, idle)
+            end_turn(stream, idle)
+        return turn + count
+    return turn
 
 
 # ---- What the producer does ----

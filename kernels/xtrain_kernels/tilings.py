@@ -49,6 +49,8 @@ def specialised(role: Role, size: int, value_size: int) -> Stream:
         groups, held, overlap = (3 if widest <= 64 else 2), both <= 256, True
     else:
         groups, held, overlap = (3 if widest <= 64 else 2), False, 64 < widest and both <= 256
+    # CUDA 13.0's assembler overwrites a held tile if a later matmul has the shape of the scores'.
+    held = held and 64 not in (size, value_size)
     first = Stream(role, size, value_size, True, overlap=overlap, specialised=True, held=held)
     candidates = [
         dataclasses.replace(first, groups=count, buffers=buffers, stages=stages)

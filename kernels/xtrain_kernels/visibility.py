@@ -16,7 +16,7 @@ from numba import cuda
 
 from xtrain_kernels import ptx, tiles
 from xtrain_kernels.compiler import Kernel, kernel
-from xtrain_kernels.registers import F32, I64, Pointer, convert, inline, join, when
+from xtrain_kernels.registers import F32, I64, U32, Pointer, convert, inline, join, when
 from xtrain_kernels.tiles import SIZE, Head, Vector, by_row
 from xtrain_kernels.vectors import (
     INFINITY,
@@ -98,7 +98,8 @@ def end_tile(span: Span) -> int:
 
 @inline
 def is_partly_hidden(span: Span, other: int) -> bool:
-    return (other < span[2]) | (other >= span[3])
+    """One comparison of 32 bits serves for both ends: below the first, the difference wraps."""
+    return convert(other - span[2], U32) >= convert(_greatest(span[3] - span[2], 0), U32)
 
 
 # ---- Element by element ----

@@ -8,6 +8,7 @@ from tests.support.flash import (
     LARGE_OPTIONS,
     OPTIONS,
     SMALL,
+    as_on,
     compare,
     distinct_results,
     draw,
@@ -16,6 +17,7 @@ from tests.support.flash import (
     on_device,
     runs,
     sections,
+    specialise,
     upload,
 )
 from tests.support.helpers import ROUNDING, ROUNDINGS, assert_close, slow, switched
@@ -104,9 +106,10 @@ def test_flash_at_size(gpu, case):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("case", CASES, ids=str)
-def test_the_kernel_for_other_gpus_on_hopper(gpu, case, monkeypatch):
-    monkeypatch.setattr(launchers("flash"), "is_hopper", lambda: False)
+@pytest.mark.parametrize("capability", [(8, 0), (8, 6)], ids=str)
+@pytest.mark.parametrize("case", CASES + SIZES[:3], ids=str)
+def test_the_kernels_for_other_gpus_on_hopper(gpu, case, capability, monkeypatch):
+    as_on(monkeypatch, capability)
     compare("flash", case)
 
 
@@ -127,14 +130,21 @@ def test_options_at_size(gpu, name):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("size", [64, 128])
 @pytest.mark.parametrize(
     ("case", "options"),
     [*((case, {}) for case in CASES + LARGE), *OPTIONS.values(), *LARGE_OPTIONS.values()],
 )
-def test_paired_blocks(gpu, case, options, monkeypatch):
-    """Hopper pairs them only for long sequences, and other GPUs never."""
-    monkeypatch.setattr(launchers("flash"), "PAIRED_FROM", 0)
-    compare("flash", (*case[:4], 128, case[5]), **options)
+def test_specialised_blocks(gpu, case, options, size, monkeypatch):
+    specialise(monkeypatch)
+    compare("flash", (*case[:4], size, case[5]), **options)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("size", [16, 80, (48, 64), (64, 144), (192, 128), 208, 256], ids=str)
+def test_specialised_blocks_with_other_heads(gpu, size, monkeypatch):
+    specialise(monkeypatch)
+    compare("flash", (2, 333, 4, 2, size, 0))
 
 
 def test_a_window_of_one_passes_the_values_through(cuda):

@@ -21,6 +21,27 @@ def launchers(kind):
     return importlib.import_module(f"xtrain.backend.cuda.{kind}")
 
 
+def as_on(monkeypatch, capability):
+    """Take the blocks, and the kind of matmul, that such a GPU would."""
+    from xtrain_kernels import tilings
+
+    def stream_for(role, size, value_size, *_):
+        return tilings.simple(role, size, value_size, capability)
+
+    monkeypatch.setattr(launchers("flash"), "stream_for", stream_for)
+
+
+def specialise(monkeypatch):
+    """Hopper does so only for work that fills it. Three blocks have to take many laps."""
+    from xtrain_kernels import tilings
+
+    if backend.current().capability != tilings.HOPPER:
+        return
+    flash = launchers("flash")
+    monkeypatch.setattr(flash, "stream_for", lambda *args: tilings.specialised(*args[:3]))
+    monkeypatch.setattr(flash.driver, "sm_count", lambda: 3)
+
+
 def upload(values):
     return tensor(values, values.dtype).data
 
