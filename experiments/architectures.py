@@ -1,4 +1,4 @@
-"""Three models that xtrain does not ship, written from basic ops as a user would write them.
+"""Four models that xtrain does not ship, written from basic ops as a user would write them.
 
 The benchmark races each against its double in `peer_architectures.py`. Give one to a trainer as
 `Trainer(config, model=Gemma3)`. Each is built from `config.model`'s sizes.
@@ -155,6 +155,54 @@ class Olmo2(nn.Module):
         self.blocks = [OlmoBlock(config) for _ in range(config.layers)]
         self.norm, self.head = nn.RMSNorm(config.width), linear(config.width, config.vocab_size)
         self.cos, self.sin = rotary_tables(config)
+
+    def forward(self, ids):
+        x, T = self.embedding(ids), ids.shape[1]
+        for block in self.blocks:
+            x = block(x, self.cos[:T], self.sin[:T])
+        return self.head(self.norm(x))
+
+
+# ---- Multi-head latent attention (DeepSeek-AI, 2024): keys and values from one short vector ----
+
+
+class LatentAttention(nn.Module):
+    """Queries and keys have a further half that is rotated. All heads share that of the keys."""
+
+    def __init__(self, config):
+        self.heads, self.size, width = config.heads, config.width // config.heads, config.width
+        self.parts = [width // 3, self.size // 2]  # the latent vector, and the rotated key
+        self.q = linear(width, self.heads * (self.size + self.size // 2))
+        self.down, self.norm = linear(width, sum(self.parts)), nn.RMSNorm(width // 3)
+        self.up, self.out = linear(width // 3, 2 * width), linear(width, width)
+
+    def forward(self, x, cos, sin):
+        B, T, C = x.shape
+        q, q_turned = ops.split(self.q(x).reshape(B, T, self.heads, -1), self.size, -1)
+        latent, k_turned = ops.split(self.down(x), self.parts, -1)
+        k, v = self.up(self.norm(latent)).reshape(B, T, self.heads, -1).chunk(2, -1)
+        q = ops.cat([q, ops.rotate(q_turned, cos, sin)], -1)
+        k_turned = ops.rotate(k_turned[:, :, None], cos, sin).expand(B, T, self.heads, -1)
+        return self.out(ops.attention(q, ops.cat([k, k_turned], -1), v).reshape(B, T, C))
+
+
+class LatentBlock(nn.Module):
+    def __init__(self, config):
+        self.attention, self.mlp = LatentAttention(config), GatedMLP(config, ops.silu)
+        self.attention_norm, self.mlp_norm = nn.RMSNorm(config.width), nn.RMSNorm(config.width)
+
+    def forward(self, x, cos, sin):
+        x = x + self.attention(self.attention_norm(x), cos, sin)
+        return x + self.mlp(self.mlp_norm(x))
+
+
+class Latent(nn.Module):
+    def __init__(self, config):
+        self.embedding = nn.Embedding(config.vocab_size, config.width)
+        self.blocks = [LatentBlock(config) for _ in range(config.layers)]
+        self.norm, self.head = nn.RMSNorm(config.width), linear(config.width, config.vocab_size)
+        turns = angles(config)[:, ::2]  # those of a head half as wide
+        self.cos, self.sin = tensor(np.cos(turns)), tensor(np.sin(turns))
 
     def forward(self, ids):
         x, T = self.embedding(ids), ids.shape[1]

@@ -149,3 +149,42 @@ class Olmo2(Model):
 
     def logits(self, ids):
         return self.head(self.through_blocks(self.embedding(ids)))
+
+
+class LatentAttention(nn.Module):
+    def __init__(self, config):
+        super().__init__()
+        self.heads, self.size, width = config.heads, config.width // config.heads, config.width
+        self.parts = [width // 3, self.size // 2]
+        self.q = linear(width, self.heads * (self.size + self.size // 2))
+        self.down, self.norm = linear(width, sum(self.parts)), rms_norm(width // 3)
+        self.up, self.out = linear(width // 3, 2 * width), linear(width, width)
+
+    def forward(self, x, cos, sin):
+        cos, sin = cos[..., ::2], sin[..., ::2]
+        q, q_turned = self.q(x).unflatten(-1, (self.heads, -1)).split(self.size, -1)
+        latent, k_turned = self.down(x).split(self.parts, -1)
+        k, v = self.up(self.norm(latent)).unflatten(-1, (self.heads, -1)).chunk(2, -1)
+        q = torch.cat([q, peer.rotate(q_turned, cos, sin)], -1)
+        k_turned = peer.rotate(k_turned[:, :, None], cos, sin).expand(-1, -1, self.heads, -1)
+        return self.out(attend(q, torch.cat([k, k_turned], -1), v))
+
+
+class LatentBlock(nn.Module):
+    def __init__(self, config):
+        super().__init__()
+        self.attention, self.mlp = LatentAttention(config), GatedMLP(config, F.silu)
+        self.attention_norm, self.mlp_norm = rms_norm(config.width), rms_norm(config.width)
+
+    def forward(self, x, cos, sin):
+        x = x + self.attention(self.attention_norm(x), cos, sin)
+        return x + self.mlp(self.mlp_norm(x))
+
+
+class Latent(Model):
+    def __init__(self, config, vocab=0):
+        super().__init__(config, vocab, LatentBlock, rms_norm)
+        self.head = linear(config.width, config.vocab_size)
+
+    def logits(self, ids):
+        return self.head(self.through_blocks(self.embedding(ids)))

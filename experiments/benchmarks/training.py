@@ -55,6 +55,7 @@ class Case(NamedTuple):
 LONG = "model.heads=6 model.hidden=2048 model.vocab_size=32768 model.context=8192 train.batch=2"
 SPEEDRUN = """model.layers=8 model.width=512 model.heads=4 model.context=1024 model.window=512
     model.vocab_size=8192 train.batch=64"""
+LATENT = "model.layers=6 model.heads=6 model.hidden=2048 model.vocab_size=32768"
 CASES = {
     "gpt2": Case("", 15, GPT2),
     "shakespeare": Case(
@@ -67,6 +68,7 @@ CASES = {
         f"{LLAMA} model.heads=6 model.kv_heads=2 model.hidden=2048", 12, architecture="Gemma3"
     ),
     "olmo2": Case("model.heads=6 model.hidden=2048", 12, architecture="Olmo2"),
+    "latent": Case(LATENT, 30, (*USUAL, "torch max-autotune"), architecture="Latent"),
     "experts8": Case(EXPERTS8, 10),
     "experts64": Case(f"{LLAMA} model.experts=64 model.active_experts=8 model.hidden=256", 8),
     "long": Case(f"{LLAMA} {LONG}", 9, (*USUAL, "xtrain cudnn")),

@@ -48,7 +48,7 @@ def specialised(role: Role, size: int, value_size: int) -> Stream:
     elif role == "queries":
         groups, held, overlap = (3 if widest <= 64 else 2), both <= 256, True
     else:
-        groups, held, overlap = (3 if widest <= 64 else 2), False, 64 < widest and both <= 256
+        groups, held, overlap = (3 if widest <= 64 else 2), False, widest > 64 and both <= 256
     # CUDA 13.0's assembler overwrites a held tile if a later matmul has the shape of the scores'.
     held = held and 64 not in (size, value_size)
     first = Stream(role, size, value_size, True, overlap=overlap, specialised=True, held=held)

@@ -35,6 +35,12 @@ def test_an_option_in_whichever_kernel_auto_takes(cuda, name, size, fused):
         compare(OPTIONS[name], length=200, size=size, dtype=bfloat16)
 
 
+@pytest.mark.parametrize("wider", [-3, 13])
+def test_values_of_another_size_with_every_option(real_device, wider):
+    for options in OPTIONS.values():
+        compare(options | dict(wider_values=wider))
+
+
 def test_keys_of_another_length(real_device):
     compare(dict(causal=False), keys=5)
     compare(dict(causal=False, mask=True), keys=9)

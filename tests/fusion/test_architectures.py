@@ -12,7 +12,7 @@ from xtrain.diagnostics.profiler import profile, profile_table
 from xtrain.fusion import head
 from xtrain.trainer import Trainer
 
-NAMES = ["Speedrun", "Gemma3", "Olmo2"]
+NAMES = ["Speedrun", "Gemma3", "Olmo2", "Latent"]
 
 
 def make(device, name, precision="fp32", **model):

@@ -59,15 +59,52 @@ def test_auto_passes_over_a_cudnn_that_would_fail(libraries, reason, pretend_gpu
     auto, named = backend.choose(), backend.choose(attention="cudnn")
     if not reason:
         assert (
-            backend.attention_for(auto, 96, False)
-            == backend.attention_for(named, 96, False)
+            backend.attention_for(auto, 72, False)
+            == backend.attention_for(named, 72, False)
             == "cudnn"
         )
         return
     with pytest.warns(UserWarning, match=f"using batched attention: cuDNN .*{reason}"):
-        assert backend.attention_for(auto, 96, False) == "batched"
+        assert backend.attention_for(auto, 72, False) == "batched"
     with pytest.raises(XtrainError, match=reason):
-        backend.attention_for(named, 96, False)
+        backend.attention_for(named, 72, False)
+
+
+@pytest.mark.parametrize(
+    "capability, call, expected",
+    [
+        ((10, 0), dict(), "cudnn"),
+        ((10, 0), dict(dropout=True), "flash"),
+        ((10, 0), dict(suits_cudnn=False), "flash"),
+        ((10, 0), dict(head_size=192, value_size=128), "flash"),
+        ((9, 0), dict(), "flash"),
+        ((8, 0), dict(head_size=256), "flash"),
+        ((12, 0), dict(), "flash"),
+        ((12, 0), dict(head_size=192), "flash"),
+        ((12, 0), dict(head_size=256), "batched"),
+        ((12, 0), dict(head_size=72, dropout=True), "batched"),
+    ],
+    ids=str,
+)
+def test_the_attention_that_auto_takes_on_each_gpu(
+    capability, call, expected, pretend_gpu, monkeypatch
+):
+    monkeypatch.setitem(sys.modules, "cudnn", types.SimpleNamespace(__spec__=sys.__spec__))
+    monkeypatch.setattr(hardware, "cudnn_problem", lambda: None)
+    monkeypatch.setattr(
+        hardware, "find_gpu", lambda: (SOME_GPU._replace(capability=capability), "")
+    )
+    call = dict(head_size=128, dropout=False) | call
+    assert backend.attention_for(backend.choose(), **call) == expected
+
+
+def test_a_cudnn_whose_results_would_not_repeat_is_passed_over(pretend_gpu, monkeypatch):
+    frontend = types.SimpleNamespace(backend_version=lambda: 91700, __spec__=sys.__spec__)
+    monkeypatch.setitem(sys.modules, "cudnn", frontend)
+    monkeypatch.setattr(hardware, "cudnn_problem", hardware.cudnn_problem.__wrapped__)
+    monkeypatch.setattr(hardware, "find_gpu", lambda: (SOME_GPU._replace(capability=(10, 0)), ""))
+    with pytest.warns(UserWarning, match="using flash attention: cuDNN .* 9.18.1"):
+        assert backend.attention_for(backend.choose(), 128, False) == "flash"
 
 
 def test_a_python_that_is_too_new_is_named(monkeypatch):
@@ -193,6 +230,6 @@ def test_cudnn_beside_another_toolkit(environment):
         (file,) = made.place.glob(f"venv/lib/*/site-packages/nvidia/{name}/lib/{library}")
         (made.place / library).symlink_to(file)  # where the loader looks, as a system's toolkit is
     assert made.works()
-    said = made.python("-c", "from xtrain.backend import *; print(attention_for(choose(), 96, 0))")
+    said = made.python("-c", "from xtrain.backend import *; print(attention_for(choose(), 72, 0))")
     assert "using batched attention: cuDNN does not run where both" in said
     assert said.endswith("\nbatched\n")

@@ -29,7 +29,8 @@ def in_torch(q, k, v, bias=None, scale=None, causal=True, window=0, documents=No
 
 def compare(options, length=7, keys=None, size=4, batch=2, dtype=float32, view=lambda x: x):
     options, keys = dict(options), length if keys is None else keys
-    shapes = [(batch, length, 4, size), *[(batch, keys, 2, size)] * 2]
+    value_size = size + options.pop("wider_values", 0)
+    shapes = [(batch, length, 4, size), (batch, keys, 2, size), (batch, keys, 2, value_size)]
     shapes += [options.pop("bias")(length, keys)] if "bias" in options else []
     if "documents" in options:
         options["documents"] = document_ids(batch, length)
@@ -54,6 +55,7 @@ OPTIONS = {
     "window both ways": dict(window=3, causal=False),
     "documents": dict(documents=True),
     "all that flash takes": dict(documents=True, window=4, causal=False, scale=0.1),
+    "wider values": dict(wider_values=16),
     "mask": dict(mask=True),
     "bias": dict(bias=lambda t, s: (4, t, s)),
     "bias of the keys, and a mask": dict(bias=lambda t, s: (s,), mask=True, causal=False),

@@ -9,11 +9,11 @@ from collections.abc import Callable
 from typing import Any
 
 from xtrain.backend import hardware
-from xtrain.backend.settings import Settings, in_use, sync
+from xtrain.backend.settings import Settings, in_use, package, sync
 from xtrain.config import ComputeConfig
 from xtrain.errors import XtrainError
 
-FLASH_HEAD_SIZES = (64, 128)
+HEAD_SIZES = {"flash": (16, 256), "cudnn": (8, 128)}  # any multiple of the first, up to the second
 
 
 def use(settings: Settings | None = None, **keys: Any) -> contextlib.ExitStack:
@@ -142,43 +142,60 @@ def without_flash(settings: Settings) -> str:
     return "batched"
 
 
-def attention_for(settings: Settings, head_size: int, dropout: bool) -> str:
+def attention_for(
+    settings: Settings,
+    head_size: int,
+    dropout: bool,
+    value_size: int | None = None,  # by default the same as that of the queries and keys
+    suits_cudnn: bool = True,  # False keeps "auto" from it
+) -> str:
     """Settle `compute.attention` for heads of this size: a name in `ops/attention.py`'s table."""
-    asked = settings.attention
+    asked, sizes = settings.attention, (head_size, head_size if value_size is None else value_size)
     if asked != "auto":
-        obstacle = _obstacle(settings, asked, head_size, dropout)
+        obstacle = _obstacle(settings, asked, sizes)
         if asked == "cudnn" and not obstacle:
             obstacle = hardware.cudnn_problem()
         if obstacle:
             raise XtrainError(f'compute.attention = "{asked}" {obstacle}')
         return asked
     # Any other GEMM is there to see every matmul, and a fused attention kernel does its own.
-    if settings.gemm in ("cublas", "tensor_core"):
-        if not _obstacle(settings, "flash", head_size, dropout):
-            return "flash"
-        if settings.gemm == "cublas" and not _obstacle(settings, "cudnn", head_size, dropout):
-            if not (problem := hardware.cudnn_problem()):
-                return "cudnn"
-            warnings.warn(f"using batched attention: cuDNN {problem}", stacklevel=1)
-    return without_flash(settings)
+    if settings.gemm not in ("cublas", "tensor_core"):
+        return without_flash(settings)
+    has_flash = not _obstacle(settings, "flash", sizes)
+    if has_flash and not _outruns_our_kernels(settings):
+        return "flash"
+    # cuDNN draws its own dropout masks, and ours are to be the same on every device.
+    wants_cudnn = suits_cudnn and not dropout and settings.gemm == "cublas"
+    if wants_cudnn and not _obstacle(settings, "cudnn", sizes):
+        if not (problem := hardware.cudnn_problem()):
+            return "cudnn"
+        name = "flash" if has_flash else "batched"
+        warnings.warn(f"using {name} attention: cuDNN {problem}", stacklevel=1)
+    return "flash" if has_flash else without_flash(settings)
 
 
-def _obstacle(settings: Settings, attention: str, head_size: int, dropout: bool) -> str | None:
-    """Why this implementation cannot run, or None if it can."""
+def _outruns_our_kernels(settings: Settings) -> bool:
+    """Whether the tensor cores need instructions that we lack for their speed, as a B200's do."""
+    return settings.capability[0] in hardware.DATA_CENTRE_BLACKWELL
+
+
+def _obstacle(settings: Settings, attention: str, sizes: tuple[int, int]) -> str | None:
+    """Why this implementation cannot run with keys and values of these sizes, or None if it can."""
     if attention in ("loop", "batched"):
         return None
     if settings.device != "cuda" or settings.precision not in ("bf16", "fp16", "fp8"):
         return (
             f"needs cuda and bf16 or fp16, and this is {settings.device} and {settings.precision}"
         )
+    step, most = HEAD_SIZES[attention]
+    for size in sizes:
+        if size % step or not 0 < size <= most:
+            return f"needs heads of a multiple of {step} up to {most}, not {size}"
     if attention == "flash":
-        fits = head_size in FLASH_HEAD_SIZES
-        return None if fits else f"needs heads of size 64 or 128, not {head_size}"
+        fits = package("cuda.flash").fits(*sizes, settings.capability)
+        return None if fits else f"needs more shared memory for heads of {max(sizes)} than there is"
     if is_turing(settings):
         return "needs compute capability 8.0"
     if not importlib.util.find_spec("cudnn"):
         return "needs the extra cudnn-cu12 or cudnn-cu13"
-    if dropout and settings.attention == "auto":
-        return "draws its own dropout masks"
-    fits = head_size % 8 == 0 and head_size <= 128
-    return None if fits else f"needs heads of a multiple of 8 up to 128, not {head_size}"
+    return None

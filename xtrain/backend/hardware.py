@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 ordinal = 0  # which of the visible GPUs this process uses; set it before the first use
+DATA_CENTRE_BLACKWELL = (10, 11)  # the first number of their compute capabilities
 _NO_DEVICE, _MAJOR, _MINOR = 100, 75, 76
 
 
@@ -96,7 +97,10 @@ def cudnn_problem() -> str | None:
         from cuda.pathfinder import load_nvidia_dynamic_lib
 
         load_nvidia_dynamic_lib("cudart")  # cuDNN's frontend does not look for it among the wheels
-        importlib.import_module("cudnn").backend_version()
+        version = importlib.import_module("cudnn").backend_version()
+        gpu, _ = find_gpu()
+        if gpu and gpu.capability[0] in DATA_CENTRE_BLACKWELL and version < 91801:
+            return "has a deterministic backward pass for this GPU only from version 9.18.1 on"
         if sys.platform != "linux":
             return None
         built_for = ctypes.CDLL("libcudnn.so.9").cudnnGetCudartVersion() // 1000

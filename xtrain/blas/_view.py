@@ -75,7 +75,7 @@ def as_view(name: str, array: Operand, stream: int | None) -> View:
     raise TypeError(f"{name} must be an array on a CUDA device, not {type(array).__name__}")
 
 
-def _row_major_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
+def row_major(shape: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
@@ -85,7 +85,7 @@ def _from_interface(name: str, interface: dict[str, Any]) -> View:
     in_bytes = interface.get("strides") or ()
     if interface.get("mask") is not None or any(step % dtype.itemsize for step in in_bytes):
         raise ValueError(f"{name} is masked, or its strides are not whole elements")
-    strides = tuple(step // dtype.itemsize for step in in_bytes) or _row_major_strides(shape)
+    strides = tuple(step // dtype.itemsize for step in in_bytes) or row_major(shape)
     device = 0 if 0 in shape else _native.device_of(ptr)
     if device is None:
         raise ValueError(f"{name} does not point to CUDA memory")
@@ -144,7 +144,7 @@ def _from_dlpack(name: str, array: Operand, stream: int) -> View:
     if dtype is None:
         raise TypeError(f"{name} has a dtype that no routine takes")
     shape = tuple(tensor.shape[: tensor.ndim])
-    strides = tuple(tensor.strides[: tensor.ndim]) if tensor.strides else _row_major_strides(shape)
+    strides = tuple(tensor.strides[: tensor.ndim]) if tensor.strides else row_major(shape)
     ptr = (tensor.data or 0) + tensor.byte_offset
     view = View(ptr, shape, strides, dtype, tensor.device, stream)
     view.owner = capsule

@@ -22,7 +22,7 @@ from xtrain.tensor import Tensor
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Tensor | None:
-    name, bias = implementation_for(q, k, options), options.bias
+    name, bias = implementation_for(q, k, v, options), options.bias
     plain = is_plain_causal(q, k, options)
     if name in ("flash", "cudnn"):
         q, k, v = _in_place(q, k, v)
@@ -65,6 +65,10 @@ def _would_pin(v: Tensor, *others: Tensor) -> bool:
     return all(memory is not writes.memory_of(v.array) for memory in kept)
 
 
+def _empty_result(q: Array, v: Array) -> Array:
+    return backend.empty((*q.shape[:3], v.shape[3]), q.dtype)
+
+
 class FlashInPlace(FlashAttention):
     names = ("attention",)
 
@@ -87,7 +91,7 @@ class HeadByHead(Op):
 
     def forward(self, q: Array, k: Array, v: Array, bias: Array, options: Options) -> Array:
         self.inputs: tuple[Array, ...] = q, k, v, bias, options.for_kernel(), options.dropout
-        y = backend.empty(q.shape, q.dtype)
+        y = _empty_result(q, v)
         backend.primitives().attention(*self.inputs, y)
         return y
 
@@ -125,7 +129,7 @@ class BatchedAttention(Op):
             self.bias = additive_mask(length, keys, options)
         weights, kept = self._weights()
         self.stored = None if recompute else (weights, kept)
-        return self._matmul(kept, self.v, backend.empty(q.shape, q.dtype))
+        return self._matmul(kept, self.v, _empty_result(q, v))
 
     def backward(self, grad: Array) -> tuple[Array, ...]:
         weights, kept = self.stored or self._weights()

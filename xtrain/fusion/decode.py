@@ -136,12 +136,13 @@ def attend(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Tensor | None:
         return _one_query_on_cpu(q, k, v, positions, options.for_kernel())
     if not _applies():
         return None
-    has_flash = backend.attention_for(settings, q.shape[3], dropout=False) == "flash"
+    name = backend.attention_for(settings, q.shape[3], False, v.shape[3], suits_cudnn=False)
+    has_flash = name == "flash"
     if has_flash and options.scale > 0 and _is_long_prompt(q, k, positions):
         length = q.shape[1]  # over its own slots alone it is plain attention, with no stored scores
         k, v = k[:, :length], v[:, :length]
         return ops.attention(q, k, v, scale=options.scale, window=options.window)
-    if _is_one_query(q, k, positions):
+    if k.shape == v.shape and _is_one_query(q, k, positions):
         return _one_query(q, k, v, positions, options.for_kernel())
     return None
 

@@ -3,7 +3,7 @@
 B counts sequences, T queries and S keys, and `size` is the head dimension.
 q is (B, T, heads, size). k and v are (B, S, kv_heads, size), where S is T unless they come from a
 KV cache. With fewer key-value heads than query heads, neighbouring query heads share one, which is
-called grouped-query attention.
+called grouped-query attention. The values may have a size of their own, which the result shares.
 
 Read `one_head_at_a_time` first, which is plain causal attention, and then `batched`, which defines
 the options. The rest chooses among the implementations and checks the arguments.
@@ -36,6 +36,8 @@ from xtrain.ops.joins import cat
 from xtrain.ops.matmuls import MatMul, autocast, matmul_type
 from xtrain.ops.views import split
 from xtrain.tensor import Tensor
+
+CUDNN_FROM = 64  # positions. It refuses some shorter sequences
 
 
 class Options(NamedTuple):
@@ -82,8 +84,9 @@ def attention(
         )
 
     dropout = forward_pass.current().random.next_mask(p, rows=(batch, heads, length))
-    if 0 in q.shape or not key_length:  # zeros, through which every input gets its gradient
-        return (q * 0 + (k.sum() + v.sum()) * 0).to(matmul_type(q, k, v))
+    if 0 in q.shape[:3] or 0 in v.shape:  # zeros, through which every input gets its gradient
+        zero = ((q * 0).sum() + (k * 0).sum() + (v * 0).sum()).to(matmul_type(q, k, v))
+        return zero + Tensor(backend.full((batch, length, heads, v.shape[3]), 0, zero.dtype))
     ids = None if documents is None else _in_32_bits(documents.array)
     options = Options(float(scale), bool(causal), int(window), ids, positions, dropout=dropout)
     if mask is None and bias is None:
@@ -100,7 +103,7 @@ def _in_32_bits(documents: Array) -> Array:
 
 @fusable
 def attend(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Tensor:
-    return IMPLEMENTATIONS[implementation_for(q, k, options)](q, k, v, options)
+    return IMPLEMENTATIONS[implementation_for(q, k, v, options)](q, k, v, options)
 
 
 # ---- The implementations ----
@@ -108,7 +111,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Tensor:
 
 def one_head_at_a_time(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Tensor:
     """The definition of causal attention: two small matmuls for each head of each sequence."""
-    batch, length, heads, size = q.shape
+    batch, length, heads, _ = q.shape
     queries, keys, values = _each_head(q), _each_head(k), _each_head(v)
     heads_per_kv_head = heads // k.shape[2]
     results: list[Tensor] = []
@@ -121,7 +124,7 @@ def one_head_at_a_time(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Ten
                 first_row = mask.first_row + len(results) * length
                 weights = drop(weights, mask._replace(first_row=first_row))
             results.append(weights @ values[b][kv])  # (T, size)
-    return cat(results).reshape(batch, heads, length, size).transpose(1, 2)
+    return cat(results).reshape(batch, heads, length, -1).transpose(1, 2)
 
 
 def _each_head(x: Tensor) -> list[tuple[Tensor, ...]]:
@@ -133,12 +136,12 @@ def _each_head(x: Tensor) -> list[tuple[Tensor, ...]]:
 
 def batched(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Tensor:
     """Two batched matmuls serve all the heads. This one takes every option."""
-    (batch, length, heads, size), key_length = q.shape, k.shape[1]
+    (batch, length, heads, _), key_length = q.shape, k.shape[1]
     bias = score_bias(q, k, options)
     # Heads that share their keys stack their queries into one taller matrix. So q becomes
     # (B * kv_heads, T * heads / kv_heads, size), and k and v become (B * kv_heads, S, size).
     groups = batch * k.shape[2]
-    q, k, v = (x.transpose(1, 2).reshape(groups, -1, size) for x in autocast(q, k, v))
+    q, k, v = (x.transpose(1, 2).reshape(groups, -1, x.shape[3]) for x in autocast(q, k, v))
     dtype = q.dtype if bias is None else accumulator(q.dtype)  # a bias may dwarf the scores
     scores = MatMul.apply(q, k.transpose(1, 2), dtype).reshape(batch, heads, length, key_length)
     if bias is None:
@@ -148,7 +151,7 @@ def batched(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Tensor:
     if options.dropout:
         weights = drop(weights, options.dropout)
     y = weights.reshape(groups, -1, key_length).to(v.dtype) @ v
-    return y.reshape(batch, heads, length, size).transpose(1, 2)
+    return y.reshape(batch, heads, length, -1).transpose(1, 2)
 
 
 class FlashAttention(Op):
@@ -186,19 +189,19 @@ IMPLEMENTATIONS: dict[str, Callable[[Tensor, Tensor, Tensor, Options], Tensor]] 
 }
 
 
-def implementation_for(q: Tensor, k: Tensor, options: Options) -> str:
+def implementation_for(q: Tensor, k: Tensor, v: Tensor, options: Options) -> str:
     """The one that `compute.attention` asks for if it takes these options, or a general one."""
     settings = backend.current()
-    name = backend.attention_for(settings, q.shape[3], options.dropout is not None)
-    if name == "flash" and not is_regular(q, k, options):
+    unrestricted = not options.window and options.documents is None
+    suits_cudnn = unrestricted and q.shape[1] >= CUDNN_FROM
+    # If cuDNN was asked for by name, it gets the call, and refuses what it lacks.
+    name = backend.attention_for(
+        settings, q.shape[3], options.dropout is not None, v.shape[3], suits_cudnn
+    )
+    if name in ("flash", "cudnn") and not is_regular(q, k, options):
         return without_flash(settings)
     if name == "loop" and not is_plain_causal(q, k, options):
         return "batched"
-    if name == "cudnn":
-        restricted = options.window > 0 or options.documents is not None
-        # If cuDNN was asked for by name, it gets the call, and refuses what it lacks.
-        if not is_regular(q, k, options) or (restricted and settings.attention == "auto"):
-            return "batched"
     return name
 
 
@@ -263,9 +266,11 @@ def _attend_with_bias(
 def _check_inputs(q: Tensor, k: Tensor, v: Tensor) -> None:
     if not all(isinstance(x, Tensor) for x in (q, k, v)):
         raise TypeError("attention takes three tensors, q, k and v, each (B, T, heads, size)")
-    if q.ndim == k.ndim == 4 and k.shape == v.shape:
+    if q.ndim == k.ndim == v.ndim == 4 and k.shape[:3] == v.shape[:3]:
         (batch, _, heads, size), (k_batch, _, kv_heads, k_size) = q.shape, k.shape
-        if (batch, size) == (k_batch, k_size) and kv_heads > 0 and heads % kv_heads == 0:
+        has_scores = size > 0 or v.shape[3] == 0
+        shares_evenly = kv_heads > 0 and heads % kv_heads == 0
+        if (batch, size) == (k_batch, k_size) and has_scores and shares_evenly:
             return
     raise ValueError(f"queries {q.shape} do not fit keys {k.shape} and values {v.shape}")
 

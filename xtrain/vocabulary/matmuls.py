@@ -196,15 +196,7 @@ def scaled_dot_product_attention(
         )
     if attn_mask is not None and attn_mask.dtype.kind == "i":
         raise TypeError(f"attn_mask is bool or float, not {attn_mask.dtype}")
-    if scale is None:
-        scale = max(q.shape[3], 1) ** -0.5
 
-    # The kernels take heads of one size. Zeros at their end change no score, and are cut off again.
-    value_size, extra = v.shape[3], k.shape[3] - v.shape[3]
-    if extra > 0:
-        v = pad(v, (0, extra))
-    elif extra < 0:
-        q, k = pad(q, (0, -extra)), pad(k, (0, -extra))
     is_bool = attn_mask is not None and attn_mask.dtype == bool_
     y = ops.attention(
         q,
@@ -218,6 +210,4 @@ def scaled_dot_product_attention(
         # As in PyTorch, the first query stands at the first key, however many keys there are.
         positions=ops.arange(q.shape[1]) if is_causal and q.shape[1] != k.shape[1] else None,
     )
-    if extra > 0:
-        y = y[..., :value_size]
-    return y.transpose(1, 2).reshape(*query.shape[:-1], value_size)
+    return y.transpose(1, 2).reshape(*query.shape[:-1], value.shape[-1])

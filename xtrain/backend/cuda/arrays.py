@@ -23,10 +23,7 @@ from xtrain.backend.types import (
     int64,
 )  # fmt: skip
 from xtrain.blas import View
-
-
-def row_major(shape: Shape) -> Shape:
-    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+from xtrain.blas._view import row_major
 
 
 class DeviceArray(View):

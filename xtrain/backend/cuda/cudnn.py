@@ -112,7 +112,7 @@ def forward(
     if options.window or options.documents is not None:
         raise XtrainError('compute.attention = "cudnn" takes no window and no document ids')
     batch, length, heads, _ = q.shape
-    out = empty(q.shape, q.dtype)
+    out = empty((batch, length, heads, v.shape[3]), q.dtype)
     stats = empty((batch, heads, length, 1), float32)
     inputs = _by_head(q=readable(q), k=readable(k), v=readable(v)) | _randomness(mask)
     results = _by_head(o=out) | {"stats": stats}

@@ -114,7 +114,7 @@ def _survey(given: Array, batch: int, length: int) -> tuple[Array, Array]:
 def _run(
     role: Role, factory: Callable[..., Kernel], arguments: tuple[object, ...], *fetched: Array
 ) -> None:
-    """`fetched` are the two arrays that are streamed, and then those of which a group owns tiles."""
+    """`fetched` are the two arrays that are streamed, and then those of the groups' own tiles."""
     first, second, owned, *_ = fetched
     batch, length, heads, size = owned.shape
     stream = stream_for(role, size, second.shape[3], batch * heads, length)

@@ -98,6 +98,7 @@ def attention(
     """
     length, heads, width, keys = size(q, 1), size(q, 2), size(q, 3), size(k, 1)
     b, kv, sharing = task // size(k, 2), task % size(k, 2), heads // size(k, 2)
+    value_width = size(v, 3)
     zero = task * 0  # given a literal, numba would compile the callee anew
     p = scratch + PACKED, block, zero + 1  # the scores, and then the weights
     ds, shifts = part(p, keys, zero), p[0] + 2 * keys * block  # their gradient; a part of the bias
@@ -107,7 +108,8 @@ def attention(
     for j in range(keys if dq else 0):  # every block of queries adds to dk and dv
         for c in range(0, width, LANES):
             store(head(dk, b, kv, j)[0] + c, 0.0, width - c)
-            store(head(dv, b, kv, j)[0] + c, 0.0, width - c)
+        for c in range(0, value_width, LANES):
+            store(head(dv, b, kv, j)[0] + c, 0.0, value_width - c)
 
     for h in range(kv * sharing, kv * sharing + sharing):
         for number in range((length + block - 1) // block):
@@ -124,7 +126,7 @@ def attention(
             # The scores (n, m), and in backward the gradient of the weights.
             matmul(ks, transposed(qs), p, n, m, width, scale, ZERO, zero, scratch)
             if dq:
-                matmul(vs, transposed(ys), ds, n, m, width, ONE, ZERO, zero, scratch)
+                matmul(vs, transposed(ys), ds, n, m, value_width, ONE, ZERO, zero, scratch)
 
             for i in range(0, m, LANES):
                 # Zero the unused lanes, since stale subnormal numbers in them would be slow.
@@ -158,9 +160,9 @@ def attention(
                 dqs, dks, dvs = head(dq, b, h, at), head(dk, b, kv, start), head(dv, b, kv, start)
                 matmul(transposed(ds), ks, dqs, m, width, n, scale, ZERO, zero, scratch)
                 matmul(ds, qs, dks, n, width, m, scale, ONE, zero, scratch)
-                matmul(p, ys, dvs, n, width, m, ONE, ONE, zero, scratch)
+                matmul(p, ys, dvs, n, value_width, m, ONE, ONE, zero, scratch)
             else:
-                matmul(transposed(p), vs, ys, m, width, n, ONE, ZERO, zero, scratch)
+                matmul(transposed(p), vs, ys, m, value_width, n, ONE, ZERO, zero, scratch)
 
 
 @inline
