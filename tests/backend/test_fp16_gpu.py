@@ -152,7 +152,7 @@ def test_flash_at_size(either, case, options):
 @pytest.mark.gpu
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_the_kernel_for_other_gpus_on_hopper(gpu, case, monkeypatch):
-    monkeypatch.setattr(flash.launchers("flash"), "is_hopper", lambda: False)
+    flash.as_on(monkeypatch, (8, 0))
     flash.compare("flash", case, dtype=float16)
 
 
@@ -165,10 +165,10 @@ def test_cudnn(gpu):
 @pytest.mark.parametrize("cuda", ["emulated"], indirect=True)
 @pytest.mark.parametrize("size, blocks", [(64, 2), (128, 1)])
 def test_turing_s_blocks_fit_its_shared_memory(cuda, size, blocks):
-    from xtrain_kernels.flash import flash_backward_keys, flash_backward_queries, flash_forward
+    from xtrain_kernels import tilings
 
-    for factory in flash_forward, flash_backward_queries, flash_backward_keys:
-        assert blocks * factory(size, False, 1, "f16", True).shared_bytes <= 64 << 10
+    for role in "forward", "queries", "keys":
+        assert blocks * tilings.simple(role, size, size, (7, 5)).shared_bytes <= 64 << 10
 
 
 # ---- Attention on Turing, where flash does not apply ----

@@ -71,8 +71,14 @@ def unusable(q, k, v):
 LAYOUTS = [(separate, three_strides), (three_strides, unusable), (unusable, separate)]
 
 
-@pytest.mark.parametrize("case", CASES + SIZES, ids=str)
+@pytest.mark.parametrize("case", CASES + SIZES[:2], ids=str)
 def test_flash(cuda, case):
+    compare("flash", case)
+
+
+@pytest.mark.slow_to_emulate
+@pytest.mark.parametrize("case", SIZES[2:], ids=str)
+def test_wide_heads(cuda, case):
     compare("flash", case)
 
 
@@ -111,6 +117,13 @@ def test_flash_at_size(gpu, case):
 def test_the_kernels_for_other_gpus_on_hopper(gpu, case, capability, monkeypatch):
     as_on(monkeypatch, capability)
     compare("flash", case)
+
+
+@pytest.mark.slow_to_emulate
+def test_a_ring_of_one_stage(cuda, monkeypatch):
+    """With so little shared memory, the statistics are read where they lie."""
+    as_on(monkeypatch, (8, 6))
+    compare("flash", (1, 130, 2, 1, (144, 80), 0), window=70)
 
 
 # ---- Windows, documents, and looking ahead ----
@@ -190,7 +203,9 @@ def test_options_that_are_refused(cuda, options, words):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("case", [(2, 127, 2, 2, 64, 0), (1, 256, 4, 2, 128, 0)], ids=str)
+@pytest.mark.parametrize(
+    "case", [(2, 127, 2, 2, 64, 0), (1, 256, 4, 2, 128, 0), (1, 64, 2, 2, (128, 64), 0)], ids=str
+)
 def test_cudnn(gpu, case):
     compare("cudnn", case)
     compare("cudnn", case, scale=0.05)
@@ -243,15 +258,14 @@ def test_a_replay_follows_new_documents(cuda):
 def test_all_options_compile_for_hopper_without_a_division(cuda, size, dtype, monkeypatch):
     """An exact division is a call, and one call anywhere slows every matmul of the kernel."""
     from xtrain.backend.cuda import launcher
-    from xtrain_kernels import compiler
+    from xtrain_kernels import compiler, tilings
 
     flash, launches = launchers("flash"), []
-    monkeypatch.setattr(flash, "is_hopper", lambda: True)
+    monkeypatch.setattr(flash, "stream_for", lambda *args: tilings.specialised(*args[:3]))
     monkeypatch.setattr(
         flash, "run", lambda kernel, grid, *args, **maps: launches.append((kernel, args))
     )
-    monkeypatch.setattr(flash, "PAIRED_FROM", 0)
-    monkeypatch.setattr("xtrain.backend.cuda.driver.tensor_map", lambda *args: b"")
+    monkeypatch.setattr(flash, "_tensor_map", lambda *args: b"")
     values = draw(1, 2, 1, 1, size, dtype)
     on_device("flash", values, 0.1, causal=False, window=1, documents=runs([2]))
     assert len(launches) == 4

@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from tests.support import attention
 from tests.support.helpers import (
     assert_close,
     check,
@@ -123,6 +124,11 @@ def test_attention(length, heads, kv_heads, size, dtype):
             return y + q + k.sum()
 
     check([(2, length, n, size) for n in (heads, kv_heads, kv_heads)], ours, theirs, dtype, ops=3)
+
+
+@pytest.mark.parametrize("wider", [-7, 23])
+def test_attention_with_values_of_another_size(wider):
+    attention.compare(dict(wider_values=wider), length=45, size=10)
 
 
 @pytest.mark.parametrize("options", [{}, {"window": 7}, {"causal": False}], ids=str)
