@@ -1,4 +1,4 @@
-"""Every kernel that the engine launches compiles for every GPU that it is meant for, and fits it."""
+"""Every kernel that the engine launches compiles for every supported GPU, and fits it."""
 
 import functools
 import importlib
@@ -140,9 +140,9 @@ def test_the_work_reaches_every_kernel():
     for module in pkgutil.walk_packages(xtrain_kernels.__path__, "xtrain_kernels."):
         if ".ladder" not in module.name:  # the lessons' kernels are in test_ladder.py
             for name, value in vars(importlib.import_module(module.name)).items():
-                if hasattr(value, "cache_info"):
-                    if value.__annotations__["return"] is compiler.Kernel:
-                        factories.add(name)
+                is_cached = hasattr(value, "cache_info")
+                if is_cached and value.__annotations__["return"] is compiler.Kernel:
+                    factories.add(name)
     assert factories <= {name_of(kernel) for kernel, _, _ in everything}
 
 
