@@ -15,6 +15,7 @@ import numba
 import numba_cuda
 from numba import cuda
 from numba.cuda import dispatcher, types
+from numba.cuda.cudadrv.nvvm import NVVM
 
 Capability = tuple[int, int]
 compiling_for = contextvars.ContextVar("compiling_for", default=(8, 0))  # `ptx.py` asks
@@ -95,19 +96,49 @@ def to_ptx(target: Compilable, kinds: tuple[Kind, ...], capability: Capability) 
     return str(code)
 
 
+def _as_whole_program(ptx: str, architecture: str) -> bytes:
+    """The PTX as the inline assembly of an empty module for link-time optimisation.
+
+    Given plain PTX, the linker expects further files, and so ignores a trade of registers.
+    """
+    from cuda.bindings import nvvm
+
+    lines = ptx.partition(".address_size 64")[2].replace('"', r"\22").splitlines()
+    module = [
+        'target triple = "nvptx64-nvidia-cuda"',
+        f'target datalayout = "{NVVM().data_layout}"',
+        *(f'module asm "{line}"' for line in lines),
+        "!nvvmir.version = !{!0}",
+        "!0 = !{i32 2, i32 0}",
+    ]
+    source, program = "\n".join(module).encode(), nvvm.create_program()
+    try:
+        nvvm.add_module_to_program(program, source, len(source), "kernel")
+        options = [f"-arch={architecture.replace('sm', 'compute')}", "-gen-lto"]
+        nvvm.compile_program(program, len(options), options)
+        result = bytearray(nvvm.get_compiled_result_size(program))
+        nvvm.get_compiled_result(program, result)
+        return bytes(result)
+    finally:
+        nvvm.destroy_program(program)
+
+
 def to_cubin(ptx: str, capability: Capability) -> bytes:
     """Assemble here, since a driver refuses PTX from a toolkit newer than itself."""
     from cuda.bindings import nvjitlink  # cuda.core's Linker needs a driver in its older versions
 
-    source = ptx.encode() + b"\0"
     linker_name = "nvJitLink {}.{}".format(*nvjitlink.version())
     architecture = "sm_" + "".join(map(str, _architecture(capability)))
+    options, kind, source = [f"-arch={architecture}"], nvjitlink.InputType.PTX, ptx.encode() + b"\0"
+    if "setmaxnreg" in ptx:
+        options.append("-lto")
+        kind, source = nvjitlink.InputType.LTOIR, _as_whole_program(ptx, architecture)
     try:
-        linker = nvjitlink.create(1, [f"-arch={architecture}"])
+        linker = nvjitlink.create(len(options), options)
     except nvjitlink.nvJitLinkError as error:
         raise UnknownGPU(f"{linker_name} does not know {architecture} ({error})") from None
     try:
-        nvjitlink.add_data(linker, nvjitlink.InputType.PTX, source, len(source), "kernel")
+        nvjitlink.add_data(linker, kind, source, len(source), "kernel")
         nvjitlink.complete(linker)
         cubin = bytearray(nvjitlink.get_linked_cubin_size(linker))
         nvjitlink.get_linked_cubin(linker, cubin)

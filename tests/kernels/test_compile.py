@@ -123,7 +123,8 @@ def check(kernel, kinds, threads, capability):
     shared_bytes = static + getattr(kernel, "shared_bytes", 0)
     assert shared_bytes <= BLOCK_KIB[capability] << 10 and threads <= 1024, name
 
-    registers = -(-registers_in(compiler.to_cubin(ptx, capability)) // 8) * 8
+    cubin = compiler.to_cubin(ptx, capability)
+    registers = -(-registers_in(cubin) // 8) * 8
     blocks = min(
         LIMITS[capability].resident(threads, shared_bytes), REGISTERS // registers // threads
     )

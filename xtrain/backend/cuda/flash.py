@@ -32,7 +32,7 @@ Strided: TypeAlias = tuple[Array, int]  # (B, T, heads, size), and the stride of
 Rule: TypeAlias = tuple[int | None, int | None, tuple[Array, Array] | None]
 
 DEFAULTS = AttentionParams()
-COHORT_BYTES = 16 << 20  # of streamed tiles, which are to stay in the L2 cache
+FEWEST_IN_COHORT = 16  # heads. `xtrain_kernels/schedule.py` says what a cohort is
 
 
 class Saved(NamedTuple):
@@ -119,13 +119,14 @@ def _run(
     batch, length, heads, size = owned.shape
     stream = stream_for(role, size, second.shape[3], batch * heads, length)
     kernel = factory(stream, "f16" if owned.dtype == float16 else "bf16")
-    blocks, tensor_maps = batch * heads * ceil_div(length, stream.groups * SIZE), b""
+    jobs_of_a_head = ceil_div(length, stream.groups * SIZE)
+    blocks, tensor_maps = batch * heads * jobs_of_a_head, b""
     if stream.specialised:
         blocks = min(blocks, driver.sm_count())
         tensor_maps = b"".join(_tensor_map(x.ptr, x.dtype, x.shape, x.strides[1]) for x in fetched)
 
     other_heads = first.shape[2]
-    cohort = cohort_size(first.nbytes + second.nbytes, batch * heads)
+    cohort = cohort_size(stream, batch * heads, jobs_of_a_head)
     sizes = batch, length, max(heads, other_heads), min(heads, other_heads), cohort
     run(kernel, blocks, *arguments, sizes, tensor_maps=tensor_maps)
 
@@ -139,9 +140,10 @@ def stream_for(role: Role, size: int, value_size: int, heads: int, length: int) 
     return tilings.simple(role, size, value_size, current().capability)
 
 
-def cohort_size(streamed_bytes: int, heads: int) -> int:
-    """Cohorts of about equal size. See `xtrain_kernels/schedule.py`."""
-    return ceil_div(heads, max(ceil_div(streamed_bytes, COHORT_BYTES), 1))
+def cohort_size(stream: Stream, heads: int, jobs_of_a_head: int) -> int:
+    """Small, for the L2 cache, but with two jobs for each block, or the last would end unevenly."""
+    wanted = max(2 * stream.resident * driver.sm_count() / max(jobs_of_a_head, 1), FEWEST_IN_COHORT)
+    return ceil_div(heads, max(round(heads / wanted), 1))
 
 
 @lru_cache(maxsize=1024)  # the memory pool hands out the same addresses in every step
