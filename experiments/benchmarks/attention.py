@@ -83,24 +83,26 @@ def flops(shape: Shape, options: AttentionParams) -> int:
     return 2 * (4 * size + 3 * value_size) * batch * heads * pairs
 
 
-def contestants(shape: Shape, options: AttentionParams) -> dict[str, Contestant]:
+def without_wgmma(call: Callable[[], None]) -> Callable[[], None]:
+    """The call, with the blocks of a B200, which has as much shared memory as Hopper."""
     from xtrain_kernels import tilings
 
-    def ready(kind: str) -> Contestant:
-        return replayed(forward_and_backward(kind, shape, options), 10)
+    def stream_for(role, size, value_size, *_):
+        return tilings.simple(role, size, value_size, (10, 0))
 
-    def without_wgmma(role, size, value_size, *_):
-        return tilings.simple(role, size, value_size, (10, 0))  # a B200 has Hopper's shared memory
+    return mock.patch("xtrain.backend.cuda.flash.stream_for", stream_for)(call)
 
-    found = {"ms": ready("flash")}
-    if backend.current().capability == tilings.HOPPER:
-        with mock.patch("xtrain.backend.cuda.flash.stream_for", without_wgmma):
-            found["mma_sync_ms"] = ready("flash")
+
+def contestants(shape: Shape, options: AttentionParams) -> dict[str, Contestant]:
+    ours = forward_and_backward("flash", shape, options)
+    calls = {"ms": ours}
+    if backend.current().capability == (9, 0):
+        calls["mma_sync_ms"] = without_wgmma(ours)
     has_cudnn = importlib.util.find_spec("cudnn") and not hardware.cudnn_problem()
     has_rule = not options.window and options.documents is None
     if has_cudnn and has_rule and max(shape[3:]) <= HEAD_SIZES["cudnn"][1]:
-        found["cudnn_ms"] = ready("cudnn")
-    return found
+        calls["cudnn_ms"] = forward_and_backward("cudnn", shape, options)
+    return {column: replayed(call, 10) for column, call in calls.items()}
 
 
 def measure(args: argparse.Namespace) -> Json:

@@ -206,18 +206,17 @@ def flash_backward_queries(stream: Stream, half: Half = "bf16") -> Kernel:
                 return
             head, kv_head = schedule.heads_of(stream, job, sizes)
             tile = schedule.tile_of(stream, head, job, group)
-            streams.fetch_own(stream, (q, dout), head, tile)
+            streams.fetch_own(stream, (q, dout, out), head, tile)
             span = span_of(rule, head, tile, False)
             begin, end = first_tile(span), end_tile(span)
             before, after = schedule.idle_turns(stream, rule, head, job, span)
             if ahead:
                 streams.fetch(stream, 0, k, v, kv_head, begin, None)
-            outputs = tiles.read_global(out, head, tile, value_size)
             log_total = _saved(statistics, head, tile, LOG_TOTAL)
             dropout_keys = _dropout_keys(mask, head, tile)
 
             # Softmax's backward needs sum(weights * dweights) over a whole row. It equals this.
-            streams.await_own(stream)
+            outputs = streams.await_out(stream, out, head, tile, half)
             terms = outputs * tiles.read(streams.own(stream, lap, group, 1), value_size, half)
             mean = across_row("sum", own_share("sum", terms))
             _save(statistics, head, tile, MEAN, mean)

@@ -21,6 +21,7 @@ from numba import cuda
 
 from xtrain_kernels import ptx, ptx_hopper, tiles
 from xtrain_kernels.limits import REGISTERS
+from xtrain_kernels.ptx import Half
 from xtrain_kernels.ptx_hopper import BARRIER_BYTES, PANEL_BYTES
 from xtrain_kernels.registers import (
     BOOL,
@@ -239,16 +240,22 @@ def await_job(stream: Stream, lap: int) -> Vector:
 
 @inline
 def fetch_own(stream: Stream, sources: tuple[Strided, ...], head: Head, index: int) -> None:
-    """The first turn waits for them, or `await_own` does."""
-    if not stream.specialised:
-        for which, size in enumerate(stream.own):
-            tiles.fetch(own(stream, 0, 0, which), sources[which], head, index, size)
+    """The first turn waits for them. A third, `out`, borrows a tile of the ring until then."""
+    if stream.specialised:
+        return
+    for which, size in enumerate(stream.own):
+        tiles.fetch(own(stream, 0, 0, which), sources[which], head, index, size)
+    if stream.role == "queries":
+        tiles.fetch(tile(stream, stream.ahead, 1), sources[2], head, index, stream.value_size)
 
 
 @inline
-def await_own(stream: Stream) -> None:
-    if not stream.specialised:
-        tiles.arrive(stream.hopper)
+def await_out(stream: Stream, out: Strided, head: Head, index: int, half: Half) -> Vector:
+    """The group's tile of `out`, in registers. Its own tiles have then arrived too."""
+    if stream.specialised:  # its ring is never idle
+        return tiles.read_global(out, head, index, stream.value_size)
+    tiles.arrive(stream.hopper)
+    return tiles.read(tile(stream, stream.ahead, 1), stream.value_size, half)
 
 
 @inline

@@ -41,14 +41,17 @@ def simple(role: Role, size: int, value_size: int, capability: Capability) -> St
 
 @functools.cache
 def specialised(role: Role, size: int, value_size: int) -> Stream:
-    """Hopper's, for work that fills the GPU."""
+    """Hopper's. A group more, or a tile more in registers, would spill."""
     widest, both = max(size, value_size), size + value_size
     if role == "forward":
-        groups, held, overlap = (4 if widest <= 64 else 3 if both <= 256 else 2), both <= 384, False
+        groups = 4 if widest <= 64 else 3 if widest <= 128 else 2
+        held, overlap = both <= 384, False
     elif role == "queries":
-        groups, held, overlap = (3 if widest <= 64 else 2), both <= 256, True
+        groups = 3 if widest <= 64 else 2
+        held, overlap = widest <= 128, True
     else:
-        groups, held, overlap = (3 if widest <= 64 else 2), False, widest > 64 and both <= 256
+        groups = 3 if widest <= 64 else 2
+        held, overlap = False, widest > 64 and both <= 256
     # CUDA 13.0's assembler overwrites a held tile if a later matmul has the shape of the scores'.
     held = held and 64 not in (size, value_size)
     first = Stream(role, size, value_size, True, overlap=overlap, specialised=True, held=held)
@@ -59,3 +62,13 @@ def specialised(role: Role, size: int, value_size: int) -> Stream:
         for stages in range(MOST_STAGES, buffers, -1)
     ]
     return next(stream for stream in candidates if _fitting(stream, HOPPER))
+
+
+def specialising_pays(stream: Stream, jobs_per_sm: float, reach: int) -> bool:
+    """It needs enough jobs, and long ones. `reach` is how many keys a query sees at most.
+
+    It needs more of both with narrow heads, of which an SM holds several simple blocks.
+    """
+    if max(stream.pair) <= 64:
+        return jobs_per_sm >= 2 and reach >= 1024
+    return jobs_per_sm >= 1 and reach >= 512

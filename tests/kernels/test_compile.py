@@ -47,8 +47,8 @@ def step(precision, compute=(), **model):
     return trainer
 
 
-def attend(size, value_size, batch=1):
-    shapes = [(batch, 8, 1, size)] * 2 + [(batch, 8, 1, value_size)]
+def attend(size, value_size, batch=1, length=8):
+    shapes = [(batch, length, 1, size)] * 2 + [(batch, length, 1, value_size)]
     ops.attention(
         *(tensor(np.ones(shape), requires_grad=True) for shape in shapes)
     ).sum().backward()
@@ -71,8 +71,8 @@ def training(precision, capability):
 def the_rest(precision, capability):
     """Other heads, documents, our own GEMM, FP8, and sampling."""
     for size, value_size in (64, 64), (128, 128), (80, 80), (192, 128), (256, 256):
-        for batch in 1, driver.sm_count():  # Hopper has other kernels for work that fills it
-            attend(size, value_size, batch)
+        attend(size, value_size)
+        attend(size, value_size, batch=20, length=1024)  # on Hopper, in specialised blocks
     x = tensor(np.ones((1, 8, 1, 64)))
     ops.attention(x, x, x, documents=tensor([[0] * 8]))
     if precision == "bf16":
@@ -130,8 +130,9 @@ def check(kernel, kinds, threads, capability):
     )
     plans_on_it = name.startswith(("flash", "gemm_ampere", "gemm_hopper"))
     assert blocks >= (kernel.resident if plans_on_it else 1), name
-    if "setmaxnreg" in ptx:  # with fewer, a group would wait for ever for its share
-        assert registers == REGISTERS // threads // 8 * 8, name
+    if "setmaxnreg" in ptx:
+        assert b"\x01\x54\x00\x00" in cubin, name  # the attribute that says it was not ignored
+        assert registers == REGISTERS // threads // 8 * 8, name  # or a group would wait for ever
 
 
 def test_the_work_reaches_every_kernel():

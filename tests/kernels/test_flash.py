@@ -160,6 +160,27 @@ def test_specialised_blocks_with_other_heads(gpu, size, monkeypatch):
     compare("flash", (2, 333, 4, 2, size, 0))
 
 
+@pytest.mark.parametrize(
+    "size, heads, length, options, expected",
+    [
+        (128, 96, 1024, {}, True),
+        (128, 96, 1024, dict(window=128), False),
+        (128, 8, 1024, {}, False),
+        (64, 192, 1024, {}, True),
+        (64, 384, 256, {}, False),
+        (64, 192, 1024, dict(documents=runs([1024])), False),
+    ],
+)
+def test_hopper_specialises_for_many_long_jobs(
+    cuda, size, heads, length, options, expected, monkeypatch
+):
+    flash = launchers("flash")
+    monkeypatch.setattr(flash, "is_hopper", lambda: True)
+    monkeypatch.setattr(flash.driver, "sm_count", lambda: 132)
+    reach = flash._reach(AttentionParams(**options), length)
+    assert flash.stream_for("keys", size, size, heads, length, reach).specialised == expected
+
+
 def test_a_window_of_one_passes_the_values_through(cuda):
     _, _, v, dout = values = draw(*SMALL[:5])
     out, _, _, dv = on_device("flash", values, window=1)
@@ -280,6 +301,17 @@ def test_all_options_compile_for_hopper_without_a_division(cuda, size, dtype, mo
 def test_the_same_bits_every_time(gpu, kind):
     assert distinct_results(kind, (8, 1024, 4, 4, 64, 0.1)) == 1
     assert distinct_results(kind, (2, 4096, 4, 2, 128, 0)) == 1
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("size", [64, 128])
+def test_specialised_blocks_give_the_bits_of_simple_ones(gpu, size, monkeypatch):
+    """So the size of a batch, which decides between them, changes no sequence's result."""
+    values = draw(2, 777, 4, 2, size)
+    simple = on_device("flash", values)
+    specialise(monkeypatch)
+    for got, expected in zip(on_device("flash", values), simple, strict=True):
+        assert got.tobytes() == expected.tobytes()
 
 
 @pytest.mark.gpu

@@ -32,6 +32,7 @@ Strided: TypeAlias = tuple[Array, int]  # (B, T, heads, size), and the stride of
 Rule: TypeAlias = tuple[int | None, int | None, tuple[Array, Array] | None]
 
 DEFAULTS = AttentionParams()
+USUAL_DOCUMENT = 512  # positions. Only the speed depends on this
 FEWEST_IN_COHORT = 16  # heads. `xtrain_kernels/schedule.py` says what a cohort is
 
 
@@ -41,6 +42,7 @@ class Saved(NamedTuple):
     v: Array
     out: Array
     scale: float
+    reach: int
     shared: tuple[object, ...]  # the arguments that are the same for all three kernels
 
 
@@ -59,24 +61,25 @@ def forward(
     out = empty((batch, length, heads, v.shape[3]), q.dtype)
     statistics = empty((batch, heads, ceil_div(length, SIZE), PAGE), float32)
     shared = statistics, mask, _rule(options, batch, length), scale * LOG2_E
+    reach = _reach(options, length)
 
-    _run("forward", kernels.flash_forward, (*_strided(q, k, v, out), *shared), k, v, q)
-    return out, Saved(q, k, v, out, scale, shared)
+    _run("forward", kernels.flash_forward, (*_strided(q, k, v, out), *shared), [k, v, q], reach)
+    return out, Saved(q, k, v, out, scale, reach, shared)
 
 
 def backward(dout: Array, saved: Saved, dq: Array, dk: Array, dv: Array) -> None:
     """Overwrite dq, dk and dv."""
-    q, k, v, out, scale, shared = saved
+    q, k, v, out, scale, reach, shared = saved
     dout = readable(dout)
     with writable(dq) as dq:  # first, since it completes the statistics
         arguments = *_strided(q, k, v, out, dout, dq), scale, *shared
-        _run("queries", kernels.flash_backward_queries, arguments, k, v, q, dout, out)
+        _run("queries", kernels.flash_backward_queries, arguments, [k, v, q, dout, out], reach)
     at_once = tilings.gathers_both(k.shape[3], v.shape[3])
     with writable(dk) as dk, writable(dv) as dv:
         arguments = *_strided(q, k, v, dout, dk, dv), scale, *shared
         for with_dk, with_dv in [(True, True)] if at_once else [(True, False), (False, True)]:
             factory = partial(kernels.flash_backward_keys, with_dk=with_dk, with_dv=with_dv)
-            _run("keys", factory, arguments, q, dout, k, v)
+            _run("keys", factory, arguments, [q, dout, k, v], reach)
 
 
 def scale_of(options: AttentionParams, size: int) -> float:
@@ -111,13 +114,22 @@ def _survey(given: Array, batch: int, length: int) -> tuple[Array, Array]:
     return documents
 
 
+def _reach(options: AttentionParams, length: int) -> int:
+    """How many keys a query sees at most. The host does not know the documents, and guesses."""
+    reach = min(options.window or length, length)
+    return reach if options.documents is None else min(reach, USUAL_DOCUMENT)
+
+
 def _run(
-    role: Role, factory: Callable[..., Kernel], arguments: tuple[object, ...], *fetched: Array
+    role: Role,
+    factory: Callable[..., Kernel],
+    arguments: tuple[object, ...],
+    fetched: list[Array],  # the two arrays that are streamed, and then those of the own tiles
+    reach: int,
 ) -> None:
-    """`fetched` are the two arrays that are streamed, and then those of the groups' own tiles."""
     first, second, owned, *_ = fetched
     batch, length, heads, size = owned.shape
-    stream = stream_for(role, size, second.shape[3], batch * heads, length)
+    stream = stream_for(role, size, second.shape[3], batch * heads, length, reach)
     kernel = factory(stream, "f16" if owned.dtype == float16 else "bf16")
     jobs_of_a_head = ceil_div(length, stream.groups * SIZE)
     blocks, tensor_maps = batch * heads * jobs_of_a_head, b""
@@ -131,11 +143,14 @@ def _run(
     run(kernel, blocks, *arguments, sizes, tensor_maps=tensor_maps)
 
 
-def stream_for(role: Role, size: int, value_size: int, heads: int, length: int) -> Stream:
+def stream_for(
+    role: Role, size: int, value_size: int, heads: int, length: int, reach: int
+) -> Stream:
     """`heads` counts those of all the sequences."""
     if is_hopper():
         stream = tilings.specialised(role, size, value_size)
-        if heads * ceil_div(length, stream.groups * SIZE) >= driver.sm_count():
+        jobs = heads * ceil_div(length, stream.groups * SIZE)
+        if tilings.specialising_pays(stream, jobs / driver.sm_count(), reach):
             return stream
     return tilings.simple(role, size, value_size, current().capability)
 
