@@ -192,7 +192,8 @@ def _obstacle(settings: Settings, attention: str, sizes: tuple[int, int]) -> str
         if size % step or not 0 < size <= most:
             return f"needs heads of a multiple of {step} up to {most}, not {size}"
     if attention == "flash":
-        fits = package("cuda.flash").fits(*sizes, settings.capability)
+        fits_every_gpu = max(sizes) <= 128
+        fits = fits_every_gpu or package("cuda.flash").fits(*sizes, settings.capability)
         return None if fits else f"needs more shared memory for heads of {max(sizes)} than there is"
     if is_turing(settings):
         return "needs compute capability 8.0"
