@@ -199,8 +199,8 @@ class Trainer:
     def summed_loss(self, inputs, targets) -> float:
         """Without the compiler, which would have to compile again."""
         total = 0.0
-        for start in range(0, len(inputs), 32):
-            rows = slice(start, start + 32)
+        for start in range(0, len(inputs), 16):
+            rows = slice(start, start + 16)
             count = (targets[rows] != -1).sum()
             total += self.loss(self.model, inputs[rows], targets[rows]).item() * count
         return total
