@@ -159,7 +159,9 @@ class Peer:
 
 def train_for(learner: Ours | Peer, seconds: float) -> list[Json]:
     """The validation curve. At each look at the clock, the schedule is fitted to the time left."""
-    elapsed, curve, count = 0.0, [], 8
+    elapsed, curve, count = 0.0, [], 16
+    learner.step()  # after other work in its process, it may have to capture its graph again
+    learner.wait()
     for look in range(LOOKS + 1):
         began = time.perf_counter()
         for _ in range(count):
