@@ -25,6 +25,7 @@ import psutil
 from filelock import FileLock
 
 import xtrain
+from experiments import drawing
 from experiments.benchmarks.harness import Contestant, Json, Process, race
 from xtrain import Config, XtrainError
 from xtrain.backend.types import round_up
@@ -208,18 +209,17 @@ def preset_config(entry: Entry, keys: list[str], corpus: Corpus, shared: Path) -
     if entry.contestant == "xtrain":
         with timing_in_turn(shared):
             chosen = sizing.choose(asked, {"corpus": corpus}, shared)
-        choice.with_suffix("").write_text(
-            json.dumps([config_to_dict(chosen.config), chosen.tokens])
-        )
-        choice.with_suffix("").rename(choice)
+        draft = choice.with_suffix(".draft")
+        draft.write_text(json.dumps(config_to_dict(chosen.config)))
+        draft.rename(choice)
     for _ in range(3000):
         if choice.exists():
             break
         time.sleep(0.1)
-    sections, tokens = json.loads(choice.read_text())
-    config = config_from_dict(sections)
+    config = config_from_dict(json.loads(choice.read_text()))
     if entry.deeper:
         layers = max(config.model.layers + entry.deeper, 1)
+        tokens = config.train.steps * config.train.batch * config.model.context
         tokens *= scaling.weights_for(config.model.layers) / scaling.weights_for(layers)
         config = scaled(asked, layers, tokens, len(corpus.train))
     return apply_overrides(config, ["train.minutes=0"])
@@ -295,6 +295,31 @@ def get_ready(fields: list, keys: list[str], shared: str, prompt: str) -> Contes
 # ---- The command ----
 
 
+def plot(rows: list[Json], path: Path) -> None:
+    """For each corpus, every seed's validation curve, of xtrain and of the published recipe."""
+    rows = [row for row in rows if row["contestant"] in ("xtrain", "published") and "curves" in row]
+    corpora = list(dict.fromkeys(row["corpus"] for row in rows))
+    origin = "Each line is one seed, on one GPU. Start-up and evaluation are not counted."
+    with drawing.page("Validation loss against seconds of training", origin, []) as figure:
+        for number, corpus in enumerate(corpora, 1):
+            axes = figure.add_subplot(1, len(corpora), number)
+            longest = max(row["budget"] for row in rows if row["corpus"] == corpus)
+            shown = [x for x in rows if x["corpus"] == corpus and x["budget"] > longest / 2]
+            for row in shown:
+                name, colour = "xtrain", drawing.BLUE if row["budget"] == longest else drawing.GREEN
+                if row["contestant"] == "published":
+                    name, colour = "PyTorch with autoresearch's recipe", drawing.ORANGE
+                    axes.axhline(row["bits_per_byte"], color=colour, ls=":", lw=1)
+                label = f"{name}, {row['budget']:g} s: {row['bits_per_byte']:.3f}"
+                for seed, curve in enumerate(row["curves"]):
+                    points = [[x[key] for x in curve] for key in ("seconds", "bits_per_byte")]
+                    axes.plot(*points, ".-", color=colour, lw=1, label=None if seed else label)
+            title = {"novels": "English novels", "python": "Python source"}[corpus]
+            axes.set(title=title, xlabel="seconds", ylabel="bits per byte", xlim=(0, None))
+            axes.legend()
+    figure.savefig(path, dpi=110)
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--corpus",
@@ -346,4 +371,6 @@ def measure(args: argparse.Namespace) -> Json:
         row = {"corpus": entry.corpus, "budget": entry.seconds, "contestant": entry.contestant}
         row |= {"mode": entry.mode, "keys": entry.keys}
         rows.append(row | ({"error": result.error} if result.error else result.figures))
+    if args.json:
+        plot(rows, args.json.with_suffix(".png"))
     return {"rows": rows}

@@ -93,7 +93,9 @@ def test_a_small_corpus_gets_a_small_model_and_an_early_end(monkeypatch):
     assert small.config.model.layers < large.config.model.layers and not train.minutes
     epochs = train.steps * train.batch * small.config.model.context / 3e5
     assert epochs == pytest.approx(sizing.MOST_EPOCHS, rel=0.01)
-    assert "only 300,000 tokens" in small.notes[0] and "only" not in large.notes[0]
+    assert small.config.optim.weight_decay > large.config.optim.weight_decay
+    assert small.config.optim.groups and not large.config.optim.groups
+    assert "only 300,000 tokens" in small.why and "only" not in large.why
 
 
 def test_a_run_says_what_it_chose_and_repeats_from_its_config(capsys):

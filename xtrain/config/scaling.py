@@ -9,6 +9,7 @@ from typing import Any
 
 DEFAULT_LAYERS = 4
 VOCABULARY = 8192  # the preset's
+SHORTEST_CONTEXT, LONGEST_CONTEXT = 64, 1024
 FEW_EPOCHS = 2  # in so many, a model learns little by heart
 WEIGHT_DECAY = 0.15
 NUMBERS = (
@@ -48,8 +49,8 @@ def keys_for(given: Mapping[str, Any], tokens: float, epochs: float) -> dict[str
     # A longer run can average more tokens in each step, and still have enough steps.
     tokens = tokens or tokens_for(layers)
     step_tokens = 4096 * (tokens / 2e6) ** (2 / 3)
-    context = 2 ** math.floor(math.log2(min(max(step_tokens / 14, 64), 1024)))
-    context = keys.setdefault("model.context", context)
+    length = min(max(step_tokens / 14, SHORTEST_CONTEXT), LONGEST_CONTEXT)  # 14 sequences or more
+    context = keys.setdefault("model.context", 2 ** math.floor(math.log2(length)))
     keys.setdefault("model.window", max(context // 8, 64))
     batch = keys.setdefault("train.batch", _round(step_tokens / context))
     steps = keys.setdefault("train.steps", max(round(tokens / (batch * context)), 1))

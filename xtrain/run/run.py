@@ -144,8 +144,8 @@ class Run(contextlib.ExitStack):
             raise XtrainError("train.minutes takes the place of train.steps: give only one of them")
         costs = None
         if config.train.auto:
-            config, costs, _, notes = sizing.choose(config, parts, self.folder)
-            self.remarks += notes
+            config, costs, why = sizing.choose(config, parts, self.folder)
+            self.remarks += [why] if why else []
         if config.train.profile or not config.train.minutes:
             self.trainer = Trainer(apply_overrides(config, ["train.minutes=0"]), **parts)
             return

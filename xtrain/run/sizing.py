@@ -22,77 +22,87 @@ MOST_EPOCHS = 8  # more would teach a model little but the corpus by heart
 MOST_LAYERS = 48
 TRIES = 3  # of timing a model, and choosing again by what that showed
 REPORTS_SHARE = 0.03  # of the time, for the evaluations and saves on the way
+MOST_REPORTS = 20
 
 
 class Sized(NamedTuple):
     config: Config
     costs: Costs | None  # if it has a budget that is still to be turned into steps
-    tokens: float  # that it was sized for
-    notes: list[str]
+    why: str
 
 
 def choose(config: Config, parts: Mapping[str, Any], place: Path) -> Sized:
     """`parts` are the trainer's, and `place` is the run's folder."""
     if config.model.init or config.train.profile:  # there is no model to choose
-        return Sized(apply_overrides(config, ["train.auto="]), None, 0, [])
+        return Sized(apply_overrides(config, ["train.auto="]), None, "")
+    is_open = "model.context" in config.train.auto
+    context = scaling.SHORTEST_CONTEXT if is_open else config.model.context
     corpus = parts.get("corpus") or parallel.world().in_turn(
-        lambda: prepare(config.data, 1, parts.get("tokenizer"))
+        lambda: prepare(config.data, context, parts.get("tokenizer"))
     )
     if config.train.minutes:
-        return _for_minutes(config, corpus, parts, place)
+        sized = _for_minutes(config, corpus, parts, place)
+    else:
+        sized = _for_depth(config, corpus)
+    return sized._replace(why=f"chose {_choices(config, sized.config)}: {sized.why}")
 
-    tokens = scaling.tokens_for(config.model.layers)
-    why = f"a model of {config.model.layers} layers is best for a run on {tokens:,.0f} tokens"
+
+def _for_depth(config: Config, corpus: Corpus) -> Sized:
+    layers = config.model.layers
+    tokens = scaling.tokens_for(layers)
+    why = f"a model of {layers} layers is best for a run on {tokens:,.0f} tokens"
     if "train.steps" not in config.train.auto:
-        tokens, why = _tokens_of(config), "these follow from the depth and the steps"
-    elif tokens > MOST_EPOCHS * len(corpus.train):
-        tokens, why = MOST_EPOCHS * len(corpus.train), _too_small(corpus)
-    sized = scaled(config, config.model.layers, tokens, len(corpus.train))
-    return Sized(sized, None, tokens, [f"{_choices(config, sized)}: {why}"])
+        tokens = config.train.steps * _tokens_in_a_step(config)
+        why = "these follow from the depth and the steps"
+    elif tokens > _most_tokens(corpus):
+        tokens, why = _most_tokens(corpus), _too_small(corpus)
+    return Sized(scaled(config, layers, tokens, len(corpus.train)), None, why)
 
 
 def _for_minutes(config: Config, corpus: Corpus, parts: Mapping[str, Any], place: Path) -> Sized:
     seconds, vocab = 60 * config.train.minutes, corpus.tokenizer.vocab_size
-    most_tokens = MOST_EPOCHS * len(corpus.train)
-
-    def best_for(flops: float) -> tuple[Config, float]:
-        def tokens(layers: int) -> float:
-            return min(flops / flops_per_token(layers, vocab), most_tokens)
-
-        def misfit(layers: int) -> float:
-            # Tokens that were seen before teach less, which favours the larger model.
-            epochs = tokens(layers) / len(corpus.train)
-            return abs(math.log(tokens(layers) * (1 + epochs / 2) / scaling.tokens_for(layers)))
-
-        layers = config.model.layers
-        if "model.layers" in config.train.auto:
-            layers = min(range(1, MOST_LAYERS + 1), key=misfit)
-        return scaled(config, layers, tokens(layers), len(corpus.train)), tokens(layers)
-
-    better, tokens = best_for(seconds * _guess_of_flops_per_s(config))
+    better = _for_flops(config, corpus, seconds * _guess_of_flops_per_s(config))
     for _ in range(TRIES):
         sized = better
         costs = budget.measure(sized, parts, place, share=budget.TIMED_SHARE / 2)
-        speed = sized.train.batch * sized.model.context / costs.step  # in tokens a second
-        better, tokens = best_for(seconds * speed * flops_per_token(sized.model.layers, vocab))
+        speed = _tokens_in_a_step(sized) / costs.step  # in tokens a second
+        flops = seconds * speed * flops_per_token(sized.model.layers, vocab)
+        better = _for_flops(config, corpus, flops)
         if _is_near(sized, better):
             break
 
     period = math.ceil((costs.evaluation + costs.save) / (REPORTS_SHARE * costs.step))
-    period = max(period, round(seconds / costs.step / 20))
+    period = min(max(period, round(seconds / costs.step / MOST_REPORTS)), 10**9)
     periods = [key for key in ("train.eval_every", "train.save_every") if key in config.train.auto]
-    sized = apply_overrides(sized, [f"{key}={min(period, 10**9)}" for key in periods])
-    why = f"this machine trains it on {speed:,.0f} tokens a second, so on {tokens:,.0f} in all"
+    sized = apply_overrides(sized, [f"{key}={period}" for key in periods])
+
+    most_steps = math.ceil(_most_tokens(corpus) / _tokens_in_a_step(sized))
+    minutes = costs.of_run(sized.train, 0, most_steps) / 60
+    if minutes < config.train.minutes and "train.steps" in config.train.auto:
+        why = f"{_too_small(corpus)}. This run needs only about {minutes:.2g} minutes"
+        return Sized(apply_overrides(sized, [f"train.steps={most_steps}"]), None, why)
+    why = f"this machine trains it on {speed:,.0f} tokens a second"
     if "model.layers" in config.train.auto:
-        why += ", and no other depth is better for so many"
-    if "train.steps" in config.train.auto and seconds * speed > most_tokens:
-        steps = max(round(most_tokens / (sized.train.batch * sized.model.context)), 1)
-        minutes = costs.of_run(sized.train, 0, steps) / 60
-        if minutes < config.train.minutes:
-            sized = apply_overrides(sized, [f"train.steps={steps}"])
-            why = f"{_too_small(corpus)}. This takes about {minutes:.2g} of the minutes"
-            return Sized(sized, None, tokens, [f"{_choices(config, sized)}: {why}"])
-    return Sized(sized, costs, tokens, [f"{_choices(config, sized)}: {why}"])
+        why += f", and that depth suits a run on about {seconds * speed:,.0f} tokens"
+    return Sized(sized, costs, why)
+
+
+def _for_flops(config: Config, corpus: Corpus, flops: float) -> Config:
+    """The depth whose best run is nearest to the run that it can afford."""
+
+    def tokens(layers: int) -> float:
+        affordable = flops / flops_per_token(layers, corpus.tokenizer.vocab_size)
+        return min(affordable, _most_tokens(corpus))
+
+    def misfit(layers: int) -> float:
+        # Tokens that were seen before teach less, which favours the larger model.
+        epochs = tokens(layers) / len(corpus.train)
+        return abs(math.log(tokens(layers) * (1 + epochs / 2) / scaling.tokens_for(layers)))
+
+    layers = config.model.layers
+    if "model.layers" in config.train.auto:
+        layers = min(range(1, MOST_LAYERS + 1), key=misfit)
+    return scaled(config, layers, tokens(layers), len(corpus.train))
 
 
 def flops_per_token(layers: int, vocab: int) -> float:
@@ -106,7 +116,7 @@ def _guess_of_flops_per_s(config: Config) -> float:
 
     def guess() -> float:
         if backend.choose(device=config.compute.device).device == "cpu":
-            return 50e9 * (os.cpu_count() or 1)
+            return 50e9 * min(os.cpu_count() or 1, 8)
         gpu = hardware.find_gpu()[0]
         peak = mfu.PEAKS.get(gpu.name if gpu else "", {}).get("fp16", 100)
         return 0.33 * 1e12 * peak * world.size
@@ -120,8 +130,12 @@ def _is_near(timed: Config, better: Config) -> bool:
     return timed.model == better.model and 0.6 < ratio < 1.6
 
 
-def _tokens_of(config: Config) -> int:
-    return config.train.steps * config.train.batch * config.model.context
+def _tokens_in_a_step(config: Config) -> int:
+    return config.train.batch * config.model.context
+
+
+def _most_tokens(corpus: Corpus) -> int:
+    return MOST_EPOCHS * len(corpus.train)
 
 
 def _too_small(corpus: Corpus) -> str:
@@ -140,4 +154,4 @@ def _choices(asked: Config, sized: Config) -> str:
         "train.batch": sized.train.batch,
     }
     chosen = [f"{key}={value}" for key, value in values.items() if key in asked.train.auto]
-    return f"chose {' '.join(chosen) or 'the learning rates'}"
+    return " ".join(chosen) or "the learning rates"
