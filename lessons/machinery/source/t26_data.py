@@ -417,7 +417,8 @@ assert batch["text"] == ["The cat sat.", "A dog ran by."]
 ```
 
 That was the last lesson. You can build a model, make it fast, spread it over GPUs, and judge it
-honestly. In the capstone the data and the FLOPs are fixed, and the model is up to you.
+honestly. In [the capstone](capstone/README.md) the data and the FLOPs are fixed, and the model is
+up to you.
 
 ## Papers
 
