@@ -51,7 +51,7 @@ def named(*, precision: str, gemm: str, attention: str, fused: bool, graph: bool
     """`[compute]` settings with none left out, so that no later phase's gain hides in a default."""
     switches = {"gemm": gemm, "attention": attention, "fused": fused, "graph": graph}
     fixed = {"cpu": "numpy", "recompute": False, "tuning": ""}
-    fixed["all_reduce"] = "mpi"  # only T8 has more than one rank
+    fixed |= {"all_reduce": "mpi", "shard": False}  # only T8 has more than one rank
     return {"device": "cuda", "precision": precision} | switches | fixed
 
 

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import xtrain
+from tests.release import batches
 from tests.support.helpers import assert_close, assert_same_bits, switched, toy_config, toy_corpus
 from tests.support.runs import bits
 from tests.support.training import state_after, toy_trainer
@@ -181,9 +182,16 @@ def test_the_head_has_the_gradients_of_its_rounded_operands(device, monkeypatch,
         assert np.linalg.norm(leaf.grad.numpy() - right.numpy()) < right.norm() / 30
 
 
+@pytest.fixture
+def fixed_batch(monkeypatch):
+    """Rounding errors differ from batch to batch, so the rows must not depend on the sampler."""
+    batches.feed(monkeypatch)
+
+
 @heavy
 @pytest.mark.parametrize("fused", [True, False])
 @pytest.mark.parametrize("family", ["gpt2", "llama"])
+@pytest.mark.usefixtures("fixed_batch")
 def test_gradients_are_near_the_exact_ones(device, family, fused):
     """With a tied head and accumulation. An e5m2 is off by up to 1/8, and 1/20 on average; a
     gradient has passed through up to five of those and ten of half the size, in all about 1/7."""

@@ -82,7 +82,7 @@ def test_a_run_whose_checkpoint_is_gone_is_not_started_again(stored, on_cpu):
     train("run/config.toml", "run.dir=new", f"model.init={BEST}", "train.steps=1")
 
 
-@pytest.mark.parametrize("lost", [r"\[train\][^[]*", r"\[optim\](?s:.*)", r"\nbatch = 4"])
+@pytest.mark.parametrize("lost", [r"\[train\](\n.+)*", r"\[optim\](?s:.*)", r"\nbatch = 4"])
 def test_what_a_config_has_lost_comes_from_the_checkpoint(lost, on_cpu):
     train("tiny.toml", "run.dir=whole", "train.steps=4")
     train("tiny.toml", "run.dir=run", "train.steps=2")
