@@ -50,3 +50,36 @@ def scores(runs: dict[str, dict[int, float]]) -> Figure:
     axes.set(xlabel="step", ylabel="validation loss")
     axes.legend(frameon=False)
     return figure
+
+
+_ABLATED = {
+    "gpt2": "all of it: GPT-2 with AdamW",
+    "adamw": "Muon",
+    "no_embedding_lr": "the embeddings' learning rate",
+    "no_lr_decay": "the learning rate's decay",
+    "no_value_embeddings": "value embeddings",
+    "no_window": "the sliding window",
+    "no_qk_norm": "QK-norm",
+    "no_zero_init": "zero initialisation",
+    "gelu": "ReLU² (GELU instead)",
+    "no_soft_cap": "the soft cap",
+    "no_x0_mixing": "mixing in x0",
+}
+
+
+def ablations(rows: list[dict]) -> Figure:
+    """How much each ablation raises the validation loss, beside the spread between seeds."""
+    by_case = {row["case"]: row for row in rows}
+    whole = by_case["recipe"]
+    figure, axes = draw.chart(width=8, height=4)
+    for place, case in enumerate(_ABLATED):
+        rises = np.subtract(by_case[case]["seeds"], whole["bits_per_byte"])
+        axes.barh(place, rises.mean(), color=draw.COLORS[0], alpha=0.6)
+        axes.plot(rises, [place] * len(rises), ".", color="black", ms=4)
+        axes.text(max(rises) + 0.004, place, f"{rises.mean():z.3f}", va="center")
+    own = np.subtract(whole["seeds"], whole["bits_per_byte"])
+    axes.axvspan(own.min(), own.max(), color=draw.GREY, alpha=0.3, lw=0)
+    axes.set_yticks(range(len(_ABLATED)), [f"without {name}" for name in _ABLATED.values()])
+    axes.invert_yaxis()
+    axes.set(xlim=(-0.01, 0.39), xlabel=f"rise in bits per byte, from {whole['bits_per_byte']:.3f}")
+    return figure

@@ -11,12 +11,14 @@ which tries to make each step of training *worth* more, and asks how you would k
 """
 
 # %%
+import json
 import sys
 
 sys.path += [".", ".."]  # finds the course from the repository's root, or from lessons/
 
 import numpy as np
 
+import experiments
 from lessons import check, draw, experiment, losses, recorded, show, swap, tiny_trainer, yours
 from lessons.pictures import t16 as pictures
 from xtrain import ops, optim, tensor
@@ -246,7 +248,7 @@ smooth out the luck of the batches by plotting the validation loss.
 level = yours("t16.orthogonalize")
 
 
-def held_out_losses(name):
+def validation_losses(name):
     trainer, found = tiny_trainer("model.family=llama", f"optim.name={name}"), {}
     for step in range(10, 101, 10):
         losses(trainer, 10)
@@ -255,7 +257,7 @@ def held_out_losses(name):
 
 
 with swap(optim.muon, "orthogonalize", lambda stack: np.array([level(x) for x in stack])):
-    runs = {"AdamW": held_out_losses("adamw"), "Muon, with yours": held_out_losses("muon")}
+    runs = {"AdamW": validation_losses("adamw"), "Muon, with yours": validation_losses("muon")}
 pictures.scores(runs)
 
 # %% [markdown]
@@ -265,9 +267,9 @@ Muon ends lower. Whether that means anything is a question for the end of the le
 ## The real thing
 
 The engine's version does a whole stack of matrices at once, and in 16-bit numbers if the run uses
-them, since a rough answer is all that we want. `squares` is each matrix's sum of squares, whose
-root is your norm. `x @ x.T` is called the Gram matrix, `G`. The loop builds one `factor`,
-`a + b G + c G²`, with `a` on the diagonal alone, and multiplies `x` by it: three matmuls a turn.
+them, since a rough answer is all that we want. `_of_norm_one` divides each matrix by its
+norm, as you did. `x @ x.T` is called the Gram matrix, `G`. Each iteration builds one `factor`,
+`a + b G + c G²`, with `a` on the diagonal alone, and multiplies `x` by it: three matmuls in all.
 For a tall `x` it uses `x.T @ x`, which is smaller and comes to the same thing.
 
 `i` and `j` are an element's row and column, so `i == j` is 1 on the diagonal and 0 elsewhere. The
@@ -276,7 +278,8 @@ holds.
 """
 
 # %%
-show("xtrain/optim/muon.py:orthogonalize")
+show(optim.orthogonalize)
+show("xtrain/optim/muon.py:_iterate")
 
 # %% [markdown]
 """
@@ -317,12 +320,52 @@ python -m xtrain.train quickstart train.seed=2
 python -m xtrain.train quickstart train.seed=1 optim.name=adamw
 ```
 
+## What is each part worth?
+
+The recipe did not stop at Llama. In the GPT-2 *speedruns*, people compete to reach a fixed loss in
+the least time, and xtrain's `speedrun` preset follows what they found. It keeps the rotary
+positions and Muon, and adds these:
+
+- **QK-norm** normalises each query and key, so that no score can grow without limit.
+- **ReLU²** is `relu(x) ** 2`, a cheap activation that needs no gate.
+- **Zero initialisation** of each branch's last matrix lets every block start as the identity.
+- **Value embeddings** are further tables of token vectors, which are added to attention's values.
+  They add many weights and hardly any arithmetic.
+- The embeddings have **a learning rate of their own**, over a hundred times the head's.
+- Most layers attend only within a **sliding window** of recent tokens.
+- Each block mixes the token's embedding, **x0**, into the stream again.
+- A **soft cap**, `15 * tanh(logits / 15)`, bounds the logits.
+
+Which of them matter? An **ablation** answers that: take the whole recipe, remove one part, and
+train again. These were recorded on a GPU, with a model of four layers, 10 million tokens of English
+novels and three seeds. Before you look, guess which two parts will be missed the most.
+"""
+
+# %%
+ablations = json.loads((experiments.RESULTS / "benchmarks/ablations.json").read_text())
+pictures.ablations(ablations["rows"])
+
+# %% [markdown]
+"""
+A bar is the mean rise in validation loss without that part, and the dots are the three seeds. The
+optimizer is worth the most: first Muon, and then the embeddings' learning rate. The decay of the
+learning rate and the value embeddings come next. Everything else is small. Where the dots reach
+into the grey band, in which the whole recipe's own seeds lie, three seeds can hardly tell the part
+from luck.
+
+That does not make the small parts useless. The soft cap and QK-norm are there to keep a long run
+stable, and this run is short. An ablation also removes one part at a time, so two parts that do the
+same job can each look worthless. Finally, a part must pay for the time that it takes.
+[The manual](../docs/speed.md#what-each-part-of-the-recipe-is-worth) has the same table in equal
+time, with Muon's own refinements.
+
 ## What to keep
 
 - A modern layer is GPT-2's with RMSNorm, a gated MLP, shared keys and values, and rotary positions.
 - Turn queries and keys by their positions, and scores depend only on distance.
 - Muon gives every direction of a matrix's update the same size, using only matmuls.
 - Judge a recipe by its validation loss, against the clock, and against the luck of the seed.
+- An ablation shows what one part is worth. In a short run, the optimizer is worth the most.
 
 However good the recipe, the model that comes out only continues text. [Lesson 23](t23_chat.ipynb)
 teaches it to answer.
