@@ -37,6 +37,15 @@ def pytest_collection_finish():
     gc.freeze()  # or every collection of garbage would walk through all of PyTorch again
 
 
+@pytest.fixture(autouse=True, scope="module")
+def _short_collections():
+    """The compiler's caches grow to millions of objects. Unless they are frozen too, each
+    `gc.collect()` of a later test takes a second."""
+    yield
+    gc.collect()
+    gc.freeze()
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and (reason := hardware.find_gpu()[1]):
         (pytest.fail if item.config.getoption("--require-gpu") else pytest.skip)(reason)

@@ -9,7 +9,7 @@ import torch
 
 import xtrain
 from tests.support.decoding import cached_logits, random_model
-from tests.support.helpers import assert_close, toy_config, toy_corpus
+from tests.support.helpers import assert_close, slow, toy_config, toy_corpus
 from xtrain import ops, tensor
 from xtrain.fusion import head
 from xtrain.models import Transformer, build_model, transformer
@@ -38,7 +38,7 @@ def test_an_edit_to_forward_counts_at_every_size(device, most_logits, monkeypatc
 
 
 @pytest.mark.parametrize(
-    "keys", [dict(bias=True), dict(family="llama"), dict(family="llama", experts=2)], ids=str
+    "keys", [dict(bias=True), slow(dict(family="llama")), dict(family="llama", experts=2)], ids=str
 )
 def test_replacing_any_layer_changes_the_loss_and_the_sample(keys):
     def results(number):

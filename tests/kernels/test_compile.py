@@ -155,7 +155,7 @@ def test_the_work_reaches_every_kernel():
     [
         (training, "fp16", (7, 5)),
         (training, "bf16", (9, 0)),
-        (training, "bf16", (12, 0)),
+        slow(training, "bf16", (12, 0)),
         slow(training, "fp32", (7, 5)),
         slow(the_rest, "fp16", (7, 5)),
         *[slow(training, "bf16", capability) for capability in [(8, 0), (8, 6), (8, 9), (10, 0)]],
