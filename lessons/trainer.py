@@ -362,7 +362,7 @@ def evaluate(model, ids):
     return total / (len(ids) - 1)
 
 
-def train(model, batches, held_out, steps, peak):
+def train(model, batches, val_ids, steps, peak):
     """`batches(step)` gives inputs and targets. Return the loss of each step."""
     optimizer = AdamW(parameters(model))
     losses = []
@@ -373,7 +373,7 @@ def train(model, batches, held_out, steps, peak):
         if len(losses) % 100 == 0:
             print(f"step {len(losses)}: loss {np.mean(losses[-100:]):.3f}", flush=True)
         if len(losses) % 1000 == 0 or len(losses) == steps:
-            print(f"validation loss {evaluate(model, held_out):.3f}", flush=True)
+            print(f"validation loss {evaluate(model, val_ids):.3f}", flush=True)
     return losses
 
 
@@ -417,7 +417,7 @@ def main(text, options):
     tokenizer = Tokenizer(text)
     ids = tokenizer.encode(text)
     cut = len(ids) * 9 // 10
-    seen, held_out = ids[:cut], ids[cut:]
+    seen, val_ids = ids[:cut], ids[cut:]
     vocab = len(tokenizer.characters)
     model = GPT(vocab, options.context, options.width, options.heads, options.layers, rng)
     print(f"{sum(w.data.size for w in parameters(model)):,} parameters")
@@ -430,7 +430,7 @@ def main(text, options):
         first = step * options.batch
         return rows_at(seen, starts[first : first + options.batch], options.context)
 
-    train(model, batches, held_out, options.steps, options.lr)
+    train(model, batches, val_ids, options.steps, options.lr)
     prompt = tokenizer.encode(options.prompt)
     written = sample(model, prompt, options.tokens, options.temperature, rng)
     print(tokenizer.decode(written))

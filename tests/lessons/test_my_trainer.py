@@ -93,13 +93,13 @@ def test_it_has_xtrains_losses_from_the_same_weights_and_batches():
     model = trainer.GPT(theirs.corpus.tokenizer.vocab_size, 16, 32, 4, 2, np.random.default_rng(0))
     copy_weights(theirs.model, model)
     inputs, targets = theirs.corpus.val.windows(16, 2048)
-    held_out = np.append(inputs, targets[-1, -1])
+    val_ids = np.append(inputs, targets[-1, -1])
     found = trainer.train(
-        model, lambda step: theirs.corpus.train.batch(0, step, 8, 16), held_out, 60, 0.001
+        model, lambda step: theirs.corpus.train.batch(0, step, 8, 16), val_ids, 60, 0.001
     )
     np.testing.assert_allclose(found, losses(theirs, 60), atol=1e-5)
     assert found[-1] < found[0] - 1
-    assert trainer.evaluate(model, held_out) == pytest.approx(
+    assert trainer.evaluate(model, val_ids) == pytest.approx(
         theirs.evaluate()["val_loss"], abs=1e-4
     )
 

@@ -262,13 +262,13 @@ def check_evaluate(evaluate):
 
 def check_train(train):
     settings = "optim.lr=0.005", "optim.min_lr=0.0005", "optim.warmup=2", "train.steps=40"
-    (theirs, model, batches), held_out = _twins(*settings), np.arange(9)
+    (theirs, model, batches), val_ids = _twins(*settings), np.arange(9)
     with contextlib.redirect_stdout(io.StringIO()) as printed:
-        found = train(model, batches, held_out, 40, 0.005)
+        found = train(model, batches, val_ids, 40, 0.005)
     hint = "make one optimizer before the loop, and give each step its batch and learning rate"
     given = "40 steps on xtrain's weights and batches"
     compare(found, losses(theirs, 40), given, hint=hint, what="the list of losses", tolerance=1e-4)
-    expected = engine.mine.evaluate(model, held_out)
+    expected = engine.mine.evaluate(model, val_ids)
     figures = np.array(re.findall(r"\d+\.\d+", printed.getvalue()), float)
     require(
         any(abs(figures - expected) < 0.006),
@@ -336,19 +336,19 @@ def _run_main(main, seed):
     sizes = dict(layers=1, heads=2, width=8, context=4, batch=50, steps=20, tokens=7)
     options, calls = SimpleNamespace(**sizes, lr=0.05, temperature=0.5, seed=seed, prompt="ca"), []
 
-    def train(model, batches, held_out, steps, peak):
+    def train(model, batches, val_ids, steps, peak):
         found = len(model.blocks), model.blocks[0].attention.heads, *model.tokens.weight.shape
         right = (*found, model.context, steps, peak) == (1, 2, 6, 8, 4, 20, 0.05)
         require(right, "The sizes, steps or learning rate are not those of the options.")
         given, hint = "a text of 100 characters", "hold out the last tenth"
-        compare(held_out, [3, 4, 5] * 3 + [3], given, hint=hint, what="held_out")
+        compare(val_ids, [3, 4, 5] * 3 + [3], given, hint=hint, what="val_ids")
         first, second, last = np.array(batches(0)), np.array(batches(1)), None
         with contextlib.suppress(ValueError):  # np.stack refuses an empty list
             last = np.array(batches(steps - 1))
         require(first.shape == (2, 50, 4), "A batch has options.batch rows of options.context.")
         require(np.shape(last) == first.shape, "The starts run out: collect more epochs.")
         require(not np.array_equal(first, second), "Every step gets the same batch.")
-        require(max(first.max(), second.max()) < 3, "The batches hold some of the held-out text.")
+        require(max(first.max(), second.max()) < 3, "The batches hold some of the validation text.")
         calls.append(model)
         drawn["the weights"], drawn["the batches"] = model.tokens.weight.data.copy(), first
         return [1.0] * steps

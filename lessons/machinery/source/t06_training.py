@@ -387,9 +387,9 @@ check("t06.rows_at", rows_at)
 """
 ## Has it learned anything?
 
-Lesson 5 showed that a low loss may mean only a good memory. So the last tenth of the text is **held
-out**: the model never trains on this **validation set**, and the loss there, the **validation
-loss**, is the one to believe.
+Lesson 5 showed that a low loss may mean only a good memory. So the last tenth of the text is set
+aside, or "held out", as a **validation set**. The model never trains on it, and the loss there, the
+**validation loss**, is the one to believe.
 
 If the training loss keeps falling while that one rises, the model is overfitting. More text is the
 best cure. Another is **dropout**, which sets a random share of the activations to zero in each
@@ -415,7 +415,7 @@ def evaluate(model, ids):
     raise NotImplementedError  # about seven lines
 
 
-def train(model, batches, held_out, steps, peak):
+def train(model, batches, val_ids, steps, peak):
     raise NotImplementedError  # about eleven lines
 
 
@@ -436,14 +436,14 @@ theirs = tiny_trainer("optim.lr=0.002", "optim.min_lr=0.0002", "optim.warmup=15"
 model = mine.GPT(theirs.corpus.tokenizer.vocab_size, 16, 32, 2, 1, np.random.default_rng(0))
 copy_weights(theirs.model, model)
 inputs, targets = theirs.corpus.val.windows(16, limit=2048)
-held_out = np.append(inputs, targets[-1, -1])
+val_ids = np.append(inputs, targets[-1, -1])
 
 
 def batches(step):
     return theirs.corpus.train.batch(0, step, 8, 16)
 
 
-curves = {"xtrain": losses(theirs, 300), "yours": mine.train(model, batches, held_out, 300, 0.002)}
+curves = {"xtrain": losses(theirs, 300), "yours": mine.train(model, batches, val_ids, 300, 0.002)}
 print("xtrain's:", {name: round(value, 3) for name, value in theirs.evaluate().items()})
 print(f"largest gap: {np.ptp(list(curves.values()), axis=0).max():.0e}")
 draw.curves(curves, same=True)

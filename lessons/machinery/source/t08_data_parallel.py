@@ -235,8 +235,8 @@ If one rank's loss is infinite or NaN then so is the sum, and every rank stops a
 
 The messages themselves are left to two libraries. **MPI** is the standard way for processes to find
 and talk to each other. **NCCL** is NVIDIA's library for sums that go straight from GPU to GPU, and
-a ring is one of its methods. So there are three cases below: NCCL between GPUs, MPI between CPUs,
-and MPI for GPUs without NCCL, where the gradient must be copied to the CPU and back.
+a ring is one of its methods. So there are two cases below: NCCL between GPUs, and otherwise MPI.
+For a GPU without NCCL, `_on_host` copies the gradient to the CPU and back.
 
 `comm`, a **communicator**, is either library's name for the group of ranks. NCCL is given `x`'s
 address, `x.ptr`, twice: where to read, and where to write. MPI's `IN_PLACE` says the same. (The

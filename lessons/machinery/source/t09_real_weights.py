@@ -306,12 +306,14 @@ learning rate. It must also keep the old tokenizer, since row 17 of the embeddin
 token 17 meant when it was trained.
 
 For the real GPT-2, a download of about 550 MB, put some text of your own in `my.txt`, and
-run these in a terminal.
+run these in a terminal. The preset's optimizer and learning rates are meant for random weights, so
+the second command asks for AdamW and far smaller steps.
 
 ```
 python -m xtrain.sample openai-community/gpt2 --prompt "The trouble with GPUs is"
 python -m xtrain.train quickstart model.init=openai-community/gpt2 data.path=my.txt \
-    optim.name=adamw optim.lr=3e-5 train.batch=4 train.steps=200 run.dir=runs/tuned
+    optim.name=adamw optim.lr=3e-5 optim.min_lr=3e-6 \
+    train.batch=4 train.steps=200 run.dir=runs/tuned
 python -m xtrain.export runs/tuned my-gpt2
 ```
 

@@ -274,7 +274,9 @@ On a GPU, `run` is the object whose call is below. Its first call runs **eagerly
 the ordinary way, launch by launch. That compiles the kernels and fills the pool. The second call is
 captured, and from then on each call is one `graph.launch()`. `warm` says that the first call is
 over, and `capturable` that no capture has failed by breaking rule 3. `_is_current` asks whether
-there is a graph, and whether its addresses are still good.
+there is a graph, and whether its addresses are still good. (A function that is `repeatable` can be
+cut short and run again without harm, so even its first call may be captured. Sampling uses that,
+and a training step cannot.)
 """
 
 # %%

@@ -167,7 +167,7 @@ def plan(width):
 
 
 def train(width, steps, seed=0):
-    """The loss on held-out text."""
+    """The validation loss."""
     trainer = tiny_trainer(
         *(f"model.width={width}", f"model.context={CONTEXT}", f"train.batch={BATCH}"),
         *(f"optim.lr={0.2 / width}", f"optim.min_lr={0.02 / width}", f"optim.warmup={steps // 10}"),

@@ -551,8 +551,8 @@ could well be the same model. Halving that takes four times the questions.
 Now compare the first task with the base's. An adapter changes what a layer does to *every* text,
 and nothing in the loss asked it to keep the book's manner. How much survives is luck: with other
 batches or more steps, this figure can be anything from 1 down to guessing. The facts are not lost,
-as the second task shows, but the old way of asking may be. So LoRA forgets too. What it promises is
-that the base is still there, to use without the adapter.
+as the second task shows, but the old way of asking may be. So LoRA can forget too. What it promises
+is that the base is still there, to use without the adapter.
 
 ## The real thing
 

@@ -78,11 +78,11 @@ def evaluate(model, ids):
     return t.cross_entropy(np.array(logits), ids[1:])
 
 
-def train(model, batches, held_out, steps, peak):
+def train(model, batches, val_ids, steps, peak):
     optimizer = t.AdamW(t.parameters(model))
     rates = [t.schedule(step, peak, 0.1 * peak, steps // 20, steps) for step in range(steps)]
     found = [t.train_step(model, optimizer, *batches(i), lr) for i, lr in enumerate(rates)]
-    print("held out:", t.evaluate(model, held_out))
+    print("validation:", t.evaluate(model, val_ids))
     return found
 
 
@@ -97,13 +97,13 @@ def sample(model, prompt, count, temperature, rng):
 
 def main(text, options):
     o, tokenizer, rng = options, t.Tokenizer(text), np.random.default_rng(options.seed)
-    seen, held_out = np.split(tokenizer.encode(text), [int(0.9 * len(text))])
+    seen, val_ids = np.split(tokenizer.encode(text), [int(0.9 * len(text))])
     model = t.GPT(len(set(text)), o.context, o.width, o.heads, o.layers, rng)
     starts = np.concatenate([t.epoch(seen, o.context, rng) for _ in range(o.steps * o.batch)])
     batches = [
         t.rows_at(seen, x, o.context) for x in np.split(starts[: o.steps * o.batch], o.steps)
     ]
-    t.train(model, batches.__getitem__, held_out, peak=o.lr, steps=o.steps)
+    t.train(model, batches.__getitem__, val_ids, peak=o.lr, steps=o.steps)
     ids = t.sample(model, tokenizer.encode(o.prompt), o.tokens, o.temperature, rng=rng)
     print("It writes:", tokenizer.decode(ids))
 

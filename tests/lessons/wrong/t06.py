@@ -75,11 +75,11 @@ WRONG = [
         "peak",
         "batch and learning rate",
     ),
-    slip("train", "evaluate(model, held_out)", "losses[-1]", "validation loss"),
+    slip("train", "evaluate(model, val_ids)", "losses[-1]", "validation loss"),
     slip("sample", "ids[-model.context :]", "ids[: model.context]", "the latest ids"),
     slip("sample", "ids[-model.context :]", "ids", "up to its context"),
     slip("sample", "logits / temperature", "logits * temperature", "divide the logits"),
     slip("sample", "temperature == 0", "True", "100% of the draws"),
-    slip("main", "(seen,", "(ids,", "some of the held-out text"),
+    slip("main", "(seen,", "(ids,", "some of the validation text"),
     slip("main", "options.steps * options.batch", "2 * options.batch", "more epochs"),
 ]
