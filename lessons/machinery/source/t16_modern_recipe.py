@@ -269,7 +269,7 @@ Muon ends lower. Whether that means anything is a question for the end of the le
 The engine's version does a whole stack of matrices at once, and in 16-bit numbers if the run uses
 them, since a rough answer is all that we want. `_of_norm_one` divides each matrix by its
 norm, as you did. `x @ x.T` is called the Gram matrix, `G`. Each iteration builds one `factor`,
-`a + b G + c G²`, with `a` on the diagonal alone, and multiplies `x` by it: three matmuls in all.
+`a + b G + c G²`, with `a` on the diagonal alone, and multiplies `x` by it: three matmuls each time.
 For a tall `x` it uses `x.T @ x`, which is smaller and comes to the same thing.
 
 `i` and `j` are an element's row and column, so `i == j` is 1 on the diagonal and 0 elsewhere. The
