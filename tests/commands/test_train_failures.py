@@ -506,7 +506,7 @@ def test_an_older_gpu_trains_in_fp16_and_says_so(cuda, on_cpu, monkeypatch, caps
     assert "compute  cuda, fp16, gemm cublas, attention recomputed" in out
     assert "using fp16 with loss scaling: bf16 needs compute capability 8.0" in out
     speeds = [line for line in out.splitlines() if "tokens/s" in line]
-    assert len(speeds) == 2 and "%" not in "".join(speeds)  # no share of a peak that is not known
+    assert ["MFU" in line for line in speeds] == [False, True]  # only the T4's peak is known
     for name in "loss", "val_loss":  # within one rounding to fp16
         assert lines("run")[-1][name] == pytest.approx(lines("cpu")[-1][name], rel=2.0**-11)
     assert load_config("run/config.toml").compute.precision == "auto"
