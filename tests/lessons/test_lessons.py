@@ -51,6 +51,19 @@ def test_notebook_runs_with_every_exercise_blank(lesson):
         assert "Put your code in the place of" in verdict["message"]
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("lesson", LESSONS)
+def test_notebook_runs_with_its_solutions(lesson):
+    notebook = _notebooks.from_source(lesson)
+    for cell in notebook.cells:
+        if cell.cell_type == "code":
+            solved = rf"from lessons.solutions.{lesson} import \1\n\g<0>"
+            cell.source = re.sub(rf'^check\("{lesson}\.(\w+)"', solved, cell.source, flags=re.M)
+    report = _notebooks.examine(notebook)
+    assert report["errors"] == []
+    assert {verdict["status"] for verdict in report["checks"]} == {"passed"}
+
+
 @pytest.mark.parametrize("exercise", EXERCISES)
 def test_solution_passes(exercise):
     verdict = grade(exercise, solution(exercise))
