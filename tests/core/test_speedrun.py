@@ -13,7 +13,7 @@ from tests.support.decoding import batch_ids, cached_logits
 from tests.support.helpers import assert_close, slow, switched, toy_corpus
 from tests.support.runs import bits
 from tests.support.training import state_after, toy_trainer
-from xtrain import Tensor, XtrainError, ops, optim, tensor
+from xtrain import Tensor, XtrainError, nn, ops, optim, tensor
 from xtrain.config import ModelConfig, load_config
 from xtrain.export import export
 from xtrain.generate import generate_ids
@@ -233,3 +233,19 @@ def test_embeddings_have_their_own_learning_rate_unless_they_are_the_head(family
     is_head = family == "llama" and tied
     expected = {} if is_head else dict.fromkeys(tables, 0.5)
     assert {name: group.lr for name, group in optimizer.groups.items()} == expected
+
+
+def test_a_bare_table_of_positions_keeps_pace_with_the_embeddings():
+    class Bare(nn.Module):
+        def __init__(self, config):
+            self.tokens = nn.Embedding(config.vocab_size, 8)
+            self.positions = nn.Parameter(np.zeros((config.context, 8)))
+            self.mixing = nn.Parameter(np.eye(8))
+            self.head = nn.Linear(8, config.vocab_size)
+
+        def forward(self, ids):
+            return self.head((self.tokens(ids) + self.positions[: ids.shape[1]]) @ self.mixing)
+
+    config = load_config("quickstart", ["model.context=8", "compute.device=cpu"])
+    groups = Trainer(config, corpus=toy_corpus(), model=Bare).optimizer.groups
+    assert {name: x.lr for name, x in groups.items()} == {"tokens.weight": 0.1, "positions": 0.1}

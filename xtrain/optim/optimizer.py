@@ -80,7 +80,7 @@ class Optimizer(FormulaOptimizer):
         config = config or OptimConfig()
         trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
         self.hidden = hidden_matrices(model)
-        self.embeddings = input_embeddings(model) if self.for_the_rest else []
+        self._tables = input_embeddings(model) if self.for_the_rest else []
         groups = grouping.by_parameter(config.groups, trained, config, self.embeddings)
 
         def place(name: str) -> tuple[Any, ...]:
@@ -174,6 +174,11 @@ class Optimizer(FormulaOptimizer):
 
     # ---- Which rule each parameter gets ----
 
+    @property
+    def embeddings(self) -> list[str]:
+        """The parameters that `config.embedding_lr` is for."""
+        return [name for name in self._tables if name not in self.hidden]
+
     def treatment(self, name: str) -> Treatment:
         group = self.groups.get(name, Group())
         optimizer_class = group.optimizer or type(self)
@@ -220,14 +225,12 @@ class Optimizer(FormulaOptimizer):
         """Choose the hidden matrices otherwise than `roles.py` did. The state starts anew."""
         if names != self.hidden:
             self.hidden = names
+            self._choose_groups()
             self._make_buckets()
 
     def regroup(self) -> None:
         """Let other groups take effect. A parameter keeps the state that its new rule has too."""
-        groups = [*self.given_groups, *self.config.groups]
-        self.groups = grouping.by_parameter(groups, self.parameters, self.config, self.embeddings)
-        self._known_config.embedding_lr = self.config.embedding_lr
-        self._known_config.groups = copy.deepcopy(self.config.groups)
+        self._choose_groups()
         self.set_shards(self.shards)
 
     def set_shards(self, shards: Shards) -> None:
@@ -238,6 +241,12 @@ class Optimizer(FormulaOptimizer):
         for name, part in self.state_parts().items():
             if name in old and old[name].shape == part.shape:
                 part.load(old[name])
+
+    def _choose_groups(self) -> None:
+        groups = [*self.given_groups, *self.config.groups]
+        self.groups = grouping.by_parameter(groups, self.parameters, self.config, self.embeddings)
+        self._known_config.embedding_lr = self.config.embedding_lr
+        self._known_config.groups = copy.deepcopy(self.config.groups)
 
     # ---- State, for checkpoints ----
 

@@ -45,12 +45,17 @@ def hidden_matrices(model: nn.Module, uses: Uses | None = None) -> set[str]:
 
 
 def input_embeddings(model: nn.Module) -> list[str]:
-    """The tables that are only looked up. In a model with no head of its own, one is the head."""
+    """The tables that may be only looked up. In a model with no head of its own, one is the head.
+
+    A bare matrix outside the blocks counts too, since it is usually a table of positions. If the
+    tokens' table alone grew quickly, it would drown the positions that are added to it.
+    """
     modules = model.modules()
     tables: set[Tensor] = {p for m in modules if isinstance(m, nn.Embedding) for p in _matrices(m)}
     layers = [m for m in modules if isinstance(m, nn.Linear) and "weight" in vars(m)]
     in_blocks: set[Tensor] = {p for block in _blocks(model, tables) for p in block.parameters()}
     heads = {p for layer in _heads(layers, tables, in_blocks) for p in layer.parameters()}
+    tables |= bare_matrices(model) - in_blocks
     return [name for name, p in model.named_parameters() if heads and p in tables - heads]
 
 
