@@ -104,7 +104,7 @@ def test_groups_frozen_weights_and_a_users_parts(on_cpu, ranks):
 run("groups", {GROUPS!r})
 run("frozen", 'model.freeze=["token_embedding", "*.attention"]', "optim.name=muon")
 run("experts", "model.experts=4", "optim.name=muon", "train.accumulate=2", "train.batch=7")
-run("rule", optimizer=Factored)
+run("rule", "optim.lr=3e-3", optimizer=Factored)
 run("gappy", "optim.name=muon", model=Gappy)
 run("objective", objective=weighted)
 def regroup(trainer):
