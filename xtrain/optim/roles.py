@@ -23,11 +23,7 @@ class Uses(NamedTuple):
 
 
 def hidden_matrices(model: nn.Module, uses: Uses | None = None) -> set[str]:
-    modules = model.modules()
-    embeddings = [m for m in modules if isinstance(m, nn.Embedding)]
-    tables: set[Tensor] = {p for embedding in embeddings for p in _matrices(embedding)}
-    layers = [m for m in modules if isinstance(m, nn.Linear) and "weight" in vars(m)]
-    in_blocks: set[Tensor] = {p for block in _blocks(model, tables) for p in block.parameters()}
+    tables, layers, in_blocks = _structure(model)
     bare_outside_blocks = bare_matrices(model) - in_blocks
     if uses:
         tables |= uses.looked_up | (bare_outside_blocks - uses.multiplied)
@@ -38,7 +34,7 @@ def hidden_matrices(model: nn.Module, uses: Uses | None = None) -> set[str]:
     not_hidden = (tables | uses.head) if uses else set(tables)
     for layer in _heads(layers, tables, in_blocks):
         not_hidden.update(layer.parameters())  # with its LoRA adapter
-    for module in modules:
+    for module in model.modules():
         not_hidden.update(_routers(module))
     hidden = set(_matrices(model)) - not_hidden
     return {name for name, p in model.named_parameters() if p in hidden}
@@ -50,10 +46,7 @@ def input_embeddings(model: nn.Module) -> list[str]:
     A bare matrix outside the blocks counts too, since it is usually a table of positions. If the
     tokens' table alone grew quickly, it would drown the positions that are added to it.
     """
-    modules = model.modules()
-    tables: set[Tensor] = {p for m in modules if isinstance(m, nn.Embedding) for p in _matrices(m)}
-    layers = [m for m in modules if isinstance(m, nn.Linear) and "weight" in vars(m)]
-    in_blocks: set[Tensor] = {p for block in _blocks(model, tables) for p in block.parameters()}
+    tables, layers, in_blocks = _structure(model)
     heads = {p for layer in _heads(layers, tables, in_blocks) for p in layer.parameters()}
     tables |= bare_matrices(model) - in_blocks
     return [name for name, p in model.named_parameters() if heads and p in tables - heads]
@@ -63,6 +56,16 @@ def bare_matrices(model: nn.Module) -> set[Tensor]:
     """Those that belong to no `Linear` or `Embedding`."""
     layers = [m for m in model.modules() if isinstance(m, nn.Linear | nn.Embedding)]
     return set(_matrices(model)) - {p for layer in layers for p in layer.parameters()}
+
+
+def _structure(model: nn.Module) -> tuple[set[Tensor], list[nn.Linear], set[Tensor]]:
+    """The embeddings' tables, the linear layers, and the parameters that are inside blocks."""
+    modules = model.modules()
+    embeddings = [m for m in modules if isinstance(m, nn.Embedding)]
+    tables: set[Tensor] = {p for embedding in embeddings for p in _matrices(embedding)}
+    layers = [m for m in modules if isinstance(m, nn.Linear) and "weight" in vars(m)]
+    in_blocks: set[Tensor] = {p for block in _blocks(model, tables) for p in block.parameters()}
+    return tables, layers, in_blocks
 
 
 def _matrices(module: nn.Module) -> list[Tensor]:
