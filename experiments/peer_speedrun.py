@@ -128,7 +128,7 @@ class Model(nn.Module):
         return F.cross_entropy(logits.flatten(0, 1), targets.flatten(), ignore_index=-1)
 
 
-def normuon_update(weights, grads, state, numbers, parts: int, dtype):
+def normuon_update(weights, grads, state, numbers, parts: int, dtype, cautious: bool):
     """For matrices of one shape, each of which is orthogonalised in so many `parts`."""
     lr, decay, momentum = numbers.unbind()
     weight, grad = torch.stack(weights), torch.stack(grads)
@@ -146,15 +146,18 @@ def normuon_update(weights, grads, state, numbers, parts: int, dtype):
     before, after = (y.sum((1, 2), keepdim=True) for y in (square, square * scale**2))
     x = x * scale * (before / after.clamp_min(1e-20)).sqrt()
     direction = max(1, rows / columns) ** 0.5 * x.view(weight.shape)
-    decayed = weight * (direction * weight >= 0)
+    decayed = weight * (direction * weight >= 0) if cautious else weight
     torch._foreach_copy_(weights, (weight - lr * (direction + decay * decayed)).unbind())
 
 
 class Trainer:
-    """`mode` is "eager", or a mode of `torch.compile`. `config.model.vocab_size` must be set."""
+    """`mode` is "eager", or a mode of `torch.compile`. `config.model.vocab_size` must be set.
 
-    def __init__(self, config: Config, device: str, mode: str):
-        self.config, self.device = config, device
+    The published recipe's weight decay is `cautious`: it spares weights that the update enlarges.
+    """
+
+    def __init__(self, config: Config, device: str, mode: str, cautious: bool = False):
+        self.config, self.device, self.cautious = config, device, cautious
         self.dtype = torch.bfloat16 if device == "cuda" else torch.float32
         with torch.device(device):
             self.model = self.forward = Model(config.model, self.dtype)
@@ -226,7 +229,7 @@ class Trainer:
         with torch.no_grad():
             for weights, state, parts in self.stacks:
                 grads = [p.grad for p in weights]
-                self.update(weights, grads, state, numbers, parts, self.dtype)
+                self.update(weights, grads, state, numbers, parts, self.dtype, self.cautious)
         self.steps += 1
         return loss.detach()
 

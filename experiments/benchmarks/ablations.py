@@ -59,9 +59,14 @@ class Unnormalized(optim.NorMuon):
         return update
 
 
-class Incautious(optim.NorMuon):
-    def to_decay(self, weight, update):
-        return weight / 2  # about half of the weights escape the cautious decay
+class Cautious(optim.NorMuon):
+    """Cautious weight decay (Chen et al., 2025) spares the weights that the update enlarges. That
+    is about half of them, so the others decay twice as fast."""
+
+    def rule(self, weight, grad, state, hyper):
+        stepped = super().rule(weight, grad, state, hyper._replace(weight_decay=0.0))
+        shrinks = (weight - stepped) * weight >= 0
+        return stepped - hyper.lr * 2 * hyper.weight_decay * weight * shrinks
 
 
 class Change(NamedTuple):
@@ -92,7 +97,7 @@ CASES = {
     "no_qkv_split": Change(optimizer=Unsplit),
     "no_polar_express": Change(optimizer=NewtonSchulz),
     "no_neuron_variance": Change(optimizer=Unnormalized),
-    "no_cautious_decay": Change(optimizer=Incautious),
+    "cautious_decay": Change(optimizer=Cautious),
 }
 ROUNDS = 5
 COLUMNS = {

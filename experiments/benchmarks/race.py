@@ -47,6 +47,10 @@ class Entry(NamedTuple):
     mode: str = ""  # of torch.compile. Without one, xtrain trains
     deeper: int = 0  # than the preset's choice
 
+    @property
+    def is_published(self) -> bool:
+        return self.contestant == "published"
+
 
 def published(layers: int, batch: int, window: int = 1024) -> str:
     return f"model.layers={layers} train.batch={batch} model.window={window}"
@@ -64,13 +68,15 @@ GRAPHS = "reduce-overhead"  # without CUDA graphs, PyTorch's host cannot keep up
 ENTRIES = [
     *with_neighbours("novels", 12, seeds=3),
     Entry("novels", 12, "published", 3, published(6, 32), GRAPHS),
-    Entry("novels", 12, "published with windows", 1, published(5, 32, window=512), GRAPHS),
+    Entry("novels", 12, "published", 3, published(5, 32, window=512), GRAPHS),
+    Entry("novels", 12, "published", 1, published(6, 48, window=512), GRAPHS),
     Entry("novels", 12, "ours in torch", 1, mode=GRAPHS),
     Entry("novels", 8, "xtrain", 3),
     *with_neighbours("novels", 4, seeds=1),
     *with_neighbours("novels", 1.5, seeds=1),
     Entry("python", 60, "xtrain", 3),
-    Entry("python", 60, "published", 3, published(8, 64), GRAPHS),
+    Entry("python", 60, "published", 3, published(7, 48, window=512), GRAPHS),
+    Entry("python", 60, "published", 1, published(6, 64), GRAPHS),
     Entry("python", 40, "xtrain"),
     Entry("python", 40, "xtrain fp8", keys="compute.precision=fp8"),
 ]
@@ -123,13 +129,13 @@ class Ours:
 
 
 class Peer:
-    def __init__(self, config: Config, corpus: Corpus, mode: str) -> None:
+    def __init__(self, config: Config, corpus: Corpus, entry: Entry) -> None:
         from experiments import peer_speedrun
 
         self.config, self.corpus = config, corpus
         config.model.vocab_size = round_up(corpus.tokenizer.vocab_size, 64)
         device = "cpu" if config.compute.device == "cpu" else "cuda"
-        self.trainer = peer_speedrun.Trainer(config, device, mode)
+        self.trainer = peer_speedrun.Trainer(config, device, entry.mode, entry.is_published)
         self.start(seed=0)
 
     def start(self, seed: int) -> "Peer":
@@ -242,7 +248,7 @@ def get_ready(fields: list, keys: list[str], shared: str, prompt: str) -> Contes
     entry, keys = Entry(*fields), [*COMMON, *keys]
     data = load_config("speedrun", keys).data
     corpus = prepare(data, 1)
-    if entry.contestant.startswith("published"):
+    if entry.is_published:
         config = published_config([*keys, *entry.keys.split()])
     else:
         config = preset_config(entry, keys, corpus, Path(shared))
@@ -250,7 +256,7 @@ def get_ready(fields: list, keys: list[str], shared: str, prompt: str) -> Contes
     config.optim.decay_steps = 10**6  # until the first look at the clock
 
     if entry.mode:
-        first = Peer(config, corpus, entry.mode)
+        first = Peer(config, corpus, entry)
         learners = map(first.start, range(entry.seeds))
     else:
         first = Ours(config, corpus, seed=0)
@@ -296,7 +302,8 @@ def get_ready(fields: list, keys: list[str], shared: str, prompt: str) -> Contes
 
 
 def plot(rows: list[Json], path: Path) -> None:
-    """For each corpus, every seed's validation curve, of xtrain and of the published recipe."""
+    """For each corpus, every seed's validation curve, of xtrain and of the published recipe at the
+    size that was best for it."""
     rows = [row for row in rows if row["contestant"] in ("xtrain", "published") and "curves" in row]
     corpora = list(dict.fromkeys(row["corpus"] for row in rows))
     origin = "Each line is one seed, on one GPU. Start-up and evaluation are not counted."
@@ -305,7 +312,9 @@ def plot(rows: list[Json], path: Path) -> None:
             axes = figure.add_subplot(1, len(corpora), number)
             longest = max(row["budget"] for row in rows if row["corpus"] == corpus)
             shown = [x for x in rows if x["corpus"] == corpus and x["budget"] > longest / 2]
-            for row in shown:
+            peers = [x for x in shown if x["contestant"] == "published"]
+            peers.sort(key=lambda x: x["bits_per_byte"])
+            for row in [x for x in shown if x not in peers[1:]]:
                 name, colour = "xtrain", drawing.BLUE if row["budget"] == longest else drawing.GREEN
                 if row["contestant"] == "published":
                     name, colour = "PyTorch with autoresearch's recipe", drawing.ORANGE

@@ -11,7 +11,7 @@ DEFAULT_LAYERS = 4
 VOCABULARY = 8192  # the preset's
 SHORTEST_CONTEXT, LONGEST_CONTEXT = 64, 1024
 FEW_EPOCHS = 2  # in so many, a model learns little by heart
-WEIGHT_DECAY = 0.15
+WEIGHT_DECAY = 0.08
 NUMBERS = (
     *("model.layers", "model.width", "model.heads", "model.context", "model.window"),
     *("optim.lr", "optim.embedding_lr", "optim.muon_lr", "optim.warmup", "optim.weight_decay"),
@@ -79,7 +79,7 @@ def _against_memorising(keys: Mapping[str, Any], epoch_steps: float) -> dict[str
         {"params": "*_embedding", "lr": lr, "weight_decay": decay(5, lr)},
         {"params": "head", "weight_decay": decay(1, keys["optim.lr"])},
     )
-    of_matrices = max(decay(4, keys["optim.muon_lr"]), WEIGHT_DECAY)
+    of_matrices = max(decay(2.5, keys["optim.muon_lr"]), WEIGHT_DECAY)
     return {"optim.weight_decay": of_matrices, "optim.groups": groups}
 
 

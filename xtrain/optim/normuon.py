@@ -36,7 +36,7 @@ class NorMuon(Muon):
         _, rows, columns = update.shape
         stretch = math.sqrt(max(1, rows / columns))
         update = stretch * self.normalize(update, state).reshape(weight.shape)
-        return weight - hyper.lr * (update + hyper.weight_decay * self.to_decay(weight, update))
+        return weight - hyper.lr * (update + hyper.weight_decay * weight)
 
     def split(self, x: Tensor) -> Tensor:
         """Three squares in one matrix are the projections of the queries, keys and values. Their
@@ -55,7 +55,3 @@ class NorMuon(Muon):
         before = square.sum((1, 2), keepdim=True)
         after = (square * scale * scale).sum((1, 2), keepdim=True)
         return update * (scale * (before / after.clamp(min=1e-20)).sqrt())
-
-    def to_decay(self, weight: Tensor, update: Tensor) -> Tensor:
-        """Cautious weight decay (Chen et al., 2025) spares the weights that the update enlarges."""
-        return weight * (update * weight >= 0)
