@@ -115,6 +115,7 @@ def trainer_for(case: str, keys: list[str], seed: int) -> Trainer:
     config = load_config("speedrun", keys)
     steps = config.train.steps * (2 if case == "twice_the_steps" else 1)
     fixed = ["train.auto=", f"train.steps={steps}", f"train.seed={seed}", "train.accumulate=1"]
+    fixed.append("optim.weight_decay_schedule=linear")  # as published. The preset's is constant
     config = apply_overrides(config, [*fixed, *change.keys.split()])
 
     def edited(model_config):

@@ -67,18 +67,17 @@ def with_neighbours(corpus: str, seconds: float, seeds: int) -> list[Entry]:
 GRAPHS = "reduce-overhead"  # without CUDA graphs, PyTorch's host cannot keep up with such steps
 ENTRIES = [
     *with_neighbours("novels", 12, seeds=3),
-    Entry("novels", 12, "published", 3, published(6, 32), GRAPHS),
     Entry("novels", 12, "published", 3, published(5, 32, window=512), GRAPHS),
+    Entry("novels", 12, "published", 1, published(6, 32), GRAPHS),
     Entry("novels", 12, "published", 1, published(6, 48, window=512), GRAPHS),
     Entry("novels", 12, "ours in torch", 1, mode=GRAPHS),
+    Entry("novels", 12, "xtrain fp8", keys="compute.precision=fp8"),
     Entry("novels", 8, "xtrain", 3),
     *with_neighbours("novels", 4, seeds=1),
     *with_neighbours("novels", 1.5, seeds=1),
     Entry("python", 60, "xtrain", 3),
     Entry("python", 60, "published", 3, published(7, 48, window=512), GRAPHS),
-    Entry("python", 60, "published", 1, published(6, 64), GRAPHS),
     Entry("python", 40, "xtrain"),
-    Entry("python", 40, "xtrain fp8", keys="compute.precision=fp8"),
 ]
 COLUMNS = {
     "corpus": "",
@@ -94,7 +93,7 @@ COLUMNS = {
     "spread": ".4f",
 }
 LOOKS = 12  # at the clock. Every second one also scores the model
-COMMON = ["model.context=1024", "train.eval_tokens=1048576", "train.accumulate=1"]
+COMMON = ["model.context=1024", "train.eval_tokens=524288", "train.accumulate=1"]
 COMMON += ["train.sample_tokens=0"]
 SMOKE = ["compute.device=cpu", "compute.cpu=numpy", "model.context=16", "train.eval_tokens=64"]
 SMOKE += ["model.width=32", "train.batch=2"]
