@@ -262,6 +262,8 @@ def await_out(stream: Stream, out: Strided, head: Head, index: int, half: Half) 
 def release_own(stream: Stream, lap: int, at_the_start: bool) -> None:
     """A job calls this at its start and at its end. Tiles that are held are free from the start."""
     if stream.specialised and stream.held == at_the_start:
+        if stream.held:  # or TMA may overwrite the tiles while they are still being read
+            ptx.publish_to_tensor_cores()
         ptx_hopper.arrive(_of_lap(stream, lap).empty)
 
 
