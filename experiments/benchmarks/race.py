@@ -67,9 +67,8 @@ def with_neighbours(corpus: str, seconds: float, seeds: int) -> list[Entry]:
 GRAPHS = "reduce-overhead"  # without CUDA graphs, PyTorch's host cannot keep up with such steps
 ENTRIES = [
     *with_neighbours("novels", 12, seeds=3),
+    Entry("novels", 12, "published", 3, published(6, 48, window=512), GRAPHS),
     Entry("novels", 12, "published", 3, published(5, 32, window=512), GRAPHS),
-    Entry("novels", 12, "published", 1, published(6, 32), GRAPHS),
-    Entry("novels", 12, "published", 1, published(6, 48, window=512), GRAPHS),
     Entry("novels", 12, "ours in torch", 1, mode=GRAPHS),
     Entry("novels", 12, "xtrain fp8", keys="compute.precision=fp8"),
     Entry("novels", 8, "xtrain", 3),
@@ -305,7 +304,8 @@ def plot(rows: list[Json], path: Path) -> None:
     size that was best for it."""
     rows = [row for row in rows if row["contestant"] in ("xtrain", "published") and "curves" in row]
     corpora = list(dict.fromkeys(row["corpus"] for row in rows))
-    origin = "Each line is one seed, on one GPU. Start-up and evaluation are not counted."
+    origin = "PyTorch runs autoresearch's recipe under torch.compile. Each line is one seed, on "
+    origin += "one GPU. Start-up and evaluation are not counted."
     with drawing.page("Validation loss against seconds of training", origin, []) as figure:
         for number, corpus in enumerate(corpora, 1):
             axes = figure.add_subplot(1, len(corpora), number)
@@ -316,7 +316,7 @@ def plot(rows: list[Json], path: Path) -> None:
             for row in [x for x in shown if x not in peers[1:]]:
                 name, colour = "xtrain", drawing.BLUE if row["budget"] == longest else drawing.GREEN
                 if row["contestant"] == "published":
-                    name, colour = "PyTorch with autoresearch's recipe", drawing.ORANGE
+                    name, colour = "PyTorch", drawing.ORANGE
                     axes.axhline(row["bits_per_byte"], color=colour, ls=":", lw=1)
                 label = f"{name}, {row['budget']:g} s: {row['bits_per_byte']:.3f}"
                 for seed, curve in enumerate(row["curves"]):
