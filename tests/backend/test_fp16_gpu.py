@@ -346,6 +346,7 @@ def test_a_scale_that_comes_after_the_loss_saves_small_probabilities(reduction):
     np.testing.assert_allclose(x.grad.numpy(), reference.grad, rtol=2 * 2.0**-11, atol=2.0**-24)
 
 
+@pytest.mark.slow_to_emulate
 def test_turing_s_remedy_for_large_activations_is_fp32(turing):
     trainer = toy_trainer(turing, optim=NO_CLIP, compute=FP16)
     for name, p in trainer.model.named_parameters():

@@ -38,7 +38,9 @@ def test_an_edit_to_forward_counts_at_every_size(device, most_logits, monkeypatc
 
 
 @pytest.mark.parametrize(
-    "keys", [dict(bias=True), slow(dict(family="llama")), dict(family="llama", experts=2)], ids=str
+    "keys",
+    [dict(bias=True), slow(dict(family="llama")), slow(dict(family="llama", experts=2))],
+    ids=str,
 )
 def test_replacing_any_layer_changes_the_loss_and_the_sample(keys):
     def results(number):

@@ -53,6 +53,7 @@ def test_unfused_gradients_match_pytorch(device, name):
     )
 
 
+@pytest.mark.slow_to_emulate
 def test_experts_train_in_bf16(device):
     """With every expert chosen, rounding cannot change the routing."""
     model = dict(width=32, experts=2, active_experts=2, balance=0.5)

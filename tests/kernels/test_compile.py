@@ -153,8 +153,8 @@ def test_the_work_reaches_every_kernel():
 @pytest.mark.parametrize(
     "work, precision, capability",
     [
-        (training, "fp16", (7, 5)),
         (training, "bf16", (9, 0)),
+        slow(training, "fp16", (7, 5)),
         slow(training, "bf16", (12, 0)),
         slow(training, "fp32", (7, 5)),
         slow(the_rest, "fp16", (7, 5)),

@@ -129,7 +129,13 @@ def test_a_ring_of_one_stage(cuda, monkeypatch):
 # ---- Windows, documents, and looking ahead ----
 
 
-@pytest.mark.parametrize("name", OPTIONS)
+@pytest.mark.parametrize(
+    "name",
+    [
+        x if x == "everything" else pytest.param(x, marks=pytest.mark.slow_to_emulate)
+        for x in OPTIONS
+    ],
+)
 def test_options(cuda, name):
     case, options = OPTIONS[name]
     compare("flash", case, **options)

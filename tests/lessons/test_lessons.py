@@ -37,7 +37,12 @@ def other_designs(lesson):
     return importlib.import_module(f"tests.lessons.right.{lesson}").RIGHT
 
 
-@pytest.mark.parametrize("lesson", LESSONS)
+QUICK = {"t01", "t02", "t04", "t08", "t14"}  # all the notebooks together take minutes
+
+
+@pytest.mark.parametrize(
+    "lesson", [x if x in QUICK else pytest.param(x, marks=pytest.mark.slow) for x in LESSONS]
+)
 def test_notebook_runs_with_every_exercise_blank(lesson):
     # Jupyter may start in either folder, so the lessons take turns.
     folder = _notebooks.FOLDER.parent if int(lesson[1:]) % 2 else _notebooks.FOLDER

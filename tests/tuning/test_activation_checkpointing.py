@@ -50,6 +50,7 @@ def test_the_losses_are_the_same(name, compute):
     assert_same_training("cpu", MODELS[name], 1e-5, **compute)
 
 
+@pytest.mark.slow_to_emulate
 def test_a_recomputed_step_is_replayed(cuda):
     assert_same_training(cuda, MODELS["dropout"], 1e-5, graph=True)
 
