@@ -67,7 +67,7 @@ class Attention(nn.Module):
             y = F.scaled_dot_product_attention(q, k, v, is_causal=True)
         elif torch.compiler.is_compiling():
             y = flex_attention(q, k, v, block_mask=self.mask)
-        else:  # without the compiler, FlexAttention is slower than a mask of every pair
+        else:  # without the compiler, FlexAttention would store all the scores
             at = torch.arange(ids.shape[1], device=ids.device)
             y = F.scaled_dot_product_attention(q, k, v, self.mask.mask_mod(0, 0, at[:, None], at))
         return self.out(y.transpose(1, 2).flatten(2))

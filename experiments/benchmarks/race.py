@@ -52,7 +52,7 @@ class Entry(NamedTuple):
         return self.contestant == "published"
 
 
-def published(layers: int, batch: int, window: int = 1024) -> str:
+def published(layers: int, batch: int, window: int) -> str:
     return f"model.layers={layers} train.batch={batch} model.window={window}"
 
 

@@ -8,7 +8,7 @@ import pytest
 
 import xtrain
 from tests.support.decoding import random_model
-from tests.support.helpers import assert_close, assert_same_bits, toy_config, toy_corpus
+from tests.support.helpers import assert_close, assert_same_bits, slow, toy_config, toy_corpus
 from xtrain import Op, backend, nn, ops
 from xtrain.backend import writes
 from xtrain.generate.decoder import CachedDecoder
@@ -76,9 +76,7 @@ def threads(request, monkeypatch):
     pool.pool.cache_clear()
 
 
-@pytest.mark.parametrize(
-    "name", [x if x in QUICK else pytest.param(x, marks=pytest.mark.slow) for x in CASES]
-)
+@pytest.mark.parametrize("name", [x if x in QUICK else slow(x) for x in CASES])
 def test_running_ahead_changes_no_bit(device, threads, name, monkeypatch):
     model, compute, build = CASES[name]
     config = toy_config("cpu", model=model | dict(layers=2), compute=compute)
