@@ -68,7 +68,8 @@ GRAPHS = "reduce-overhead"  # without CUDA graphs, PyTorch's host cannot keep up
 ENTRIES = [
     *with_neighbours("novels", 12, seeds=3),
     Entry("novels", 12, "published", 3, published(6, 48, window=512), GRAPHS),
-    Entry("novels", 12, "published", 3, published(5, 32, window=512), GRAPHS),
+    Entry("novels", 12, "published", 3, published(6, 32, window=1024), GRAPHS),
+    Entry("novels", 12, "published", 1, published(5, 32, window=512), GRAPHS),
     Entry("novels", 12, "ours in torch", 1, mode=GRAPHS),
     Entry("novels", 12, "xtrain fp8", keys="compute.precision=fp8"),
     Entry("novels", 8, "xtrain", 3),
@@ -76,8 +77,10 @@ ENTRIES = [
     *with_neighbours("novels", 1.5, seeds=1),
     Entry("python", 60, "xtrain", 3),
     Entry("python", 60, "published", 3, published(7, 48, window=512), GRAPHS),
+    Entry("python", 60, "published", 1, published(8, 32, window=512), GRAPHS),
     Entry("python", 40, "xtrain"),
 ]
+FIRST_TO_START = ENTRIES[0], ENTRIES[3]  # the others wait, so these start up on an idle machine
 COLUMNS = {
     "corpus": "",
     "budget": "g",
@@ -206,6 +209,13 @@ def published_config(keys: list[str]) -> Config:
     return apply_overrides(Config(), [*recipe, f"optim.groups={as_override(groups)}", *keys])
 
 
+def wait_for(path: Path) -> None:
+    """For five minutes at most, since the contestant that is to write it may have failed."""
+    deadline = time.monotonic() + 300
+    while not path.exists() and time.monotonic() < deadline:
+        time.sleep(0.1)
+
+
 def preset_config(entry: Entry, keys: list[str], corpus: Corpus, shared: Path) -> Config:
     """The contestant `xtrain` times the machine and chooses. The others start from its choice."""
     asked = load_config("speedrun", [*keys, f"train.minutes={entry.seconds / 60}"])
@@ -216,10 +226,7 @@ def preset_config(entry: Entry, keys: list[str], corpus: Corpus, shared: Path) -
         draft = choice.with_suffix(".draft")
         draft.write_text(json.dumps(config_to_dict(chosen.config)))
         draft.rename(choice)
-    for _ in range(3000):
-        if choice.exists():
-            break
-        time.sleep(0.1)
+    wait_for(choice)
     config = config_from_dict(json.loads(choice.read_text()))
     if entry.deeper:
         layers = max(config.model.layers + entry.deeper, 1)
@@ -242,7 +249,12 @@ def timing_in_turn(shared: Path) -> Iterator[None]:
         yield
 
 
-def get_ready(fields: list, keys: list[str], shared: str, prompt: str) -> Contestant:
+def get_ready(
+    fields: list, keys: list[str], shared: str, prompt: str, after: list[str]
+) -> Contestant:
+    """It begins once the contestants that are named in `after` have started up."""
+    for name in after:
+        wait_for(Path(shared, name))
     entry, keys = Entry(*fields), [*COMMON, *keys]
     data = load_config("speedrun", keys).data
     corpus = prepare(data, 1)
@@ -259,6 +271,7 @@ def get_ready(fields: list, keys: list[str], shared: str, prompt: str) -> Contes
     else:
         first = Ours(config, corpus, seed=0)
     start_up = time.time() - psutil.Process().create_time()
+    Path(shared, entry.contestant).touch()
     if not entry.mode:
         learners = iter([first, *(Ours(config, corpus, seed) for seed in range(1, entry.seeds))])
     first.bits_per_byte()  # so that it compiles beside the others, and not in its turn
@@ -287,7 +300,7 @@ def get_ready(fields: list, keys: list[str], shared: str, prompt: str) -> Contes
             "model": {key: getattr(config.model, key) for key in ("width", "heads", "window")},
             "curves": curves,
         }
-        if entry.contestant in ("xtrain", "published"):  # the others wait for a choice
+        if entry in FIRST_TO_START:
             found["start_up_seconds"] = start_up
         if has_sample:
             found["sample"] = first.sample(prompt)
@@ -361,12 +374,14 @@ def measure(args: argparse.Namespace) -> Json:
 
         def process(number: int, entry: Entry) -> Process:
             keys = corpora[entry.corpus] + (SMOKE if args.smoke else [])
+            first = [x.contestant for x in FIRST_TO_START if x in entries]
+            after = [] if entry in FIRST_TO_START else first
             if args.smoke:
                 small = published(1, 2, window=16) if entry.keys.startswith("model.layers") else ""
                 entry = entry._replace(keys=small, mode=entry.mode and "eager")
             cache = os.path.join(shared, str(number))
             caches = dict.fromkeys(["XTRAIN_CACHE", "TORCHINDUCTOR_CACHE_DIR"], cache)
-            return Process(get_ready, entry, keys, shared, args.prompt, environment=caches)
+            return Process(get_ready, entry, keys, shared, args.prompt, after, environment=caches)
 
         cases = {name: {} for name in corpora}
         for number, entry in enumerate(entries):

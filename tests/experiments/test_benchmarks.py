@@ -206,8 +206,8 @@ def test_the_pytorch_peer_with_experts_does_the_same_work():
 def test_the_race_gives_everyone_the_same_recipe_and_tokens(run, on_cpu):
     data = "data.path=text.txt data.tokenizer=byte"
     rows = run(f"race --smoke --only 12.(xtrain$|ours|published$) --corpus novels {data}")["rows"]
-    ours, published, _, in_torch = rows
-    assert [len(row["curves"]) for row in rows] == [3, 3, 3, 1]
+    ours, published, *_, in_torch = rows
+    assert [len(row["curves"]) for row in rows] == [3, 3, 3, 1, 1]
     assert ours["model"] == in_torch["model"] and ours["sample"].startswith("It was")
     assert ours["bits_per_byte"] == pytest.approx(in_torch["bits_per_byte"], rel=0.05)
     assert published["curves"][0][-1]["bits_per_byte"] < published["curves"][0][0]["bits_per_byte"]

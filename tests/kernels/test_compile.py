@@ -78,6 +78,9 @@ def the_rest(precision, capability):
     ops.attention(x, x, x, documents=tensor([[0] * 8]))
     if precision == "bf16":
         step(precision, dict(gemm="tensor_core"), experts=2, dropout=0.0)
+        with xtrain.use(device="cuda", precision=precision, gemm="tensor_core"):
+            logits = ops.linear(tensor(np.ones((8, 8))), tensor(np.ones((256, 8))))
+            ops.cross_entropy(logits, tensor([0] * 8), final=True)
     if capability >= (8, 9):
         step("fp8", width=1024, heads=16, context=32, dropout=0.0)
     model = step(precision, family="llama", heads=1, context=1024, dropout=0.0).model

@@ -130,6 +130,7 @@ LONGEST_SUM = 3072  # beside a longer one a pass is small, and cuBLAS gains it b
 # An epilogue's code is repeated for each of a thread's results, and these take many instructions.
 _LONG_FUNCTIONS = {"power", "log", "log1p", "expm1", "sin", "cos", "remainder", "floor_divide"}
 _MOST_STEPS = 64
+FEWEST_COLUMNS_PER_TERM = 32  # of a head. The loss as an epilogue adds passes over the head's input
 
 
 class PendingMatmul(NamedTuple):
@@ -186,3 +187,18 @@ def with_epilogue(formula: Program, args: list[Array | PendingMatmul], outs: lis
     with lock:
         library = primitives(".tensor_core" if is_ours else ".matmuls")
         library.gemm_with_epilogue(*product, formula, position, extras, outs)
+
+
+def ends_with_loss(m: int, n: int, k: int, dtype: np.dtype) -> bool:
+    """Whether `with_loss` can take (m, k) @ (k, n), and beats a pass over the logits."""
+    can = current().epilogues and current().capability == (9, 0) and n % 8 == 0
+    return can and _ends_in_our_kernel(m, n, k, dtype) and n >= FEWEST_COLUMNS_PER_TERM * k
+
+
+def with_loss(
+    a: Array, b: Array, targets: Array, count: Array, vocab: int
+) -> tuple[Array, Array, Array]:
+    """`cross_entropy` of the logits a @ b: the losses (m,), and the logits' gradient as the two
+    factors of an elementwise product, (m, n) and (m, 1)."""
+    with lock:
+        return primitives(".tensor_core").gemm_with_loss(a, b, targets, count, vocab)

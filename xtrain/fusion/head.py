@@ -12,7 +12,7 @@ import numpy as np
 
 from xtrain import backend
 from xtrain.autograd import Op
-from xtrain.backend import as_rows, fp8, writes
+from xtrain.backend import as_rows, fp8, matmuls, writes
 from xtrain.backend.fp8 import Scaled
 from xtrain.backend.program import Operation, Program, Step, Steps, prune
 from xtrain.backend.types import Array, Destination, Value, accumulator, float16, float32, int32
@@ -170,6 +170,8 @@ class HeadLoss(Op):
             weight = fp8_layers.quantize_weight(weight, self.needs_grad(0))
         else:
             x = as_rows(x)
+            sizes = min(chunk, x.shape[0]), *weight.shape
+            is_epilogue = loss.is_plain and bias is None and matmuls.ends_with_loss(*sizes, x.dtype)
         for start in range(0, targets.shape[0], chunk):
             rows = slice(start, start + chunk)
             dx = Destination(as_rows(self.grads[0])[rows]) if self.needs_grad(0) else None
@@ -180,6 +182,9 @@ class HeadLoss(Op):
                 losses = loss.with_fp8_gradient(logits, targets[rows], sums, dy, dbias)
                 del logits
                 fp8_layers.backward_matmuls(dy, x.rows(rows).T, weight.T, dx, dweight)
+            elif is_epilogue:
+                losses, dy, scales = loss.as_epilogue(x[rows], weight, targets[rows])
+                _scaled_backward_matmuls(dy, scales, x[rows], weight, dx, dweight)
             else:
                 dy = backend.matmul(x[rows], weight.T, bias=bias)  # the logits, then their gradient
                 losses = loss.in_place(dy, targets[rows], sums, learns)
@@ -210,6 +215,24 @@ class HeadLoss(Op):
         return self.grads
 
 
+def _scaled_backward_matmuls(
+    dy: Array,
+    scales: Array,
+    x: Array,
+    weight: Array,
+    dx: Destination | None,
+    dweight: Destination | None,
+) -> None:
+    """The gradient of the logits is dy (N, V) * scales (N, 1). A row's scale passes through both
+    matmuls, so it can be applied to x and to dx (N, C), which are far smaller than dy."""
+    if dweight:
+        scaled = backend.elementwise(np.multiply, x, scales, dtype=x.dtype)
+        backend.weight_gradients(dy, scaled, dweight, None)
+    if dx:
+        backend.matmul(dy, weight, dx.array)
+        backend.elementwise(np.multiply, dx.array, scales, out=dx.array)
+
+
 class ChunkLoss:
     """Gives the losses of a chunk of the head's rows, and their gradient.
 
@@ -226,6 +249,10 @@ class ChunkLoss:
         self.operands = {n: backend.reshape(x.array, (-1,)) for n, x in by_step.items()}
         self.program = Program(chain.steps, [chain.result])
         self.with_slope = _with_slope(self.program) if chain.ops and not operands else None
+        self.is_plain = not chain.ops
+
+    def as_epilogue(self, x: Array, weight: Array, targets: Array) -> tuple[Array, Array, Array]:
+        return matmuls.with_loss(x, weight.T, targets, self.count, self.vocab)
 
     def in_place(
         self, logits: Array, targets: Array, sums: Sequence[Destination | None], learns: bool = True

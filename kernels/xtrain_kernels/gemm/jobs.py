@@ -18,12 +18,12 @@ from xtrain_kernels.vectors import quotient
 
 HEIGHT, DEPTH = 128, 64  # of a tile, and of one step along k
 LONG = 1 << 30
-BAND = 8  # rows of tiles that are finished together, while their operands are in the L2 cache
 
 # What the sizes in device memory cut up: nothing; the rows of a and of the result; or the sum.
 UNGROUPED, BY_ROWS, BY_DEPTH = range(3)
 
-Problem: TypeAlias = tuple[int, int, int, int, int, Pointer]  # m, n, k, matrices, parts, sizes
+# m, n, k, matrices, parts, sizes, and the rows of tiles in a band, which are finished together.
+Problem: TypeAlias = tuple[int, int, int, int, int, Pointer, int]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,7 +71,7 @@ def _tiles(size: int, tile: int) -> int:
 
 @device_function
 def _group(problem: Problem, grouping: int, number: int, first_job: int, start: int) -> Group:
-    m, _, k, matrices, _, sizes = problem
+    m, _, k, matrices, _, sizes, _ = problem
     size = 0
     if grouping != UNGROUPED and number < matrices:  # wrong sizes must not lead outside the arrays
         size = max(0, min(sizes[number], (m if grouping == BY_ROWS else k) - start))
@@ -86,7 +86,7 @@ def first_group(problem: Problem, grouping: int) -> Group:
 @device_function
 def group_of(job: int, group: Group, problem: Problem, shape: tuple[int, int]) -> Group:
     """Walk on from `group` to the one that holds this job. Past the last, see `exists`."""
-    (m, n, _, matrices, _, _), (grouping, width) = problem, shape
+    (m, n, _, matrices, _, _, _), (grouping, width) = problem, shape
     across = _tiles(n, width)
     if grouping == UNGROUPED:
         number = quotient(job, _tiles(m, HEIGHT) * across)
@@ -106,12 +106,12 @@ def exists(group: Group, problem: Problem) -> bool:
 
 @device_function
 def job_in(group: Group, job: int, problem: Problem, shape: tuple[int, int]) -> Job:
-    (m, n, k, _, parts, _), (grouping, width) = problem, shape
+    (m, n, k, _, parts, _, tall), (grouping, width) = problem, shape
     down, across = _tiles(group.size if grouping == BY_ROWS else m, HEIGHT), _tiles(n, width)
-    band = quotient(job - group.first_job, BAND * across)
-    within, rows = job - group.first_job - band * BAND * across, min(BAND, down - band * BAND)
+    band = quotient(job - group.first_job, tall * across)
+    within, rows = job - group.first_job - band * tall * across, min(tall, down - band * tall)
     column = quotient(within, rows)
-    top, left = (band * BAND + within - column * rows) * HEIGHT, column * width
+    top, left = (band * tall + within - column * rows) * HEIGHT, column * width
 
     own, tail = (0, group.number, 0), (LONG - group.size, group.start + group.size, LONG)
     if grouping == BY_ROWS:

@@ -10,18 +10,20 @@ from numpy.typing import DTypeLike
 
 from xtrain.backend import formulas
 from xtrain.backend.cuda import driver
-from xtrain.backend.cuda.arrays import copy_into, empty, fill
+from xtrain.backend.cuda.arrays import copy_into, empty, fill, packed
 from xtrain.backend.cuda.formulas import apply_formula, render
-from xtrain.backend.cuda.launcher import is_hopper, run
+from xtrain.backend.cuda.launcher import is_hopper, run, run_warps
 from xtrain.backend.program import Formula, Program, Steps, Trace, trace
 from xtrain.backend.settings import current
 from xtrain.backend.types import Array, Destination, Shape, Value, ceil_div, float32, round_up
 from xtrain.blas import View
 from xtrain_kernels.gemm import ampere, hopper
 from xtrain_kernels.gemm.jobs import BY_DEPTH, BY_ROWS, DEPTH, HEIGHT, LONG, UNGROUPED, Variant
+from xtrain_kernels.gemm.loss import finish_loss
 
 # The widths of Hopper's tiles, and their speeds. A narrow one loads more for the same work.
 SPEEDS = {256: 1.0, 192: 0.97, 128: 0.91}
+CACHED_BYTES = 1 << 23  # of an operand that stays in the L2 cache while results stream through it
 
 
 def gemm(a: Array, b: Array, out: Array, alpha: float, beta: float, bias: Array) -> None:
@@ -76,6 +78,19 @@ def _with_tanh(formula: Program) -> Program:
     return Program(steps, formula.results)
 
 
+def gemm_with_loss(
+    a: Array, b: Array, targets: Array, count: Array, vocab: int
+) -> tuple[Array, Array, Array]:
+    """`matmuls.with_loss` says what this returns. Only Hopper's kernel has this epilogue."""
+    m, n = a.shape[0], b.shape[1]
+    width, _ = _tiling(a, b, 1, UNGROUPED, may_split=False, extras=0)
+    unscaled, scales, losses = empty((m, n), a.dtype), empty((m, 1), float32), empty((m,), float32)
+    loss = packed(targets), empty((m,), float32), empty((m, ceil_div(n, width), 2), float32), vocab
+    _multiply(a, b, [unscaled], lambda y: y, loss=loss)
+    run_warps(finish_loss(width), m, unscaled, loss, count, losses, scales, (m, n))
+    return losses, unscaled, scales
+
+
 def gemm_by_rows(a: Array, b: Array, out: Array, sizes: Array) -> None:
     """The first sizes[0] rows of a (m, k) times b[0] (k, n), the next times b[1], and so on."""
     _multiply(a, b, [out], lambda y: y, grouping=BY_ROWS, sizes=sizes)
@@ -96,6 +111,7 @@ def _multiply(
     add: bool = False,
     grouping: int = UNGROUPED,
     sizes: Array = None,
+    loss: tuple | None = None,
 ) -> None:
     """outs = epilogue(a @ b + bias, *extras), where the bias may be None."""
     m, k = a.shape[-2:]
@@ -105,10 +121,9 @@ def _multiply(
     matrices = max(_matrix_count(b), _matrix_count(outs[0]))
     traced = trace(epilogue, [outs[0], *extras], View)
     program = render(traced, rough=outs[0].dtype != float32)
-    is_plain = bias is None and len(outs) == 1 and not program.steps
+    is_plain = bias is None and loss is None and len(outs) == 1 and not program.steps
     may_split = matrices == 1 and grouping == UNGROUPED and is_plain
-    widths, blocks = tile_widths(len(extras)), _resident_blocks()
-    width, parts = choose_tiling(m, n, k, matrices, grouping, may_split, widths, blocks)
+    width, parts = _tiling(a, b, matrices, grouping, may_split, len(extras))
 
     # The axis that is cut into groups must be stored as rows. Any other operand stays as it lies.
     by_rows, by_depth = grouping == BY_ROWS, grouping == BY_DEPTH
@@ -138,8 +153,9 @@ def _multiply(
         epilogue=program,
         extras=len(extras),
     )
-    problem = Problem(m, n, k, matrices, parts, a if sizes is None else sizes)
-    _launch(variant, problem, None if bias is None else _padded(bias[None]), traced, stacks)
+    problem = Problem(m, n, k, matrices, parts, a if sizes is None else sizes, band_height(n, k))
+    bias = None if bias is None else _padded(bias[None])
+    _launch(variant, problem, bias, traced, stacks, loss)
 
     if parts > 1:
         terms = [targets[0][i] for i in range(parts)]
@@ -158,10 +174,24 @@ class Problem(NamedTuple):
     matrices: int  # in the stack, or the number of groups
     parts: int  # into which the sum is cut (split-k)
     sizes: Array  # of the groups. Without groups it is never read, and any array will do
+    band: int
+
+
+def band_height(n: int, k: int) -> int:
+    """The rows of tiles that are finished together. Their part of a stays in the L2 cache, while
+    all of b streams past it. A b that is too large to stay there is read again for each band."""
+    if 2 * n * k <= CACHED_BYTES:
+        return 8
+    return max(8, CACHED_BYTES // (2 * HEIGHT * k))
 
 
 def _launch(
-    variant: Variant, problem: Problem, bias: Array, traced: Trace, stacks: list["Stack"]
+    variant: Variant,
+    problem: Problem,
+    bias: Array,
+    traced: Trace,
+    stacks: list["Stack"],
+    loss: tuple | None,
 ) -> None:
     tiles_down = ceil_div(problem.m, HEIGHT)
     if variant.grouping == BY_ROWS:
@@ -174,7 +204,7 @@ def _launch(
         # Operands come in panels, and each warp has its own 16 rows of the results and the extras.
         box_rows = [64, 64] + [16] * len(stacks[2:])
         maps = b"".join(x.tensor_map(rows) for x, rows in zip(stacks, box_rows, strict=True))
-        run(hopper.gemm_hopper(variant), blocks, *arguments, tensor_maps=maps)
+        run(hopper.gemm_hopper(variant), blocks, *arguments, loss, tensor_maps=maps)
     else:
         a, b, *others = [x[:5] for x in stacks]
         kernel = ampere.gemm_ampere(variant, *ampere.stages_and_blocks(current().capability))
@@ -192,6 +222,14 @@ def tile_widths(extras: int) -> tuple[int, ...]:
         return (ampere.WIDTH,)
     # Two extras would leave the widest tile too little shared memory for its stages.
     return tuple(width for width in SPEEDS if width < 256 or extras < 2)
+
+
+def _tiling(
+    a: Array, b: Array, matrices: int, grouping: int, may_split: bool, extras: int
+) -> tuple[int, int]:
+    (m, k), n = a.shape[-2:], b.shape[-1]
+    widths, blocks = tile_widths(extras), _resident_blocks()
+    return choose_tiling(m, n, k, matrices, grouping, may_split, widths, blocks)
 
 
 @functools.cache
