@@ -32,6 +32,7 @@ CASES = {"greedy": Case(1), "top-p": Case(1, 0.8, 0.9), "batch": Case(64)}
 PROMPT = 32
 ROUNDS = 5
 COLUMNS = {"case": "", "contestant": "", "ms": ".3f", "spread_ms": ".3f", "ratio": ".2f"}
+COLUMNS |= {"second_call_ms": ".3f", "new_length_ms": ".3f"}
 
 
 def with_xtrain(folder: str, config: Config, case: Case, tokens: int):
@@ -76,13 +77,24 @@ def prepare(case: str, name: str, folder: str, tokens: int, keys: str, smoke: bo
     sample = LIBRARIES[name](folder, config, CASES[case], tokens)
     rng = np.random.default_rng(0)
 
-    def call() -> None:
-        prompts = rng.integers(0, config.model.vocab_size, (sequences, PROMPT))
+    def call(length: int = PROMPT) -> None:
+        prompts = rng.integers(0, config.model.vocab_size, (sequences, length))
         made = sample(prompts.tolist())
         assert np.shape(made) == (sequences, tokens)
 
+    turn, seconds = timed(call, units=tokens), []
+
+    def noted_turn() -> float:
+        seconds.append(turn())
+        return seconds[-1]
+
+    def figures() -> Json:
+        """The race does not count its first round, which is the second call."""
+        new_length = timed(lambda: call(PROMPT - 5), units=tokens)()
+        return {"second_call_ms": 1e3 * seconds[0], "new_length_ms": 1e3 * new_length}
+
     call()  # compiles
-    return Contestant(timed(call, units=tokens))
+    return Contestant(noted_turn, figures if name == "xtrain" else dict)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -51,6 +51,11 @@ class Entry(NamedTuple):
     def is_published(self) -> bool:
         return self.contestant == "published"
 
+    @property
+    def choice(self) -> str:
+        """The file with the preset's choice for this corpus and budget."""
+        return f"{self.corpus}-{self.seconds}.json"
+
 
 def published(layers: int, batch: int, window: int) -> str:
     return f"model.layers={layers} train.batch={batch} model.window={window}"
@@ -219,7 +224,7 @@ def wait_for(path: Path) -> None:
 def preset_config(entry: Entry, keys: list[str], corpus: Corpus, shared: Path) -> Config:
     """The contestant `xtrain` times the machine and chooses. The others start from its choice."""
     asked = load_config("speedrun", [*keys, f"train.minutes={entry.seconds / 60}"])
-    choice = shared / f"{entry.corpus}-{entry.seconds}.json"
+    choice = shared / entry.choice
     if entry.contestant == "xtrain":
         with timing_in_turn(shared):
             chosen = sizing.choose(asked, {"corpus": corpus}, shared)
@@ -250,9 +255,10 @@ def timing_in_turn(shared: Path) -> Iterator[None]:
 
 
 def get_ready(
-    fields: list, keys: list[str], shared: str, prompt: str, after: list[str]
+    fields: list, keys: list[str], shared: str, prompt: str, after: list[str], choices: list[str]
 ) -> Contestant:
-    """It begins once the contestants that are named in `after` have started up."""
+    """It begins once the contestants in `after` have started up. It takes no step before all the
+    `choices` are made, since on a busy GPU the preset would choose too small a model."""
     for name in after:
         wait_for(Path(shared, name))
     entry, keys = Entry(*fields), [*COMMON, *keys]
@@ -264,6 +270,8 @@ def get_ready(
         config = preset_config(entry, keys, corpus, Path(shared))
         config = apply_overrides(config, entry.keys.split())
     config.optim.decay_steps = 10**6  # until the first look at the clock
+    for name in choices:
+        wait_for(Path(shared, name))
 
     if entry.mode:
         first = Peer(config, corpus, entry)
@@ -375,13 +383,14 @@ def measure(args: argparse.Namespace) -> Json:
         def process(number: int, entry: Entry) -> Process:
             keys = corpora[entry.corpus] + (SMOKE if args.smoke else [])
             first = [x.contestant for x in FIRST_TO_START if x in entries]
-            after = [] if entry in FIRST_TO_START else first
+            choices = [x.choice for x in entries if x.contestant == "xtrain"]
+            waits = ([], []) if entry in FIRST_TO_START else (first, choices)
             if args.smoke:
                 small = published(1, 2, window=16) if entry.keys.startswith("model.layers") else ""
                 entry = entry._replace(keys=small, mode=entry.mode and "eager")
             cache = os.path.join(shared, str(number))
             caches = dict.fromkeys(["XTRAIN_CACHE", "TORCHINDUCTOR_CACHE_DIR"], cache)
-            return Process(get_ready, entry, keys, shared, args.prompt, after, environment=caches)
+            return Process(get_ready, entry, keys, shared, args.prompt, *waits, environment=caches)
 
         cases = {name: {} for name in corpora}
         for number, entry in enumerate(entries):

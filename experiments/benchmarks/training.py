@@ -40,8 +40,7 @@ GPT2 = (
     "torch max-autotune",
     "torch torchao",
 )
-# Steps this long gain nothing from PyTorch's CUDA graphs.
-LARGE = ("xtrain flash", "xtrain fp8", "torch compile", "torch torchao")
+LARGE = (*USUAL, "xtrain fp8", "torch torchao")
 
 
 class Case(NamedTuple):
@@ -71,7 +70,7 @@ CASES = {
     "latent": Case(LATENT, 30, (*USUAL, "torch max-autotune"), architecture="Latent"),
     "experts8": Case(EXPERTS8, 10),
     "experts64": Case(f"{LLAMA} model.experts=64 model.active_experts=8 model.hidden=256", 8),
-    "long": Case(f"{LLAMA} {LONG}", 9, (*USUAL, "xtrain cudnn")),
+    "long": Case(f"{LLAMA} {LONG}", 9, (*USUAL, "xtrain cudnn", "torch max-autotune")),
     "medium": Case("model.layers=24 model.width=1024 model.heads=16", 4, LARGE),
     "llama1b": Case(f"{LLAMA1B} model.context=2048 train.batch=8", 2, LARGE),
 }

@@ -157,7 +157,7 @@ def sum_within_chunks(vector: int) -> Kernel:
 
 @functools.cache
 def sum_across_chunks(vector: int) -> Kernel:
-    """A warp takes one entry of the table, and one group of columns."""
+    """A warp takes one entry of the table, and its groups of columns in turn."""
 
     @kernel(32 * WARPS, 2 * WARPS * LIST_BYTES)
     def run(
@@ -170,29 +170,32 @@ def sum_across_chunks(vector: int) -> Kernel:
     ) -> None:
         count, width, entries = sizes
         entry, lane = cuda.blockIdx.x * WARPS + cuda.threadIdx.x // 32, cuda.threadIdx.x % 32
-        column, chunks = (cuda.blockIdx.y * 32 + lane) * vector, (count + CHUNK - 1) // CHUNK
         if entry >= entries:
             return
+        chunks, in_grad, in_sums = (count + CHUNK - 1) // CHUNK, _own_list(0), _own_list(1)
 
-        total, seen = full(vector, 0.0), False
-        in_grad, in_sums = _own_list(0), _own_list(1)
-        for first in range(0, chunks, CHUNK):
-            single, summed = 0, 0  # the lengths of the two lists
-            for start in range(first, min(chunks, first + CHUNK), 32):
-                leader = leaders[entry * chunks + start + lane] if start + lane < chunks else -1
-                single = _append(in_grad, single, leader, (leader >= 0) & (leader < count))
-                summed = _append(in_sums, summed, leader - count, leader >= count)
-            cuda.syncwarp()
+        for left in range(cuda.blockIdx.y * 32 * vector, width, cuda.gridDim.y * 32 * vector):
+            column = left + lane * vector
+            total, seen = full(vector, 0.0), False
+            for first in range(0, chunks, CHUNK):
+                single, summed = 0, 0  # the lengths of the two lists
+                for start in range(first, min(chunks, first + CHUNK), 32):
+                    leader = leaders[entry * chunks + start + lane] if start + lane < chunks else -1
+                    single = _append(in_grad, single, leader, (leader >= 0) & (leader < count))
+                    summed = _append(in_sums, summed, leader - count, leader >= count)
+                cuda.syncwarp()
+                if column < width:
+                    for done in range(0, single, ROWS_IN_FLIGHT):
+                        total = _next_rows(in_grad, done, single, grad, (width, column), total)
+                    for done in range(0, summed, ROWS_IN_FLIGHT):
+                        total = _next_rows(in_sums, done, summed, sums, (width, column), total)
+                cuda.syncwarp()
+                seen = seen or single + summed > 0
+
+            if add and not seen:  # most of a large vocabulary is left untouched
+                return
+            at = entry * width + column
             if column < width:
-                for done in range(0, single, ROWS_IN_FLIGHT):
-                    total = _next_rows(in_grad, done, single, grad, (width, column), total)
-                for done in range(0, summed, ROWS_IN_FLIGHT):
-                    total = _next_rows(in_sums, done, summed, sums, (width, column), total)
-            cuda.syncwarp()
-            seen = seen or single + summed > 0
-
-        at = entry * width + column
-        if column < width and (seen or not add):  # most of a large vocabulary is left untouched
-            store(table, at, total + load(table, at, vector) if add else total)
+                store(table, at, total + load(table, at, vector) if add else total)
 
     return run

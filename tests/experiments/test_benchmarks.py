@@ -218,3 +218,11 @@ def test_every_ablation_changes_the_result(run, on_cpu):
     rows = run(f"ablations {SMOKE} --seeds 1 --workers 1 --set data.path=text.txt")["rows"]
     same = [row["case"] for row in rows if row["change"] == 0]
     assert same == ["recipe", "no_window"]  # so short a context has no window anyway
+
+
+@slow
+def test_rounding_compares_runs_of_the_same_seed(run, on_cpu):
+    keys = "data.path=text.txt data.tokenizer=char train.steps=3"
+    rows = run(f"rounding --smoke --seeds 2 --set {keys}")["rows"]
+    assert [row["gaps"] for row in rows] == [[0, 0]] * 3  # the CPU has only one GEMM
+    assert all(row["seed_range"] > 0 for row in rows)

@@ -49,10 +49,17 @@ def test_an_embeddings_gradient(cuda, width, dtype):
     check_add_rows(301, 45, width, dtype)
 
 
+def test_a_warp_takes_several_groups_of_an_embeddings_columns(cuda, monkeypatch):
+    monkeypatch.setattr("xtrain.backend.cuda.indexing.MANY_WARPS", 2 * 9)
+    check_add_rows(5, 9, 101, float32)
+
+
 @pytest.mark.gpu
-@pytest.mark.parametrize("count, width", [(70_001, 40), (9001, 1032)])
-def test_an_embeddings_gradient_with_many_chunks(gpu, count, width):
-    check_add_rows(count, 1003, width, bfloat16)
+@pytest.mark.parametrize(
+    "count, entries, width", [(70_001, 1003, 40), (9001, 1003, 1032), (9001, 40_003, 520)]
+)
+def test_an_embeddings_gradient_with_many_chunks(gpu, count, entries, width):
+    check_add_rows(count, entries, width, bfloat16)
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,7 @@ from xtrain_kernels import along, routing
 from xtrain_kernels import rows as row_kernels
 
 BUSY_THREADS = 1 << 16  # about as many as a GPU runs at once
+MANY_WARPS = 1 << 15  # enough to even out warps whose work differs
 
 
 # ---- Whole rows of a table, as in an embedding ----
@@ -52,7 +53,8 @@ def add_rows(rows: Array, ids: Array, into: Destination) -> None:
     run(kernel, grid, rows, packed(ids), sums, leaders, ids.size, width, entries)
 
     kernel = row_kernels.sum_across_chunks(vector)
-    grid = ceil_div(entries, row_kernels.WARPS), column_groups
+    shares = min(column_groups, ceil_div(MANY_WARPS, max(entries, 1)))  # of an entry's columns
+    grid = ceil_div(entries, row_kernels.WARPS), shares
     run(kernel, grid, rows, sums, leaders, into.array, (ids.size, width, entries), into.add)
 
 
