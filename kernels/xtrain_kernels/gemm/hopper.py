@@ -168,7 +168,9 @@ def _fetch_extras(variant: Variant, job: Job, warp: Index) -> None:
         for n in range(shared.extra_slots):
             part, which = divmod(n, variant.extras)
             box = _box(variant, job, warp, part)
-            hopper.fetch_box(shared.slot(warp, n), barrier, first_map + which, box)
+            hopper.fetch_box(
+                shared.slot(warp, n), barrier, first_map + which, box, variant.streaming
+            )
     hopper.sync_warp()
 
 
@@ -226,8 +228,9 @@ def _finish(
         ptx.publish_to_tensor_cores()
         hopper.sync_warp()
         with when(_lane() == 0):
+            box = _box(variant, job, warp, part)
             for which, slot in enumerate(targets):
-                hopper.send_box(slot, OUT + which, _box(variant, job, warp, part), variant.add)
+                hopper.send_box(slot, OUT + which, box, variant.add, variant.streaming)
         spare += targets
     hopper.sync_warp()
 
