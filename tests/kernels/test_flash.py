@@ -324,8 +324,7 @@ def test_specialised_blocks_give_the_bits_of_simple_ones(gpu, size, monkeypatch)
 def test_the_next_job_does_not_overwrite_tiles_that_are_being_read(gpu, monkeypatch):
     """With short jobs, the producer refills a group's own tiles the moment that they are free."""
     specialise(monkeypatch)
-    values = draw(23, 256, 6, 2, 128)
-    assert len({on_device("flash", values, 0.2)[1].tobytes() for _ in range(40)}) == 1
+    assert distinct_results("flash", (23, 256, 6, 2, 128, 0.2), runs=40) == 1
 
 
 @pytest.mark.gpu

@@ -15,6 +15,7 @@ import xtrain
 from tests.support.helpers import assert_close, switched
 from xtrain import backend, bfloat16, float32, ops
 from xtrain.backend import matmuls
+from xtrain.backend.matmuls import PendingMatmul
 from xtrain.fusion import head
 
 pytest.importorskip("numba_cuda")
@@ -90,7 +91,7 @@ def launch(x, weight, targets, vocab):
     """The losses and the gradient, of a count of 4."""
     x, weight = (backend.array(array.astype(bfloat16)) for array in (x, weight))
     targets, count = backend.array(targets.astype(np.int32)), backend.full((), 4)
-    results = matmuls.with_loss(x, weight.T, targets, count, vocab)
+    results = matmuls.with_loss(PendingMatmul(x, weight.T), targets, count, vocab)
     losses, unscaled, scales = (backend.to_numpy(y).astype("f8") for y in results)
     return losses, unscaled * scales
 
@@ -134,7 +135,7 @@ def test_a_bad_target_or_a_nan_spoils_its_own_row(width):
 @pytest.mark.parametrize("final", [True, False])
 def test_the_head_takes_it_chunk_by_chunk(width, final, monkeypatch):
     monkeypatch.setattr(head, "MOST_LOGITS", 8 * 136)
-    monkeypatch.setattr(matmuls, "ends_with_loss", lambda *sizes: True)
+    monkeypatch.setattr(matmuls, "ends_with_loss", lambda logits: True)
     monkeypatch.setattr(matmuls, "with_loss", Mock(wraps=matmuls.with_loss))
     *arrays, targets = problem(19, 136, 130, scale=0.5)
     ours = [xtrain.tensor(x, float32, requires_grad=True) for x in arrays]
@@ -152,15 +153,17 @@ def test_the_head_takes_it_chunk_by_chunk(width, final, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "sizes, capability, expected",
+    "m, n, k, bias, capability, expected",
     [
-        ((4096, 50304, 768), (9, 0), True),
-        ((4096, 50304, 768), (8, 0), False),
-        ((4096, 50257, 768), (9, 0), False),
-        ((4096, 8192, 512), (9, 0), False),
-        ((8, 50304, 768), (9, 0), False),
+        (4096, 50304, 768, None, (9, 0), True),
+        (4096, 50304, 768, None, (8, 0), False),
+        (4096, 50304, 768, np.zeros(50304), (9, 0), False),
+        (4096, 50257, 768, None, (9, 0), False),
+        (4096, 8192, 512, None, (9, 0), False),
+        (8, 50304, 768, None, (9, 0), False),
     ],
 )
-def test_the_rule_takes_a_large_vocabulary_on_hopper(sizes, capability, expected):
+def test_the_rule_takes_a_large_vocabulary_on_hopper(m, n, k, bias, capability, expected):
+    logits = PendingMatmul(np.empty((m, k), bfloat16), np.empty((k, n), bfloat16), bias)
     with switched(capability=capability, gemm="cublas", our_epilogues=True, precision="bf16"):
-        assert matmuls.ends_with_loss(*sizes, bfloat16) == expected
+        assert matmuls.ends_with_loss(logits) == expected

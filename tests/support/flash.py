@@ -160,7 +160,7 @@ LARGE_OPTIONS = {
 }
 
 
-def distinct_results(kind, case, dtype=bfloat16, **options):
+def distinct_results(kind, case, dtype=bfloat16, runs=4, **options):
     values, p = draw(*case[:5], dtype), case[5]
-    tries = (on_device(kind, values, p, **options) for _ in range(4))
+    tries = (on_device(kind, values, p, **options) for _ in range(runs))
     return len({b"".join(x.tobytes() for x in results) for results in tries})

@@ -189,16 +189,19 @@ def with_epilogue(formula: Program, args: list[Array | PendingMatmul], outs: lis
         library.gemm_with_epilogue(*product, formula, position, extras, outs)
 
 
-def ends_with_loss(m: int, n: int, k: int, dtype: np.dtype) -> bool:
-    """Whether `with_loss` can take (m, k) @ (k, n), and beats a pass over the logits."""
-    can = current().epilogues and current().capability == (9, 0) and n % 8 == 0
-    return can and _ends_in_our_kernel(m, n, k, dtype) and n >= FEWEST_COLUMNS_PER_TERM * k
+def ends_with_loss(logits: PendingMatmul) -> bool:
+    """Whether `with_loss` can take these logits, and beats a pass over them."""
+    (m, n), k = logits.shape, logits.a.shape[1]
+    is_possible = current().capability == (9, 0) and logits.bias is None and n % 8 == 0
+    is_large = n >= FEWEST_COLUMNS_PER_TERM * k
+    is_ours = current().epilogues and _ends_in_our_kernel(m, n, k, logits.dtype)
+    return is_possible and is_large and is_ours
 
 
 def with_loss(
-    a: Array, b: Array, targets: Array, count: Array, vocab: int
+    logits: PendingMatmul, targets: Array, count: Array, vocab: int
 ) -> tuple[Array, Array, Array]:
-    """`cross_entropy` of the logits a @ b: the losses (m,), and the logits' gradient as the two
-    factors of an elementwise product, (m, n) and (m, 1)."""
+    """What `cross_entropy` gives: the losses (m,), and the gradient of the logits. That comes as
+    the two factors of an elementwise product, (m, n) and (m, 1)."""
     with lock:
-        return primitives(".tensor_core").gemm_with_loss(a, b, targets, count, vocab)
+        return primitives(".tensor_core").gemm_with_loss(logits.a, logits.b, targets, count, vocab)

@@ -14,6 +14,7 @@ from xtrain import backend
 from xtrain.autograd import Op
 from xtrain.backend import as_rows, fp8, matmuls, writes
 from xtrain.backend.fp8 import Scaled
+from xtrain.backend.matmuls import PendingMatmul
 from xtrain.backend.program import Operation, Program, Step, Steps, prune
 from xtrain.backend.types import Array, Destination, Value, accumulator, float16, float32, int32
 from xtrain.fusion import rules
@@ -164,14 +165,12 @@ class HeadLoss(Op):
         learns = any(map(self.needs_grad, range(len(shapes))))
 
         total = backend.empty((), accumulator(x.dtype))
-        layer = fp8_layers.layer_of(weight)
         chunk = rows_at_once(weight.shape[0])
         if isinstance(x, Scaled):
+            layer = fp8_layers.layer_of(weight)
             weight = fp8_layers.quantize_weight(weight, self.needs_grad(0))
         else:
             x = as_rows(x)
-            sizes = min(chunk, x.shape[0]), *weight.shape
-            is_epilogue = loss.is_plain and bias is None and matmuls.ends_with_loss(*sizes, x.dtype)
         for start in range(0, targets.shape[0], chunk):
             rows = slice(start, start + chunk)
             dx = Destination(as_rows(self.grads[0])[rows]) if self.needs_grad(0) else None
@@ -182,8 +181,8 @@ class HeadLoss(Op):
                 losses = loss.with_fp8_gradient(logits, targets[rows], sums, dy, dbias)
                 del logits
                 fp8_layers.backward_matmuls(dy, x.rows(rows).T, weight.T, dx, dweight)
-            elif is_epilogue:
-                losses, dy, scales = loss.as_epilogue(x[rows], weight, targets[rows])
+            elif loss.is_epilogue_of(product := PendingMatmul(x[rows], weight.T, bias)):
+                losses, dy, scales = loss.as_epilogue(product, targets[rows])
                 _scaled_backward_matmuls(dy, scales, x[rows], weight, dx, dweight)
             else:
                 dy = backend.matmul(x[rows], weight.T, bias=bias)  # the logits, then their gradient
@@ -249,10 +248,13 @@ class ChunkLoss:
         self.operands = {n: backend.reshape(x.array, (-1,)) for n, x in by_step.items()}
         self.program = Program(chain.steps, [chain.result])
         self.with_slope = _with_slope(self.program) if chain.ops and not operands else None
-        self.is_plain = not chain.ops
+        self.has_formula = bool(chain.ops)
 
-    def as_epilogue(self, x: Array, weight: Array, targets: Array) -> tuple[Array, Array, Array]:
-        return matmuls.with_loss(x, weight.T, targets, self.count, self.vocab)
+    def is_epilogue_of(self, logits: PendingMatmul) -> bool:
+        return not self.has_formula and matmuls.ends_with_loss(logits)
+
+    def as_epilogue(self, logits: PendingMatmul, targets: Array) -> tuple[Array, Array, Array]:
+        return matmuls.with_loss(logits, targets, self.count, self.vocab)
 
     def in_place(
         self, logits: Array, targets: Array, sums: Sequence[Destination | None], learns: bool = True

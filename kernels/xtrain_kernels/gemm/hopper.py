@@ -30,7 +30,7 @@ from xtrain_kernels.gemm.jobs import (
     group_of,
     job_in,
 )
-from xtrain_kernels.gemm.loss import Loss, exponentiate, fetch_targets, hide_padding
+from xtrain_kernels.gemm.loss import VOCAB, Loss, exponentiate, fetch_targets, hide_padding
 from xtrain_kernels.ptx_hopper import BARRIER_BYTES, PANEL_BYTES
 from xtrain_kernels.registers import (
     U32,
@@ -265,7 +265,8 @@ def gemm_hopper(variant: Variant) -> Kernel:
             job = job_in(group, number, problem, shape)
             words = _fetch_bias(variant, bias, job.left, problem[1])
             if loss is not None:
-                targets = fetch_targets(loss, job.top + 16 * warp, problem[0])
+                top = job.top + 16 * warp
+                targets = fetch_targets(loss, top, problem[0])
             # The warps fetch their extras at different steps. All at once would hold up the ring.
             own_step = min(1 + (warp * job.steps >> 4), job.steps - 1)
             for step in range(job.steps):
@@ -273,10 +274,9 @@ def gemm_hopper(variant: Variant) -> Kernel:
                 if extras and step == own_step:
                     _fetch_extras(variant, job, warp)
             if loss is not None:
-                if job.left + width > loss[3]:
-                    total = hide_padding(total, job.left, loss[3])
-                top = job.top + 16 * warp
-                total = exponentiate(total, targets, loss, top, job.left, (problem[0], problem[1]))
+                if job.left + width > loss[VOCAB]:
+                    total = hide_padding(total, job.left, loss[VOCAB])
+                total = exponentiate(total, targets, loss, top, job.left, problem[:2])
             _finish(variant, total, words, constants, job, warp, lap)
             number, lap = number + cuda.gridDim.x, lap + 1
             group = group_of(number, group, problem, shape)

@@ -39,6 +39,7 @@ from xtrain_kernels.vectors import (
 STEP = 64.0  # bfloat16 has the range of float32, in which exp(32) and exp(-32) leave ample room
 # The targets and their logits (rows,), the tiles' shifts and sums (rows, tiles, 2), and the vocab.
 Loss: TypeAlias = tuple[Pointer, Pointer, Pointer, int]
+TARGETS, VOCAB = 0, 3
 
 
 # ---- In the matmul. Of each 16 x 8 results, lane 4g + q has columns 2q and 2q + 1 of rows g and
@@ -61,7 +62,7 @@ def _first_column(left: Index) -> Index:
 @inline
 def fetch_targets(loss: Loss, top: Index, rows: Index) -> Vector:
     """Early, so that they have come when the logits are done."""
-    found = [load_exactly(loss[0], where(row < rows, row, 0), 1) for row in _rows(top)]
+    found = [load_exactly(loss[TARGETS], where(row < rows, row, 0), 1) for row in _rows(top)]
     return convert(join(found), U32)
 
 

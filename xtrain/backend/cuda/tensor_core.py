@@ -19,7 +19,7 @@ from xtrain.backend.types import Array, Destination, Shape, Value, ceil_div, flo
 from xtrain.blas import View
 from xtrain_kernels.gemm import ampere, hopper
 from xtrain_kernels.gemm.jobs import BY_DEPTH, BY_ROWS, DEPTH, HEIGHT, LONG, UNGROUPED, Variant
-from xtrain_kernels.gemm.loss import finish_loss
+from xtrain_kernels.gemm.loss import Loss, finish_loss
 
 # The widths of Hopper's tiles, and their speeds. A narrow one loads more for the same work.
 SPEEDS = {256: 1.0, 192: 0.97, 128: 0.91}
@@ -112,7 +112,7 @@ def _multiply(
     add: bool = False,
     grouping: int = UNGROUPED,
     sizes: Array = None,
-    loss: tuple | None = None,
+    loss: Loss | None = None,
 ) -> None:
     """outs = epilogue(a @ b + bias, *extras), where the bias may be None."""
     m, k = a.shape[-2:]
@@ -193,7 +193,7 @@ def _launch(
     bias: Array,
     traced: Trace,
     stacks: list["Stack"],
-    loss: tuple | None,
+    loss: Loss | None,
 ) -> None:
     tiles_down = ceil_div(problem.m, HEIGHT)
     if variant.grouping == BY_ROWS:
