@@ -109,26 +109,14 @@ def _map(number: int) -> Vector:
     return asm(text, "l") + number * MAP_BYTES
 
 
-def _copy(instruction: str, operands: str, streaming: bool) -> str:
-    """A `streaming` box will not be needed again soon, so the L2 cache evicts it first."""
-    if not streaming:
-        return f"{instruction} {operands};"
-    policy = ".reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy, 1.0;"
-    return f"{{ {policy} {instruction}.L2::cache_hint {operands}, policy; }}"
-
-
 @inline
 def fetch_box(
-    target: SharedAddress,
-    barrier: SharedAddress,
-    tensor_map: int,
-    corner: Vector,
-    streaming: bool = False,
+    target: SharedAddress, barrier: SharedAddress, tensor_map: int, corner: Vector
 ) -> None:
     copy = (
         f"cp.async.bulk.tensor.{len(corner)}d.shared::cluster.global.mbarrier::complete_tx::bytes"
     )
-    text = _copy(copy, f"[$1], [$0, {operand_list(3, len(corner))}], [$2]", streaming)
+    text = f"{copy} [$1], [$0, {operand_list(3, len(corner))}], [$2];"
     _do(text, _map(tensor_map), target, barrier, corner)
 
 
@@ -144,16 +132,14 @@ def fetch_bytes(target: SharedAddress, barrier: SharedAddress, source: Pointer, 
 
 
 @inline
-def send_box(
-    source: SharedAddress, tensor_map: int, corner: Vector, add: bool, streaming: bool
-) -> None:
+def send_box(source: SharedAddress, tensor_map: int, corner: Vector, add: bool) -> None:
     route = f"tensor.{len(corner)}d.global.shared::cta"
     if add:
         copy = f"cp.reduce.async.bulk.{route}.add.bulk_group"
     else:
         copy = f"cp.async.bulk.{route}.bulk_group"
-    text = _copy(copy, f"[$0, {operand_list(2, len(corner))}], [$1]", streaming)
-    _do(f"{text} cp.async.bulk.commit_group;", _map(tensor_map), source, corner)
+    text = f"{copy} [$0, {operand_list(2, len(corner))}], [$1]; cp.async.bulk.commit_group;"
+    _do(text, _map(tensor_map), source, corner)
 
 
 @inline

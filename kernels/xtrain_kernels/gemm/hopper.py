@@ -168,9 +168,7 @@ def _fetch_extras(variant: Variant, job: Job, warp: Index) -> None:
         for n in range(shared.extra_slots):
             part, which = divmod(n, variant.extras)
             box = _box(variant, job, warp, part)
-            hopper.fetch_box(
-                shared.slot(warp, n), barrier, first_map + which, box, variant.streaming
-            )
+            hopper.fetch_box(shared.slot(warp, n), barrier, first_map + which, box)
     hopper.sync_warp()
 
 
@@ -228,9 +226,8 @@ def _finish(
         ptx.publish_to_tensor_cores()
         hopper.sync_warp()
         with when(_lane() == 0):
-            box = _box(variant, job, warp, part)
             for which, slot in enumerate(targets):
-                hopper.send_box(slot, OUT + which, box, variant.add, variant.streaming)
+                hopper.send_box(slot, OUT + which, _box(variant, job, warp, part), variant.add)
         spare += targets
     hopper.sync_warp()
 

@@ -39,7 +39,6 @@ class Variant(Fixed):
     # A formula of a @ b + bias, and of the same element of each of the `extras`.
     epilogue: Program
     extras: int
-    streaming: bool  # whether the results and the extras would only push the operands out of L2
 
 
 class Group(NamedTuple):

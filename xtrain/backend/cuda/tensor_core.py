@@ -24,7 +24,6 @@ from xtrain_kernels.gemm.loss import Loss, finish_loss
 # The widths of Hopper's tiles, and their speeds. A narrow one loads more for the same work.
 SPEEDS = {256: 1.0, 192: 0.97, 128: 0.91}
 CACHED_BYTES = 1 << 23  # of an operand that stays in the L2 cache while results stream through it
-STREAMED_BYTES = 1 << 26  # results that are larger than the cache cannot stay in it
 
 
 def gemm(a: Array, b: Array, out: Array, alpha: float, beta: float, bias: Array) -> None:
@@ -153,7 +152,6 @@ def _multiply(
         add=add and parts == 1,
         epilogue=program,
         extras=len(extras),
-        streaming=sum(x.nbytes for x in [*targets, *extras]) > STREAMED_BYTES,
     )
     problem = Problem(m, n, k, matrices, parts, a if sizes is None else sizes, band_height(n, k))
     bias = None if bias is None else _padded(bias[None])
