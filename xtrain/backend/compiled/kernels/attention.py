@@ -11,8 +11,8 @@ from numba import float32
 from xtrain.backend.compiled.kernels.gemm import Matrix, dots, matmul, pack, part, transposed
 from xtrain.backend.compiled.kernels.layers import softmax_row
 from xtrain.backend.compiled.kernels.vectors import (
-    Array, Pointer, address_of, bits_of, data, exp, first, floats_at, function, inline, kept, load,
-    multiply_add, size, spread, store, stride, where,
+    Array, Pointer, Vector, address_of, bits_of, data, exp, first, floats_at, function, inline,
+    kept, load, multiply_add, size, spread, store, stride, where,
 )  # fmt: skip
 from xtrain.backend.compiled.native import LANES
 from xtrain.backend.compiled.matmuls import PACKED
@@ -68,16 +68,24 @@ def hide(
 
 
 @inline
+def masked(p: Matrix, key: int, bias: Pointer, biased: int, query: int) -> Vector:
+    """One key's scores, with the mask applied. Softmax does this twice rather than keep the result,
+    because LLVM would write it with a masked store, which is slow on AMD's processors."""
+    x = load(p[0] + key * p[1], LANES)
+    if biased:
+        return x + load(bias + key * LANES, LANES)
+    return first(key - query, -math.inf, x) if key > query else x
+
+
+@inline
 def softmax(p: Matrix, keys: int, bias: Pointer, biased: int, query: int) -> None:
     """Down the columns of `LANES` queries, in place. `query` is the position of the first."""
     tops, sums = spread(-math.inf), spread(0.0)
     for j in range(keys):
-        x = load(p[0] + j * p[1], LANES)
-        x = x + load(bias + j * LANES, LANES) if biased else first(j - query, -math.inf, x)
+        x = masked(p, j, bias, biased, query)
         tops = where(x > tops, x, tops)
-        store(p[0] + j * p[1], x, LANES)
     for j in range(keys):
-        x = exp(load(p[0] + j * p[1], LANES) - tops)
+        x = exp(masked(p, j, bias, biased, query) - tops)
         sums += x
         store(p[0] + j * p[1], x, LANES)
     for j in range(keys):
