@@ -281,7 +281,7 @@ def test_a_replay_follows_new_documents(cuda):
 
 
 @pytest.mark.parametrize("dtype", [bfloat16, slow(float16)], ids=str)
-@pytest.mark.parametrize("size", [64, 128])
+@pytest.mark.parametrize("size", [64, slow(128)])
 def test_all_options_compile_for_hopper_without_a_division(cuda, size, dtype, monkeypatch):
     """An exact division is a call, and one call anywhere slows every matmul of the kernel."""
     from xtrain.backend.cuda import launcher

@@ -75,6 +75,7 @@ def test_solution_passes(exercise):
     assert verdict.status == "passed", verdict.message
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("exercise", "answer", "words"),
     [
@@ -89,6 +90,7 @@ def test_typical_mistake_is_explained(exercise, answer, words):
     assert words in verdict.message
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("exercise", "answer"),
     [
