@@ -19,7 +19,7 @@ import xtrain_kernels
 from tests.emulator.driver import PROPERTIES, emulated_gpu
 from tests.support.helpers import toy_config, toy_corpus
 from xtrain import ops, tensor
-from xtrain.backend.cuda import driver, flash, launcher
+from xtrain.backend.cuda import driver, flash, fp8, launcher
 from xtrain.generate import generate_ids
 from xtrain.trainer import Trainer
 from xtrain_kernels import compiler, tilings
@@ -102,6 +102,8 @@ def launches(work, precision, capability):
         patch.setattr(driver, "tensor_map", lambda *_: b"")
         patch.setattr(driver, "sm_count", lambda: 40)
         patch.setattr(flash, "_tensor_map", lambda *_: b"")  # which would remember those
+        # No kernel fills this array, so later tests must not find it in the cache.
+        patch.setattr(fp8, "_guesses", functools.cache(fp8._guesses.__wrapped__))
         patch.setattr(
             "tests.emulator.driver.PROPERTIES", PROPERTIES._replace(capability=capability)
         )
