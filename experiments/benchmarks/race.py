@@ -378,12 +378,12 @@ def measure(args: argparse.Namespace) -> Json:
     entries = [x for x in entries if re.search(args.only, f"{x.corpus} {x.seconds} {x.contestant}")]
     if not entries:
         raise XtrainError("nobody is in the race: see --corpus and --only")
+    first = [x.contestant for x in FIRST_TO_START if x in entries]
+    choices = [x.choice for x in entries if x.contestant == "xtrain"]
     with tempfile.TemporaryDirectory() as shared:
 
         def process(number: int, entry: Entry) -> Process:
             keys = corpora[entry.corpus] + (SMOKE if args.smoke else [])
-            first = [x.contestant for x in FIRST_TO_START if x in entries]
-            choices = [x.choice for x in entries if x.contestant == "xtrain"]
             waits = ([], []) if entry in FIRST_TO_START else (first, choices)
             if args.smoke:
                 small = published(1, 2, window=16) if entry.keys.startswith("model.layers") else ""

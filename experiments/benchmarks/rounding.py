@@ -28,16 +28,12 @@ def val_loss(keys: str, smoke: bool) -> float:
 
 
 def compare(family: str, args: argparse.Namespace) -> Json:
-    keys = f"model.family={family} {' '.join(args.set)}"
-    cublas, auto = (
-        np.array(
-            [
-                val_loss(f"{keys} compute.gemm={gemm} train.seed={seed}", args.smoke)
-                for seed in range(args.seeds)
-            ]
-        )
-        for gemm in ("cublas", "auto")
-    )
+    def losses(gemm: str) -> np.ndarray:
+        keys = f"model.family={family} {' '.join(args.set)} compute.gemm={gemm}"
+        seeds = range(args.seeds)
+        return np.array([val_loss(f"{keys} train.seed={seed}", args.smoke) for seed in seeds])
+
+    cublas, auto = losses("cublas"), losses("auto")
     row = {"case": family, "cublas": cublas.mean(), "auto": auto.mean()}
     return row | {"seed_range": np.ptp(cublas), "gaps": (auto - cublas).round(4).tolist()}
 

@@ -12,6 +12,7 @@ from tests.support.helpers import (
     assert_close,
     assert_same_bits,
     check,
+    only_on_a_gpu,
     precision_of,
     switched,
     toy_config,
@@ -23,9 +24,6 @@ from xtrain.models.padding import token_weights
 from xtrain.ops import grouped
 from xtrain.trainer import Trainer
 
-only_on_a_gpu = pytest.mark.parametrize(
-    "cuda", [pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True
-)
 both_types = pytest.mark.parametrize("dtype", [float32, bfloat16], ids=str)
 BF16 = dict(precision="bf16")
 

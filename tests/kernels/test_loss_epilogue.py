@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 
 import xtrain
-from tests.support.helpers import assert_close, switched
+from tests.support.helpers import assert_close, only_on_a_gpu, switched
 from xtrain import backend, bfloat16, float32, ops
 from xtrain.backend import matmuls
 from xtrain.backend.matmuls import PendingMatmul
@@ -24,13 +24,9 @@ from numba import cuda as simt
 from xtrain.backend.cuda import launcher, tensor_core
 from xtrain_kernels import ptx
 from xtrain_kernels.compiler import kernel
-from xtrain_kernels.gemm.loss import exponentiate, fetch_targets, hide_padding
+from xtrain_kernels.gemm.loss import VOCAB, exponentiate, fetch_targets, hide_padding
 from xtrain_kernels.registers import I64, convert, inline, join, when
 from xtrain_kernels.vectors import load, store, where
-
-only_on_a_gpu = pytest.mark.parametrize(
-    "cuda", [pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True
-)
 
 
 @functools.cache
@@ -57,7 +53,7 @@ def epilogue_alone(width):
     @kernel(32)
     def run(logits, out, loss, shape):
         top, left = simt.blockIdx.x * 16, simt.blockIdx.y * width
-        values = hide_padding(read(logits, top, left, shape), left, loss[3])
+        values = hide_padding(read(logits, top, left, shape), left, loss[VOCAB])
         values = exponentiate(values, fetch_targets(loss, top, shape[0]), loss, top, left, shape)
         write(out, values, top, left, shape)
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from tests.support.helpers import slow, switched
+from tests.support.helpers import only_on_a_gpu, slow, switched
 from xtrain import backend, bfloat16, float32
 from xtrain.backend import formulas, matmuls
 from xtrain.backend.matmuls import PendingMatmul
@@ -19,9 +19,6 @@ from xtrain.backend.cuda import launcher, tensor_core
 from xtrain_kernels import compiler
 from xtrain_kernels.gemm import ampere
 
-only_on_a_gpu = pytest.mark.parametrize(
-    "cuda", [pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True
-)
 rng = np.random.default_rng(0)
 
 

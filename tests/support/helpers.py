@@ -17,6 +17,10 @@ from xtrain.forward_pass import ForwardPass, Generator
 # its result and what it saves; fp32 sums and approximate exponentials lose a few more places.
 ROUNDING = {xtrain.float32: 2.0**-24, xtrain.bfloat16: 2.0**-8, xtrain.float16: 2.0**-11}
 ROUNDINGS = {xtrain.float32: 64, xtrain.bfloat16: 2, xtrain.float16: 2}
+# For a test of the fixture `cuda` that the emulator cannot run.
+only_on_a_gpu = pytest.mark.parametrize(
+    "cuda", [pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True
+)
 
 
 def slow(*values):
