@@ -1,8 +1,8 @@
 """The patterns of a decode step, which reads one token of each sequence.
 
 On a GPU such a step has so little arithmetic that its time is its number of launches. So chains of
-lazy ops do not run by themselves: the matmul or the attention that reads them computes them. The
-compiled CPU backend has only the pattern for attention.
+lazy ops do not run by themselves: the matmul or the attention that reads them computes them. On
+the CPU its time is mostly Python's, so there a matmul runs at once, and is never a lazy op.
 """
 
 import functools
@@ -20,7 +20,7 @@ from xtrain.fusion.lazy import Input, LazyOp, evaluate, lazy_op
 from xtrain.fusion.views import SlicePushdown
 from xtrain.models.cache import FromTheStart, KVCache
 from xtrain.ops.attention import Options
-from xtrain.ops.matmuls import matmul_type
+from xtrain.ops.matmuls import Linear, matmul_type
 from xtrain.tensor import Tensor
 
 # Each row of x reads all the weights again. Past these limits, cuBLAS gains more than a launch.
@@ -72,9 +72,9 @@ class Operand:
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
     """It takes the norm or the activation before it, and the residual addition before that."""
-    if not (_applies() and _is_small(x, weight)) or backend.current().precision == "fp8":
-        return None
-    if bias is not None and bias.shape != weight.shape[:1]:
+    if _applies_on_cpu():
+        return _linear_on_cpu(x, weight, bias)
+    if not (_applies() and _has_few_rows(x, weight, bias) and _suits_matvec(x, weight)):
         return None
     dtype = matmul_type(x, weight, bias)
     rows = x.shape[:-1]
@@ -92,14 +92,28 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | No
     return Tensor(out.reshape(*rows, -1))
 
 
-def _is_small(x: Tensor, weight: Tensor) -> bool:
-    if weight.ndim != 2 or x.shape[-1:] != weight.shape[1:] or x.shape[-1] not in WIDTHS:
+def _linear_on_cpu(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None:
+    in_float32 = x.dtype == weight.dtype == float32 and (bias is None or bias.dtype == float32)
+    return Linear.apply(x, weight, bias) if in_float32 and _has_few_rows(x, weight, bias) else None
+
+
+def _has_few_rows(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
+    """It is also false for shapes that do not fit, which the reference implementation reports."""
+    if weight.ndim != 2 or x.shape[-1:] != weight.shape[1:]:
+        return False
+    if bias is not None and bias.shape != weight.shape[:1]:
+        return False
+    return 0 < math.prod(x.shape[:-1]) <= MOST_ROWS
+
+
+def _suits_matvec(x: Tensor, weight: Tensor) -> bool:
+    if x.shape[-1] not in WIDTHS or backend.current().precision == "fp8":
         return False
     rows = math.prod(x.shape[:-1])
     along_one_axis = rows == max(x.shape[:-1], default=1)  # so one stride says where a row lies
     read = rows * math.prod(weight.shape) * backend.current().dtype.itemsize
     light = 0 < read <= (MOST_BYTES if rows > 1 else MOST_BYTES_FOR_ONE)
-    return rows <= MOST_ROWS and along_one_axis and light and weight.shape[0] <= MOST_OUTPUTS
+    return along_one_axis and light and weight.shape[0] <= MOST_OUTPUTS
 
 
 # ---- Attention over a cache ----

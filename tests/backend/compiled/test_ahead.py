@@ -163,3 +163,16 @@ def test_an_error_leaves_nothing_in_the_queue(device):
     with pytest.raises(KeyboardInterrupt):
         xtrain.backend.replay(step)()
     np.testing.assert_allclose(results[0].array[0], layer.weight.numpy().sum(1), atol=1e-6)
+
+
+@pytest.mark.parametrize("rows, has_bias", [(1, True), (8, False), (9, True)])
+def test_a_layer_of_a_few_rows_runs_at_once_without_gradients(device, rows, has_bias):
+    random = np.random.default_rng(0)
+    x, weight, bias = (random.standard_normal(s, np.float32) for s in [(rows, 1, 37), (21, 37), 21])
+    inputs = xtrain.tensor(x), xtrain.tensor(weight), xtrain.tensor(bias) if has_bias else None
+    with xtrain.no_grad():
+        y = xtrain.ops.linear(*inputs)
+        assert (type(y) is xtrain.Tensor) == (rows <= 8)
+        assert_close(y.numpy(), x.astype(float) @ weight.T + has_bias * bias, 1e-5)
+        with pytest.raises(ValueError, match="cannot multiply"):
+            xtrain.ops.linear(inputs[0], inputs[1][:, 1:])
