@@ -40,7 +40,7 @@ GPT2 = (
     "torch max-autotune",
     "torch torchao",
 )
-LARGE = (*USUAL, "xtrain fp8", "torch torchao")
+LARGE = (*USUAL, "xtrain fp8", "torch max-autotune", "torch torchao")
 
 
 class Case(NamedTuple):

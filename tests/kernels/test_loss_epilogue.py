@@ -60,8 +60,8 @@ def epilogue_alone(width):
     return run
 
 
-def stand_in(a, b, outs, epilogue, loss):
-    (m, n), width = outs[0].shape, tensor_core.choose_tiling()[0]
+def stand_in(a, b, outs, epilogue, loss, tiling):
+    (m, n), (width, _) = outs[0].shape, tiling
     logits = backend.matmul(a, b, backend.empty((m, n), float32))
     launcher.run(epilogue_alone(width), (-(-m // 16), -(-n // width)), logits, *outs, loss, (m, n))
 

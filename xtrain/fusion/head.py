@@ -137,6 +137,9 @@ class AfterHead(Chain):
         return heads[0] if fit else None
 
 
+Gradients = list[Destination | None]  # one for each input of `HeadLoss`, or None if it needs none
+
+
 class HeadLoss(Op):
     """Its inputs are x, the weight, the bias, and the other operands of the ops after the head."""
 
@@ -153,17 +156,7 @@ class HeadLoss(Op):
         final: bool,
     ) -> Array:
         self.names = loss.names
-        # After `final`, the gradients of the head's parameters go straight to their places. Others
-        # are kept here, since the loss may yet be scaled, or never be differentiated.
-        self.direct = [i for i in (1, 2) if final and self._is_parameter(i)]
-        shapes = [x.shape, weight.shape, *[weight.shape[:1]] * (1 + len(operands))]
-        self.grads: list[Array] = [None] * len(shapes)
-        for i, shape in enumerate(shapes):
-            if self.needs_grad(i) and i not in self.direct:
-                dtype = self.input_edge(i).dtype
-                self.grads[i] = backend.empty(shape, accumulator(dtype) if i else dtype)
-        learns = any(map(self.needs_grad, range(len(shapes))))
-
+        self._allocate_gradients(x, weight, len(operands), final)
         total = backend.empty((), accumulator(x.dtype))
         chunk = rows_at_once(weight.shape[0])
         if isinstance(x, Scaled):
@@ -173,27 +166,32 @@ class HeadLoss(Op):
             x = as_rows(x)
         for start in range(0, targets.shape[0], chunk):
             rows = slice(start, start + chunk)
-            dx = Destination(as_rows(self.grads[0])[rows]) if self.needs_grad(0) else None
-            dweight, dbias, *sums = [self._into(i, add=start > 0) for i in range(1, len(shapes))]
+            grads = self._gradients_of(rows)
             if isinstance(x, Scaled):
-                logits = fp8_layers.forward_matmul(x.rows(rows), weight, bias)  # (chunk, V)
-                dy = fp8_layers.buffer_for("gradient", layer, logits.shape, dweight is not None)
-                losses = loss.with_fp8_gradient(logits, targets[rows], sums, dy, dbias)
-                del logits
-                fp8_layers.backward_matmuls(dy, x.rows(rows).T, weight.T, dx, dweight)
-            elif loss.is_epilogue_of(product := PendingMatmul(x[rows], weight.T, bias)):
-                losses, dy, scales = loss.as_epilogue(product, targets[rows])
-                _scaled_backward_matmuls(dy, scales, x[rows], weight, dx, dweight)
+                losses = _fp8_chunk(x.rows(rows), weight, bias, targets[rows], loss, grads, layer)
             else:
-                dy = backend.matmul(x[rows], weight.T, bias=bias)  # the logits, then their gradient
-                losses = loss.in_place(dy, targets[rows], sums, learns)
-                backend.weight_gradients(dy, x[rows], dweight, dbias)
-                if dx:
-                    backend.matmul(dy, weight, dx.array)
-            del dy  # the next chunk takes its memory
+                losses = _chunk(x[rows], weight, bias, targets[rows], loss, grads)
             backend.reduce("sum", losses, (0,), Destination(total, add=start > 0))
             del losses
         return total
+
+    def _allocate_gradients(
+        self, x: Array | Scaled, weight: Array, operands: int, final: bool
+    ) -> None:
+        """After `final`, the gradients of the head's parameters go straight to their places. Others
+        are kept here, since the loss may yet be scaled, or never be differentiated."""
+        self.direct = [i for i in (1, 2) if final and self._is_parameter(i)]
+        shapes = [x.shape, weight.shape, *[weight.shape[:1]] * (1 + operands)]
+        self.grads: list[Array] = [None] * len(shapes)
+        for i, shape in enumerate(shapes):
+            if self.needs_grad(i) and i not in self.direct:
+                dtype = self.input_edge(i).dtype
+                self.grads[i] = backend.empty(shape, accumulator(dtype) if i else dtype)
+
+    def _gradients_of(self, rows: slice) -> Gradients:
+        """A chunk has its own rows of x's gradient, and adds to all the others."""
+        dx = Destination(as_rows(self.grads[0])[rows]) if self.needs_grad(0) else None
+        return [dx, *(self._into(i, add=rows.start > 0) for i in range(1, len(self.grads)))]
 
     def _is_parameter(self, index: int) -> bool:
         return self.needs_grad(index) and isinstance(self.input_edge(index).node, Tensor)
@@ -212,6 +210,42 @@ class HeadLoss(Op):
             if x is not None and i >= 3:  # a scalar has a gradient for each column. The tape sums
                 self.grads[i] = x.reshape(*[1] * (len(self.input_edge(i).shape) - 1), -1)
         return self.grads
+
+
+def _chunk(
+    x: Array, weight: Array, bias: Array, targets: Array, loss: "ChunkLoss", grads: Gradients
+) -> Array:
+    """The forward and backward pass of some of the head's rows. It returns their losses."""
+    dx, dweight, dbias, *sums = grads
+    logits = PendingMatmul(x, weight.T, bias)
+    if not loss.has_formula and matmuls.ends_with_loss(logits):
+        losses, dy, scales = matmuls.with_loss(logits, targets, loss.count, loss.vocab)
+        _scaled_backward_matmuls(dy, scales, x, weight, dx, dweight)
+        return losses
+    dy = backend.matmul(x, weight.T, bias=bias)  # (chunk, V): the logits, and then their gradient
+    losses = loss.in_place(dy, targets, sums, learns=any(grads))
+    backend.weight_gradients(dy, x, dweight, dbias)
+    if dx:
+        backend.matmul(dy, weight, dx.array)
+    return losses
+
+
+def _fp8_chunk(
+    x: Scaled,
+    weight: Scaled,
+    bias: Array,
+    targets: Array,
+    loss: "ChunkLoss",
+    grads: Gradients,
+    layer: int | None,
+) -> Array:
+    dx, dweight, dbias, *sums = grads
+    logits = fp8_layers.forward_matmul(x, weight, bias)  # (chunk, V)
+    dy = fp8_layers.buffer_for("gradient", layer, logits.shape, dweight is not None)
+    losses = loss.with_fp8_gradient(logits, targets, sums, dy, dbias)
+    del logits
+    fp8_layers.backward_matmuls(dy, x.T, weight.T, dx, dweight)
+    return losses
 
 
 def _scaled_backward_matmuls(
@@ -249,12 +283,6 @@ class ChunkLoss:
         self.program = Program(chain.steps, [chain.result])
         self.with_slope = _with_slope(self.program) if chain.ops and not operands else None
         self.has_formula = bool(chain.ops)
-
-    def is_epilogue_of(self, logits: PendingMatmul) -> bool:
-        return not self.has_formula and matmuls.ends_with_loss(logits)
-
-    def as_epilogue(self, logits: PendingMatmul, targets: Array) -> tuple[Array, Array, Array]:
-        return matmuls.with_loss(logits, targets, self.count, self.vocab)
 
     def in_place(
         self, logits: Array, targets: Array, sums: Sequence[Destination | None], learns: bool = True

@@ -86,7 +86,7 @@ def gemm_with_loss(
     width, _ = _tiling(a, b, 1, UNGROUPED, may_split=False, extras=0)
     unscaled, scales, losses = empty((m, n), a.dtype), empty((m, 1), float32), empty((m,), float32)
     loss = packed(targets), empty((m,), float32), empty((m, ceil_div(n, width), 2), float32), vocab
-    _multiply(a, b, [unscaled], lambda y: y, loss=loss)
+    _multiply(a, b, [unscaled], lambda y: y, loss=loss, tiling=(width, 1))
     run_warps(finish_loss(width), m, unscaled, loss, count, losses, scales, (m, n))
     return losses, unscaled, scales
 
@@ -112,8 +112,12 @@ def _multiply(
     grouping: int = UNGROUPED,
     sizes: Array = None,
     loss: Loss | None = None,
+    tiling: tuple[int, int] | None = None,
 ) -> None:
-    """outs = epilogue(a @ b + bias, *extras), where the bias may be None."""
+    """outs = epilogue(a @ b + bias, *extras), where the bias may be None.
+
+    A caller that depends on the `tiling` gives it. `choose_tiling` says what that is.
+    """
     m, k = a.shape[-2:]
     n = b.shape[-1]
     if max(m, n, k) >= LONG:
@@ -121,9 +125,9 @@ def _multiply(
     matrices = max(_matrix_count(b), _matrix_count(outs[0]))
     traced = trace(epilogue, [outs[0], *extras], View)
     program = render(traced, rough=outs[0].dtype != float32)
-    is_plain = bias is None and loss is None and len(outs) == 1 and not program.steps
+    is_plain = bias is None and len(outs) == 1 and not program.steps
     may_split = matrices == 1 and grouping == UNGROUPED and is_plain
-    width, parts = _tiling(a, b, matrices, grouping, may_split, len(extras))
+    width, parts = tiling or _tiling(a, b, matrices, grouping, may_split, len(extras))
 
     # The axis that is cut into groups must be stored as rows. Any other operand stays as it lies.
     by_rows, by_depth = grouping == BY_ROWS, grouping == BY_DEPTH
