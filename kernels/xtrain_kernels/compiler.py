@@ -7,6 +7,7 @@ import hashlib
 import re
 import types as python_types
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TypeAlias
 from unittest import mock
@@ -81,15 +82,17 @@ def to_ptx(target: Compilable, kinds: tuple[Kind, ...], capability: Capability) 
     gpu = python_types.SimpleNamespace(compute_capability=capability)
     context = contextvars.copy_context()
     context.run(compiling_for.set, capability)
-    # A call to a device function asks for the current GPU, and there may be none.
-    with mock.patch.object(dispatcher, "get_current_device", lambda: gpu):
-        code, _ = context.run(
-            cuda.compile_ptx,
-            function,
-            types.void(*map(_numba_type, kinds)),
-            cc=_architecture(capability),
-            launch_bounds=launch_bounds,
-        )
+    signature = types.void(*map(_numba_type, kinds))
+    options = {"cc": _architecture(capability), "launch_bounds": launch_bounds}
+    with (
+        # A call to a device function asks for the current GPU, and there may be none.
+        mock.patch.object(dispatcher, "get_current_device", lambda: gpu),
+        # numba leaves reference cycles that hold every frame of its stack. On the caller's thread
+        # they would keep a model's activations alive until the next garbage collection.
+        ThreadPoolExecutor(1) as thread,
+    ):
+        job = thread.submit(context.run, cuda.compile_ptx, function, signature, **options)
+        code, _ = job.result()
     if isinstance(target, Kernel) and target.tensor_maps:  # numba has no way to declare them
         maps = f".param .align 64 .b8 tensor_maps[{128 * target.tensor_maps}],"
         return re.sub(r"\.entry \S+\(", rf"\g<0>\n\t{maps}", str(code))

@@ -1,11 +1,14 @@
 """The kernel cache, with real compilers and no GPU."""
 
 import contextlib
+import gc
 import random
 import subprocess
 import sys
 import time
+import weakref
 
+import numpy as np
 import pytest
 
 pytest.importorskip("numba_cuda")
@@ -13,7 +16,7 @@ from tests.support.runs import PATIENCE, ROOT
 from xtrain.backend import kernel_cache
 from xtrain.backend.cuda import driver, launcher
 from xtrain.errors import XtrainError
-from xtrain_kernels import compiler
+from xtrain_kernels import compiler, rows
 from xtrain_kernels.ladder.naive import gemm_naive
 
 KINDS = ("*float32",) * 3 + ("int64",) * 3
@@ -131,6 +134,20 @@ def test_a_cache_that_cannot_be_written_and_a_kernel_of_your_own(cache):
     assert load(kernel=lambda: None, kinds=()) and not cache.exists()
     cache.write_text("not a folder")
     assert load()
+
+
+def test_compiling_keeps_no_array_of_its_caller_alive():
+    def forward():
+        activation = np.zeros(1)
+        kinds = "*float32", "*int32", "*float32", "*int32", "int64", "int64", "int64"
+        compiler.to_ptx(rows.sum_within_chunks(1), kinds, (8, 0))
+        return weakref.ref(activation)
+
+    gc.disable()
+    try:
+        assert forward()() is None
+    finally:
+        gc.enable()
 
 
 def test_the_toolkit_is_in_the_key(tmp_path, monkeypatch):
