@@ -2,8 +2,8 @@
 
     python -m experiments.benchmarks training gpt2 shakespeare smollm2
     python -m experiments.benchmarks training relu2 gemma3 olmo2 --together
-    python -m experiments.benchmarks training speedrun gpt2 long llama1b --together --rounds 6 \\
-        --only "flash|overhead|llama1b torch compile"
+    python -m experiments.benchmarks training speedrun gpt2 long latent --together --rounds 6 \\
+        --only "flash|overhead|autotune"
     python -m experiments.benchmarks training gpt2 medium llama1b --only "flash|fp8$|torch"
 
 A ratio is PyTorch's best time over the contestant's. docs/speed.md has the method and the figures.
