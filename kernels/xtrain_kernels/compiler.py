@@ -83,7 +83,9 @@ def to_ptx(target: Compilable, kinds: tuple[Kind, ...], capability: Capability) 
     context = contextvars.copy_context()
     context.run(compiling_for.set, capability)
     signature = types.void(*map(_numba_type, kinds))
-    options = {"cc": _architecture(capability), "launch_bounds": launch_bounds}
+    compile_ptx = functools.partial(
+        cuda.compile_ptx, cc=_architecture(capability), launch_bounds=launch_bounds
+    )
     with (
         # A call to a device function asks for the current GPU, and there may be none.
         mock.patch.object(dispatcher, "get_current_device", lambda: gpu),
@@ -91,8 +93,7 @@ def to_ptx(target: Compilable, kinds: tuple[Kind, ...], capability: Capability) 
         # they would keep a model's activations alive until the next garbage collection.
         ThreadPoolExecutor(1) as thread,
     ):
-        job = thread.submit(context.run, cuda.compile_ptx, function, signature, **options)
-        code, _ = job.result()
+        code, _ = thread.submit(lambda: context.run(compile_ptx, function, signature)).result()
     if isinstance(target, Kernel) and target.tensor_maps:  # numba has no way to declare them
         maps = f".param .align 64 .b8 tensor_maps[{128 * target.tensor_maps}],"
         return re.sub(r"\.entry \S+\(", rf"\g<0>\n\t{maps}", str(code))
