@@ -1,5 +1,6 @@
 """The training command's failures: odd files, signals, kills, full disks and unusable GPUs."""
 
+import gc
 import os
 import random
 import shutil
@@ -419,6 +420,7 @@ def test_memory_stays_flat_over_5000_steps(on_each, monkeypatch):
         show(self, line)
         if line["step"] in (1000, 5000):
             pool = sys.modules["xtrain.backend.cuda.memory"].pool if on_each == "cuda" else None
+            gc.collect()  # this empties the free lists of CPython, whose blocks would count too
             objects = sys.getallocatedblocks()
             in_pool = (pool.reserved, len(pool.live)) if pool else 0
             seen[line["step"]] = psutil.Process().memory_info().rss, objects, in_pool
