@@ -116,9 +116,7 @@ class Tensor:
     ) -> Tensor:
         """The same values in another type. A device may be named too, and changes nothing."""
         dtype = requested_type(*target, dtype, device)
-        if dtype is None or dtype == self.dtype:
-            return self
-        return xtrain.ops.views.cast(self, checked_type(dtype, False))
+        return self if dtype is None else xtrain.ops.views.cast(self, checked_type(dtype, False))
 
     def numpy(self) -> np.ndarray:
         """A copy on the host. On a GPU this waits for all the work that has been queued."""

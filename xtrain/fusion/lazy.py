@@ -53,12 +53,12 @@ class LazyOp:
         operation: Operation | None = None,
     ) -> None:
         self.reference = reference
-        self.settings = backend.current()
-        self.grad_enabled = autograd.grad_enabled.get()
-        self.inputs = [_snapshot(x, self.grad_enabled) for x in inputs]
+        self.inputs = list(map(_snapshot, inputs))
         self.shape = shape
         self.dtype = np.dtype(dtype)
         self.operation = operation
+        self.settings = backend.current()
+        self.grad_enabled = autograd.grad_enabled.get()
         self.requires_grad = self.grad_enabled and self._has_input_to_train()
         self.source = self.settings.profiler.source() if self.settings.profiler else None
         self.result: Tensor | None = None
@@ -94,12 +94,10 @@ class LazyOp:
 
     def tensor(self) -> Tensor:
         """The tensor for the caller. No op stays lazy on an array that may change unannounced."""
-        for x in map(resolved, self.inputs):
+        for x in [resolved(x) for x in self.inputs]:
             if isinstance(x, Tensor) and writes.changes_unannounced(x.array):
                 self.before_write(writes.memory_of(x.array))
-        return (
-            LazyTensor(self) if self.result is None else _snapshot(self.result, self.grad_enabled)
-        )
+        return LazyTensor(self) if self.result is None else _snapshot(self.result)
 
     def is_in_context(self) -> bool:
         """Whether the settings and `no_grad` are still those of its call."""
@@ -134,7 +132,7 @@ class LazyOp:
         return self.reference(*map(evaluate, inputs))
 
     def set_result(self, result: Tensor) -> None:
-        self.result = _snapshot(result, autograd.grad_enabled.get())
+        self.result = _snapshot(result)
         self.inputs = []
         writes.resolved(self)
         if (tensor := self.held()) is not None:  # from here on, it is a plain tensor
@@ -216,13 +214,13 @@ def _nobody() -> None:
     return None
 
 
-def _snapshot(x: Input, with_edge: bool) -> Input:
+def _snapshot(x: Input) -> Input:
     """Whoever holds a tensor may give it other `data`, or freeze it, before the op runs."""
     if isinstance(x, LazyTensor):
         return x.op
     if not isinstance(x, Tensor):
         return x
-    snapshot = Tensor(backend.on_device(x.array), edge=x.edge if with_edge else None)
+    snapshot = Tensor(backend.on_device(x.array), edge=autograd.edge_of(x))
     snapshot.half_copy = x.half_copy
     return snapshot
 

@@ -15,7 +15,6 @@ import numpy as np
 
 from xtrain import backend
 from xtrain.aliases import kinship_of
-from xtrain.autograd import edge_of
 from xtrain.backend import writes
 from xtrain.backend.program import Operation
 from xtrain.backend.types import Mask, Shape, accumulator, float32, float64, is_float, is_integer
@@ -172,9 +171,6 @@ def split(x: Tensor, sizes: Sequence[int] | int, dim: int = 0) -> tuple[Tensor, 
     if isinstance(sizes, int | np.integer) or not -x.ndim <= dim < x.ndim:
         return None
     if sum(sizes) != x.shape[dim] or min(sizes, default=0) < 1:
-        return None
-    has_pattern = lazy_op(x) or dim % x.ndim == x.ndim - 1 or edge_of(x)
-    if not has_pattern:  # nothing could look through the parts, or write their gradients
         return None
     spans = itertools.pairwise(itertools.accumulate(map(int, sizes), initial=0))
     return tuple(_slice(x, dim % x.ndim, start, stop) for start, stop in spans)
