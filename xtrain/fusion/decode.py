@@ -17,6 +17,7 @@ from xtrain.backend.settings import primitives
 from xtrain.backend.types import Array, AttentionParams, bfloat16, float32, is_integer
 from xtrain.fusion.chain import ChainedOp, longest_chain
 from xtrain.fusion.lazy import Input, LazyOp, evaluate, lazy_op
+from xtrain.fusion.linear import shapes_fit
 from xtrain.fusion.views import SlicePushdown
 from xtrain.models.cache import FromTheStart, KVCache
 from xtrain.ops.attention import Options
@@ -98,12 +99,7 @@ def _linear_on_cpu(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | N
 
 
 def _has_few_rows(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
-    """It is also false for shapes that do not fit, which the reference implementation reports."""
-    if weight.ndim != 2 or x.shape[-1:] != weight.shape[1:]:
-        return False
-    if bias is not None and bias.shape != weight.shape[:1]:
-        return False
-    return 0 < math.prod(x.shape[:-1]) <= MOST_ROWS
+    return shapes_fit(x, weight, bias) and math.prod(x.shape[:-1]) <= MOST_ROWS
 
 
 def _suits_matvec(x: Tensor, weight: Tensor) -> bool:

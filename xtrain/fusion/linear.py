@@ -21,8 +21,7 @@ from xtrain.tensor import Tensor
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
-    fits = weight.ndim == 2 and x.shape[-1:] == weight.shape[1:] and 0 not in x.shape
-    if not fits or (bias is not None and bias.shape != weight.shape[:1]):
+    if not shapes_fit(x, weight, bias):
         return None  # the reference implementation then reports the mistake where it is made
     in_fp8 = fp8.takes(weight)
     if in_fp8 and (x.dtype not in (float32, bfloat16) or x.ndim < 2):
@@ -39,6 +38,13 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | No
         return LazyLinear(TwoOutputFp8Linear.first_output, inputs, shape, dtype).tensor()
     evaluate_as_epilogue(x)
     return LazyLinear(AddingLinear.apply, [_rounded(x, dtype), weight, bias], shape, dtype).tensor()
+
+
+def shapes_fit(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
+    """Whether these are the operands of a linear layer, and x is not empty."""
+    if bias is not None and bias.shape != weight.shape[:1]:
+        return False
+    return weight.ndim == 2 and x.shape[-1:] == weight.shape[1:] and 0 not in x.shape
 
 
 def chosen_rows(ids: Tensor, x: Tensor) -> Tensor | None:
