@@ -13,6 +13,7 @@ from tests.support.training import set_scale, state_after, toy_trainer
 from xtrain import backend, nn, ops, optim
 from xtrain.config import Config, OptimConfig, apply_overrides
 from xtrain.errors import XtrainError
+from xtrain.optim import buckets
 from xtrain.optim.roles import hidden_matrices
 from xtrain.train import train
 from xtrain.trainer import Trainer
@@ -224,6 +225,25 @@ def test_in_place_operations_are_right_and_heed_an_overflow(kind, name, device):
                 assert np.array_equal(p.to(xtrain.float16), p.numpy().astype(np.float16))
     assert_same_weights(theirs.model, in_pytorch(ours), 1e-4)
     assert theirs.metrics()["overflows"] == 1 and theirs.replay.captured == (device == "cuda")
+
+
+def test_an_unfused_update_follows_pytorch_and_takes_little_memory(monkeypatch):
+    monkeypatch.setattr(buckets, "SHORTEST_SLICE", 1)  # so that a small model is sliced
+    with xtrain.use(device="cpu", cpu="numpy", fused=False):
+        model = nn.Linear(1001, 999, bias=False)
+        theirs = torch.tensor(model.weight.numpy(), requires_grad=True)
+        keys = dict(lr=0.01, betas=(0.9, 0.95), eps=1e-8, weight_decay=0.1)
+        optimizer = optim.AdamW(model, OptimConfig(clip=0, **keys))
+        reference = torch.optim.AdamW([theirs], **keys)
+        for _ in range(2):
+            for weight, each in (model.weight, optimizer), (theirs, reference):
+                each.zero_grad()
+                (weight * weight).sum().backward()
+            reference.step()
+            with backend.measure_memory(2**30) as usage:
+                optimizer.step()
+            assert usage.peak < 1.5 * theirs.nbytes  # in one slice, it takes 8 times the weights
+        assert_close(model.weight.numpy(), theirs.detach().numpy(), 1e-6)
 
 
 @pytest.mark.parametrize("kind, most", [(optim.Muon, 55), (optim.AdamW, 7), (optim.SGD, 5)])

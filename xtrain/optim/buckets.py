@@ -17,6 +17,7 @@ from xtrain.optim.stored import Part
 from xtrain.tensor import Tensor
 
 RuleLayout = Literal["each", "flat", "stacked"]
+MOST_SLICES, SHORTEST_SLICE = 16, 1 << 21  # of an unfused update, whose launches take time too
 
 
 def what_must_match(layout: RuleLayout, parameter: Tensor) -> Hashable:
@@ -111,8 +112,20 @@ class Bucket:
     ) -> None:
         """Apply the rule to these neighbours, which are usually the whole bucket."""
         rows = self._own(range(self.rows_of[names[0]].start, self.rows_of[names[-1]].stop))
-        if not rows:
-            return
+        for part in self._slices(rows):
+            self._update_rows(part, rule, scale, hyper, blocked)
+
+    def _slices(self, rows: range) -> list[range]:
+        """Without fusion, each of a rule's ops stores a result as large as its operands. Over a
+        whole model, those would take twice the memory of the weights, gradients and state."""
+        length = max(len(rows), 1)
+        if self.layout == "flat" and not backend.current().fused:
+            length = round_up(max(SHORTEST_SLICE, length // MOST_SLICES + 1), ALIGNMENT)
+        return [rows[start : start + length] for start in range(0, len(rows), length)]
+
+    def _update_rows(
+        self, rows: range, rule: Callable[..., Any], scale: Array, hyper: Any, blocked: Array
+    ) -> None:
         flat, weights = self.flat, self._view(self.flat.weights, rows)
         arrays = {kind: self._part(x, rows) for kind, x in self.state.items()}
         with Undo([weights, *arrays.values()], blocked) as undo:  # for a rule that works in place
