@@ -246,6 +246,14 @@ def test_an_unfused_update_follows_pytorch_and_takes_little_memory(monkeypatch):
         assert_close(model.weight.numpy(), theirs.detach().numpy(), 1e-6)
 
 
+@pytest.mark.slow_to_emulate
+def test_slicing_an_unfused_update_changes_no_bit(device, monkeypatch):
+    compute = dict(precision="bf16", fused=False)
+    whole = state_after(make(device, compute=compute), 3)
+    monkeypatch.setattr(buckets, "SHORTEST_SLICE", 1)
+    assert_same_bits(state_after(make(device, compute=compute), 3), whole)
+
+
 @pytest.mark.parametrize("kind, most", [(optim.Muon, 55), (optim.AdamW, 7), (optim.SGD, 5)])
 def test_an_update_takes_no_more_launches_than_in_the_last_release(kind, most):
     pytest.importorskip("numba_cuda")
