@@ -18,6 +18,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from llvmlite import ir
+from numba import cuda
 from numba.cuda import cgutils, types
 from numba.cuda.core.imputils import lower_constant
 from numba.cuda.datamodel.models import OpaqueModel
@@ -242,6 +243,10 @@ def inline(function: Callable[..., Any]) -> Callable[..., Any]:
     """Let kernels call `function`, with positional arguments. Constants arrive as Python values."""
     _teach_numba(function, function, lambda *args: True, [types.VarArg(types.Any)])
     return function
+
+
+# For a helper that must loop or branch at run time, which an `@inline` function cannot.
+device_function = cuda.jit(device=True, forceinline=True)
 
 
 def _operator(name: str, floats: str | None, integers: str | None) -> None:

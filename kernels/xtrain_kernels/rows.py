@@ -24,6 +24,7 @@ from xtrain_kernels.registers import (
     SharedAddress,
     Vector,
     convert,
+    device_function,
     inline,
     join,
     when,
@@ -91,6 +92,13 @@ def _next_rows(
     return total
 
 
+@device_function
+def _add_listed(listed: SharedAddress, length: int, x: Pointer, at: tuple, total: Vector) -> Vector:
+    for done in range(0, length, ROWS_IN_FLIGHT):
+        total = _next_rows(listed, done, length, x, at, total)
+    return total
+
+
 @inline
 def _ids_from(ids: Pointer, first: Index, count: Index) -> Vector:
     """Every 32nd id of a chunk, and -1 past the end."""
@@ -147,12 +155,23 @@ def sum_within_chunks(vector: int) -> Kernel:
                 leaders[entry * ((count + CHUNK - 1) // CHUNK) + chunk] = leader
             column = (cuda.blockIdx.y * 32 + lane) * vector
             if length > 1 and column < width:
-                total = full(vector, 0.0)
-                for done in range(0, length, ROWS_IN_FLIGHT):
-                    total = _next_rows(equals, done, length, grad, (width, column), total)
+                total = _add_listed(equals, length, grad, (width, column), full(vector, 0.0))
                 store(sums, position * width + column, total)
 
     return run
+
+
+@device_function
+def _list_leaders(leaders: Pointer, first: int, stop: int, count: int) -> tuple[int, int]:
+    """Sort these leaders into the warp's two lists, and return their lengths: the rows of `grad`
+    whose id occurs once in its chunk, and the rows of `sums`."""
+    single, summed = 0, 0
+    for start in range(first, stop, 32):
+        at = start + cuda.threadIdx.x % 32
+        leader = leaders[at] if at < stop else -1
+        single = _append(_own_list(0), single, leader, (leader >= 0) & (leader < count))
+        summed = _append(_own_list(1), summed, leader - count, leader >= count)
+    return single, summed
 
 
 @functools.cache
@@ -172,23 +191,18 @@ def sum_across_chunks(vector: int) -> Kernel:
         entry, lane = cuda.blockIdx.x * WARPS + cuda.threadIdx.x // 32, cuda.threadIdx.x % 32
         if entry >= entries:
             return
-        chunks, in_grad, in_sums = (count + CHUNK - 1) // CHUNK, _own_list(0), _own_list(1)
+        chunks = (count + CHUNK - 1) // CHUNK
+        start, stop = entry * chunks, (entry + 1) * chunks  # of this entry's leaders
 
         for left in range(cuda.blockIdx.y * 32 * vector, width, cuda.gridDim.y * 32 * vector):
             column = left + lane * vector
             total, seen = full(vector, 0.0), False
-            for first in range(0, chunks, CHUNK):
-                single, summed = 0, 0  # the lengths of the two lists
-                for start in range(first, min(chunks, first + CHUNK), 32):
-                    leader = leaders[entry * chunks + start + lane] if start + lane < chunks else -1
-                    single = _append(in_grad, single, leader, (leader >= 0) & (leader < count))
-                    summed = _append(in_sums, summed, leader - count, leader >= count)
+            for first in range(start, stop, CHUNK):
+                single, summed = _list_leaders(leaders, first, min(stop, first + CHUNK), count)
                 cuda.syncwarp()
                 if column < width:
-                    for done in range(0, single, ROWS_IN_FLIGHT):
-                        total = _next_rows(in_grad, done, single, grad, (width, column), total)
-                    for done in range(0, summed, ROWS_IN_FLIGHT):
-                        total = _next_rows(in_sums, done, summed, sums, (width, column), total)
+                    total = _add_listed(_own_list(0), single, grad, (width, column), total)
+                    total = _add_listed(_own_list(1), summed, sums, (width, column), total)
                 cuda.syncwarp()
                 seen = seen or single + summed > 0
 

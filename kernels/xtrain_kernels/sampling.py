@@ -12,7 +12,18 @@ from numba import cuda
 
 from xtrain_kernels import ptx
 from xtrain_kernels.compiler import Kernel, kernel
-from xtrain_kernels.registers import F32, I64, Index, Pointer, Vector, convert, inline, join, when
+from xtrain_kernels.registers import (
+    F32,
+    I64,
+    Index,
+    Pointer,
+    Vector,
+    convert,
+    device_function,
+    inline,
+    join,
+    when,
+)
 from xtrain_kernels.vectors import (
     INFINITY,
     across_block,
@@ -34,7 +45,6 @@ THREADS, VECTOR = 1024, 8  # a block for each row, whose storage is whole vector
 LOWEST, TINY = -3e38, 1e-30
 SIGN = 1 << 31
 ceil = library("ceilf")
-helper = cuda.jit(device=True, forceinline=True)  # unlike `@inline`, it may loop at run time
 
 
 class Row(NamedTuple):
@@ -43,7 +53,7 @@ class Row(NamedTuple):
     vocab: int
 
 
-@helper
+@device_function
 def _logits_at(row: Row, column: int) -> Vector:
     logits, start, vocab = row
     x = load(logits, start + column, VECTOR)
@@ -58,7 +68,7 @@ def _weight(x: Vector, top: Vector, scale: Vector) -> Vector:
     return exp(maximum(x - top, LOWEST) * scale)
 
 
-@helper
+@device_function
 def _largest(row: Row) -> Vector:
     top = full(VECTOR, -INFINITY)
     for column in range(cuda.threadIdx.x * VECTOR, row.vocab, THREADS * VECTOR):
@@ -72,7 +82,7 @@ def _sums_above(x: Vector, weights: Vector, levels: Vector) -> Vector:
     return join(within_thread("sum", where(x > level, weights, 0.0)) for level in levels)
 
 
-@helper
+@device_function
 def _mass_above(row: Row, top: Vector, scale: Vector, levels: Vector) -> Vector:
     """For each level, the weight of all the tokens above it."""
     mass = _sums_above(top, 0.0, levels)
@@ -89,7 +99,7 @@ def _float_at(rank: Vector, bits: Index) -> Vector:
     return where(rank < 1 << 23, -INFINITY, ptx.reinterpret(word))
 
 
-@helper
+@device_function
 def _level(row: Row, bits: int, top: Vector, scale: Vector, limit: Vector) -> Vector:
     """The logit at which the sum reaches `limit`: the lowest that has less than that above it."""
     rank = count_from(0, 1)
@@ -127,7 +137,7 @@ def _last_begun(lengths: Vector, column: Index, left: Vector, token: Index) -> I
     return convert(token, I64)
 
 
-@helper
+@device_function
 def _token_at(row: Row, top: Vector, scale: Vector, level: Vector, point: Vector) -> int:
     """Lay `_lengths` end to end. One thread gets the last token that begins by `point`, so no
     rounding can choose one of length 0. The others get -1."""

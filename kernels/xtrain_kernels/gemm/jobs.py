@@ -10,10 +10,18 @@ matrix begins before the array, and a fourth coordinate says by how many rows.
 import dataclasses
 from typing import NamedTuple, TypeAlias
 
-from numba import cuda
-
 from xtrain_kernels.elementwise import Program
-from xtrain_kernels.registers import U32, Fixed, Index, Pointer, Vector, convert, inline, join
+from xtrain_kernels.registers import (
+    U32,
+    Fixed,
+    Index,
+    Pointer,
+    Vector,
+    convert,
+    device_function,
+    inline,
+    join,
+)
 from xtrain_kernels.vectors import quotient
 
 HEIGHT, DEPTH = 128, 64  # of a tile, and of one step along k
@@ -59,9 +67,6 @@ class Job(NamedTuple):
     a: tuple[int, int, int]
     b: tuple[int, int, int]
     out: tuple[int, int, int]
-
-
-device_function = cuda.jit(device=True, forceinline=True)
 
 
 @device_function
