@@ -203,7 +203,7 @@ is stored. `state.write` stores the two averages in the same pass.
 """
 
 # %%
-show("xtrain/optim/buckets.py:Bucket.update", start="# In mixed precision")
+show("xtrain/optim/buckets.py:Bucket._update_rows", start="# In mixed precision")
 
 # %% [markdown]
 """
